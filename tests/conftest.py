@@ -1,0 +1,89 @@
+"""Choose between the real CUDA driver and its double, and report what each domain ran on."""
+
+import importlib
+import importlib.util
+import os
+import subprocess
+import sys
+
+import pytest
+
+from doubles import sim_cuda
+
+sim_gdrapi = importlib.util.find_spec("doubles.sim_gdrapi") and importlib.import_module(
+    "doubles.sim_gdrapi"
+)
+
+_PROBE = """
+import ctypes, sys
+driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+sys.exit(bool(failed or not count.value or hasattr(driver, "sim_fail")))
+"""
+
+
+def _has_gpu() -> bool:
+    # In another process, because a driver that is loaded cannot give way to the double.
+    probe = subprocess.run([sys.executable, "-c", _PROBE], capture_output=True, check=False)
+    return probe.returncode == 0
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "real_gpu: needs a real GPU; skipped on the double")
+    config.addinivalue_line("markers", "sim_gpu: needs the simulated driver; skipped on a GPU")
+    choice = os.environ.get("TEST_CUDA", "")
+    if choice not in ("", "real", "sim"):
+        raise pytest.UsageError(f"TEST_CUDA={choice}: use real or sim, or leave it unset")
+    if choice == "sim" or not _has_gpu():
+        if choice == "real":
+            raise pytest.UsageError("TEST_CUDA=real, but the CUDA driver finds no GPU")
+        # It was meant for the machine's own GPUs, and would hide the simulated ones.
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        sim_cuda.install()
+    if sim_gdrapi:
+        sim_gdrapi.install()
+
+
+def pytest_report_header():
+    return f"CUDA driver: {'simulated' if sim_cuda.active() else 'real'}"
+
+
+def pytest_collection_modifyitems(items):
+    marker, reason = (
+        ("real_gpu", "needs a real GPU")
+        if sim_cuda.active()
+        else ("sim_gpu", "needs the simulated CUDA driver")
+    )
+    for item in items:
+        if item.get_closest_marker(marker):
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(autouse=True)
+def _clear_injected_failures():
+    yield
+    if sim_cuda.active():
+        sim_cuda.clear_failures()
+
+
+def _ran_on(domain) -> str:
+    if not domain.available:
+        return f"did not run: {domain.reason}"
+    if domain.name.startswith("ib:rxe"):
+        return "ran on Soft-RoCE"
+    stand_ins = []
+    if domain.name in ("cuda_copy", "cuda_ipc", "gdr_copy") and sim_cuda.active():
+        stand_ins.append("libcuda")
+    if domain.name == "gdr_copy" and sim_gdrapi and sim_gdrapi.active():
+        stand_ins.append("libgdrapi")
+    return f"ran on a double of {' and '.join(stand_ins)}" if stand_ins else "ran on real hardware"
+
+
+def pytest_terminal_summary(terminalreporter):
+    # A run that never imported the package has used no domain.
+    ucx_md = sys.modules.get("ucx_md")
+    if ucx_md is None or terminalreporter.config.option.collectonly:
+        return
+    terminalreporter.section("memory domains")
+    for domain in ucx_md.domains():
+        terminalreporter.line(f"{domain.name:<12} {_ran_on(domain)}")

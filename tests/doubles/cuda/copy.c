@@ -1,0 +1,195 @@
+/* Copies and fills: which the driver accepts, and which block the caller. */
+#include "sim.h"
+
+#define STAGED (64 * KIB) /* a pageable upload up to this size does not wait for the stream */
+
+enum { ASYNC = 0, SYNC = 1, DST_KNOWN = 2, SRC_KNOWN = 4 };
+
+static bool allows(const struct memory *memory, int access)
+{
+    if (memory->kind != MAPPED)
+        return access == ACCESS_READ || !memory->read_only;
+    if (access == ACCESS_READ && memory->backing->header->use == USE_MULTICAST)
+        return false;
+    for (int device = 0; device < device_count; device++)
+        if (memory->access[device] >= access)
+            return true;
+    return false;
+}
+
+/* The first byte decides what a range is, and only VMM chunks may be run together. */
+static int classify(struct memory **first, uint64_t address, uint64_t size, int access)
+{
+    REQUIRE(address + size > address, INVALID_VALUE);
+    struct memory *memory = *first = table_find(&memories, address);
+    if (!memory)
+        return !space_overlaps(address, size) && host_mapped(address, size) ? OK : INVALID_VALUE;
+    while (allows(memory, access)) {
+        if (address + size <= end_of(&memory->range))
+            return OK;
+        REQUIRE(memory->kind == MAPPED, INVALID_VALUE);
+        memory = table_find(&memories, end_of(&memory->range));
+        REQUIRE(memory && memory->kind == MAPPED, INVALID_VALUE);
+    }
+    return INVALID_VALUE;
+}
+
+static bool on_host(const struct memory *memory)
+{
+    return !memory || memory->kind >= HOST_ALLOCATED;
+}
+
+static bool wants_sync(const struct memory *memory)
+{
+    return memory->sync_memops || current()->flags & CONTEXT_SYNC_MEMOPS;
+}
+
+static int run_copy(struct work *work)
+{
+    return transfer(work->dst, work->src, work->size, work->count);
+}
+
+static int copy(uint64_t dst, uint64_t src, size_t size, void *handle, unsigned how)
+{
+    struct stream *stream;
+    struct memory *to, *from;
+    TRY(stream_find(&stream, handle));
+    if (!size)
+        return OK;
+    TRY(classify(&to, dst, size, ACCESS_READ_WRITE));
+    TRY(classify(&from, src, size, ACCESS_READ));
+    REQUIRE((to || !(how & DST_KNOWN)) && (from || !(how & SRC_KNOWN)), INVALID_VALUE);
+
+    bool staged = !from && !on_host(to) && size <= STAGED && !(how & SYNC);
+    struct work *work = work_new(run_copy, staged ? size : 0);
+    work->dst = dst;
+    work->src = staged ? (uintptr_t)memcpy(work->payload, POINTER(src), size) : src;
+    work->size = size;
+    work->count = (to ? 0 : DST_PAGEABLE) | (from ? 0 : SRC_PAGEABLE);
+    /* Even the calls without a stream do not wait for a copy within device memory. */
+    if (how & SYNC)
+        work->by_caller = on_host(to) || on_host(from) || wants_sync(to) || wants_sync(from);
+    else
+        work->by_caller = !staged && (!to || !from || (on_host(to) && on_host(from)));
+    return submit(stream, work);
+}
+
+EXPORT cuMemcpy(uint64_t dst, uint64_t src, size_t size)
+{
+    ENTER(NEED_CONTEXT);
+    return copy(dst, src, size, NULL, SYNC);
+}
+
+EXPORT cuMemcpyAsync(uint64_t dst, uint64_t src, size_t size, void *stream)
+{
+    ENTER(NEED_CONTEXT);
+    return copy(dst, src, size, stream, ASYNC);
+}
+
+#define DIRECTED_COPIES(direction, known) \
+    EXPORT cuMemcpy##direction##_v2(uint64_t dst, uint64_t src, size_t size) \
+    { \
+        ENTER(NEED_CONTEXT); \
+        return copy(dst, src, size, NULL, SYNC | (known)); \
+    } \
+    EXPORT cuMemcpy##direction##Async_v2(uint64_t dst, uint64_t src, size_t size, void *stream) \
+    { \
+        ENTER(NEED_CONTEXT); \
+        return copy(dst, src, size, stream, ASYNC | (known)); \
+    }
+DIRECTED_COPIES(HtoD, DST_KNOWN)
+DIRECTED_COPIES(DtoH, SRC_KNOWN)
+DIRECTED_COPIES(DtoD, DST_KNOWN | SRC_KNOWN)
+
+EXPORT cuMemcpyPeer(uint64_t dst, void *dst_context, uint64_t src, void *src_context, size_t size)
+{
+    ENTER(NEED_CONTEXT);
+    REQUIRE(dst_context && src_context, INVALID_CONTEXT);
+    return copy(dst, src, size, NULL, SYNC | DST_KNOWN | SRC_KNOWN);
+}
+
+EXPORT cuMemcpyPeerAsync(uint64_t dst, void *dst_context, uint64_t src, void *src_context,
+                         size_t size, void *stream)
+{
+    ENTER(NEED_CONTEXT);
+    REQUIRE(dst_context && src_context, INVALID_CONTEXT);
+    return copy(dst, src, size, stream, ASYNC | DST_KNOWN | SRC_KNOWN);
+}
+
+struct batch_attributes { int order; struct location src, dst; unsigned flags; };
+
+EXPORT cuMemcpyBatchAsync_v2(const uint64_t *dsts, const uint64_t *srcs, const size_t *sizes,
+                             size_t count, const struct batch_attributes *attributes,
+                             const size_t *firsts, size_t attribute_count, void *stream)
+{
+    ENTER(NEED_CONTEXT);
+    struct memory *memory;
+    bool legacy = (uintptr_t)stream <= 1;
+    REQUIRE(!legacy && count && attribute_count && attribute_count <= count && !firsts[0],
+            INVALID_VALUE);
+    for (size_t i = 0; i < attribute_count; i++)
+        REQUIRE(attributes[i].order >= 1 && attributes[i].order <= 3 && firsts[i] < count &&
+                (!i || firsts[i] > firsts[i - 1]), INVALID_VALUE);
+    for (size_t i = 0; i < count; i++) {
+        TRY(classify(&memory, dsts[i], sizes[i], ACCESS_READ_WRITE));
+        TRY(classify(&memory, srcs[i], sizes[i], ACCESS_READ));
+    }
+    /* Backwards, because a batch promises no order. */
+    while (count--)
+        TRY(copy(dsts[count], srcs[count], sizes[count], stream, ASYNC));
+    return OK;
+}
+
+EXPORT cuMemcpyBatchAsync(const uint64_t *dsts, const uint64_t *srcs, const size_t *sizes,
+                          size_t count, const struct batch_attributes *attributes,
+                          const size_t *firsts, size_t attribute_count, size_t *failed,
+                          void *stream)
+{
+    if (failed)
+        *failed = SIZE_MAX;
+    return cuMemcpyBatchAsync_v2(dsts, srcs, sizes, count, attributes, firsts, attribute_count,
+                                 stream);
+}
+
+static int run_fill(struct work *work)
+{
+    for (uint64_t done = 0; done < work->size; done += STAGED)
+        TRY(transfer(work->dst + done, (uintptr_t)work->payload, MIN(work->size - done, STAGED),
+                     SRC_PAGEABLE));
+    return OK;
+}
+
+static int fill(uint64_t dst, const void *value, size_t width, size_t count, void *handle,
+                unsigned how)
+{
+    struct stream *stream;
+    struct memory *to;
+    uint64_t size = width * count, pattern = MIN(size, STAGED);
+    TRY(stream_find(&stream, handle));
+    if (!size)
+        return OK;
+    TRY(classify(&to, dst, size, ACCESS_READ_WRITE));
+    REQUIRE(to && dst % width == 0, INVALID_VALUE);
+    struct work *work = work_new(run_fill, pattern);
+    memcpy(work->payload, value, width);
+    for (uint64_t done = width; done < pattern; done *= 2)
+        memcpy(work->payload + done, work->payload, MIN(done, pattern - done));
+    work->dst = dst;
+    work->size = size;
+    work->by_caller = how & SYNC && (on_host(to) || wants_sync(to));
+    return submit(stream, work);
+}
+
+#define FILLS(bits) \
+    EXPORT cuMemsetD##bits##_v2(uint64_t dst, uint##bits##_t value, size_t count) \
+    { \
+        ENTER(NEED_CONTEXT); \
+        return fill(dst, &value, sizeof value, count, NULL, SYNC); \
+    } \
+    EXPORT cuMemsetD##bits##Async(uint64_t dst, uint##bits##_t value, size_t count, void *stream) \
+    { \
+        ENTER(NEED_CONTEXT); \
+        return fill(dst, &value, sizeof value, count, stream, ASYNC); \
+    }
+FILLS(8)
+FILLS(32)
