@@ -1,0 +1,50 @@
+"""Build each extension from a folder of C: its `api.h` is what cffi exposes."""
+
+import re
+from pathlib import Path
+
+from cffi import FFI
+from setuptools import Extension
+from setuptools.command.build_ext import build_ext
+
+FLAGS = ["-std=gnu11", "-O2", "-D_GNU_SOURCE", "-pthread", "-fvisibility=hidden"]
+
+
+def declarations(header: Path) -> str:
+    """Return a header as cffi reads it: with its local includes, less other directives."""
+    text = re.sub(
+        r'^#include "(.+)"$',
+        lambda match: declarations(header.parent / match[1]),
+        header.read_text(),
+        flags=re.MULTILINE,
+    )
+    return re.sub(r"^#.*$", "", text, flags=re.MULTILINE)
+
+
+def emit(name: str, header: Path, folder: Path) -> list[Path]:
+    """Write cffi's C for a module into `folder`, and return all of the module's sources."""
+    ffi = FFI()
+    ffi.cdef(declarations(header))
+    ffi.set_source(name, f'#include "{header.name}"')
+    folder.mkdir(parents=True, exist_ok=True)
+    generated = folder / f"{name}.c"
+    ffi.emit_c_code(str(generated))
+    return [generated, *sorted(header.parent.glob("*.c")), *sorted(header.parent.glob("py/*.c"))]
+
+
+class BuildExt(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        header = Path(ext.sources[0])
+        sources = emit(ext.name, header, Path(self.build_temp))
+        super().build_extension(
+            Extension(
+                ext.name,
+                [str(source) for source in sources],
+                include_dirs=[str(header.parent)],
+                depends=[str(path) for path in header.parent.rglob("*.h")],
+                libraries=["dl"],
+                extra_compile_args=FLAGS,
+                extra_link_args=["-pthread"],
+                py_limited_api=True,
+            )
+        )
