@@ -192,4 +192,5 @@ static int fill(uint64_t dst, const void *value, size_t width, size_t count, voi
         return fill(dst, &value, sizeof value, count, stream, ASYNC); \
     }
 FILLS(8)
+FILLS(16)
 FILLS(32)

@@ -93,9 +93,14 @@ EXPORT cuDriverGetVersion(int *version)
     return OK;
 }
 
+static bool is_function(const char *name)
+{
+    return !strchr(name, '_') && symbol_find(name, INT_MAX);
+}
+
 EXPORT sim_fail(const char *name, int error, int64_t after, int64_t times)
 {
-    REQUIRE(symbol_find(name, INT_MAX), NOT_FOUND);
+    REQUIRE(is_function(name), NOT_FOUND);
     LOCK();
     struct call *call = call_named(name);
     call->error = error;
@@ -114,7 +119,7 @@ EXPORT sim_clear_failures(void)
 
 EXPORT sim_calls(const char *name, uint64_t *count)
 {
-    REQUIRE(!name || symbol_find(name, INT_MAX), NOT_FOUND);
+    REQUIRE(!name || is_function(name), NOT_FOUND);
     LOCK();
     *count = name ? call_named(name)->count : 0;
     for (size_t i = 0; !name && i < call_count; i++)
