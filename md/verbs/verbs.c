@@ -1,0 +1,196 @@
+#include "api.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "abi.h"
+
+enum { RETRIES = 100 };
+
+static struct {
+    int (*fork_init)(void);
+    md_ibv_device **(*get_device_list)(int *);
+    void (*free_device_list)(md_ibv_device **);
+    const char *(*get_device_name)(md_ibv_device *);
+    md_ibv_context *(*open_device)(md_ibv_device *);
+    int (*close_device)(md_ibv_context *);
+    int (*query_device)(md_ibv_context *, md_ibv_device_attr *);
+    int (*query_port)(md_ibv_context *, uint8_t, md_ibv_port_attr *);
+    md_ibv_pd *(*alloc_pd)(md_ibv_context *);
+    int (*dealloc_pd)(md_ibv_pd *);
+    md_ibv_mr *(*reg_mr)(md_ibv_pd *, void *, size_t, int);
+    int (*dereg_mr)(md_ibv_mr *);
+    /* Older releases lack these. */
+    md_ibv_context *(*import_device)(int);
+    md_ibv_pd *(*import_pd)(md_ibv_context *, uint32_t);
+    void (*unimport_pd)(md_ibv_pd *);
+    md_ibv_mr *(*reg_dmabuf_mr)(md_ibv_pd *, uint64_t, size_t, uint64_t, int, int);
+} ibv;
+
+static char problem[512];
+
+static void load(void)
+{
+    void *library = dlopen("libibverbs.so.1", RTLD_NOW);
+    if (!library) {
+        snprintf(problem, sizeof problem, "%s", dlerror());
+        return;
+    }
+#define FIND(name) (ibv.name = dlsym(library, "ibv_" #name))
+#define NEED(name) \
+    if (!FIND(name)) \
+    snprintf(problem, sizeof problem, "libibverbs.so.1 has no ibv_" #name)
+    NEED(fork_init);
+    NEED(get_device_list);
+    NEED(free_device_list);
+    NEED(get_device_name);
+    NEED(open_device);
+    NEED(close_device);
+    NEED(query_device);
+    NEED(query_port);
+    NEED(alloc_pd);
+    NEED(dealloc_pd);
+    NEED(reg_mr);
+    NEED(dereg_mr);
+    FIND(import_device);
+    FIND(import_pd);
+    FIND(unimport_pd);
+    FIND(reg_dmabuf_mr);
+}
+
+const char *md_verbs_load(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, load);
+    return *problem ? problem : NULL;
+}
+
+/* Store what a constructor returns, and give its status. Not every provider sets errno. */
+#define MAKE(result, call) (errno = 0, (*(result) = (call)) ? 0 : errno ? errno : EIO)
+
+int md_verbs_fork_init(void)
+{
+    return ibv.fork_init();
+}
+
+int md_verbs_get_devices(md_ibv_device ***list)
+{
+    return MAKE(list, ibv.get_device_list(NULL));
+}
+
+void md_verbs_free_devices(md_ibv_device **list)
+{
+    ibv.free_device_list(list);
+}
+
+const char *md_verbs_device_name(md_ibv_device *device)
+{
+    return ibv.get_device_name(device);
+}
+
+int md_verbs_open(md_ibv_device *device, md_ibv_context **context)
+{
+    return MAKE(context, ibv.open_device(device));
+}
+
+int md_verbs_close(md_ibv_context *context)
+{
+    return ibv.close_device(context) ? errno : 0;
+}
+
+int md_verbs_query(md_ibv_context *context, uint64_t *max_mr_size, bool *active)
+{
+    md_ibv_device_attr device;
+    int status = ibv.query_device(context, &device);
+    if (status)
+        return status;
+    *max_mr_size = device.max_mr_size;
+    *active = false;
+    for (unsigned number = 1; number <= device.phys_port_cnt && !*active; number++) {
+        md_ibv_port_attr port = {0};
+        *active = !ibv.query_port(context, number, &port) && port.state == MD_IBV_PORT_ACTIVE;
+    }
+    return 0;
+}
+
+int md_verbs_alloc_pd(md_ibv_context *context, md_ibv_pd **pd)
+{
+    return MAKE(pd, ibv.alloc_pd(context));
+}
+
+int md_verbs_dealloc_pd(md_ibv_pd *pd)
+{
+    return ibv.dealloc_pd(pd);
+}
+
+int md_verbs_import_pd(int cmd_fd, uint32_t handle, md_ibv_context **context, md_ibv_pd **pd)
+{
+    if (!ibv.import_device || !ibv.import_pd || !ibv.unimport_pd)
+        return EOPNOTSUPP;
+    int copy = fcntl(cmd_fd, F_DUPFD_CLOEXEC, 0);
+    if (copy < 0)
+        return errno;
+    int status = MAKE(context, ibv.import_device(copy));
+    if (status) {
+        /* These come before the library has taken the descriptor; later failures close it. */
+        if (status == EOPNOTSUPP || status == EINVAL || status == ENODEV)
+            close(copy);
+        return status;
+    }
+    status = MAKE(pd, ibv.import_pd(*context, handle));
+    if (status) {
+        ibv.close_device(*context);
+        *context = NULL;
+    }
+    return status;
+}
+
+void md_verbs_unimport_pd(md_ibv_pd *pd)
+{
+    ibv.unimport_pd(pd);
+}
+
+int md_verbs_device_of(uintptr_t pd, md_ibv_device **device)
+{
+    /* Through a pipe, the kernel does the reading. Each link is its structure's first field. */
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC))
+        return errno;
+    void *link = (void *)pd;
+    bool readable = true;
+    for (int step = 0; step < 2 && readable; step++)
+        readable = write(ends[1], link, sizeof link) == sizeof link &&
+                   read(ends[0], &link, sizeof link) == sizeof link;
+    close(ends[0]);
+    close(ends[1]);
+    if (!readable)
+        return EFAULT;
+    *device = link;
+    return 0;
+}
+
+int md_verbs_reg_mr(md_ibv_pd *pd, uintptr_t address, size_t length, int access, md_ibv_mr **mr)
+{
+    /* EAGAIN: the kernel was moving some of the pages. */
+    int status = EAGAIN;
+    for (int attempt = 0; attempt < RETRIES && status == EAGAIN; attempt++)
+        status = MAKE(mr, ibv.reg_mr(pd, (void *)address, length, access));
+    return status;
+}
+
+int md_verbs_reg_dmabuf_mr(md_ibv_pd *pd, uintptr_t address, size_t length, int access, int fd,
+                           uint64_t offset, md_ibv_mr **mr)
+{
+    if (!ibv.reg_dmabuf_mr)
+        return EOPNOTSUPP;
+    return MAKE(mr, ibv.reg_dmabuf_mr(pd, offset, length, address, fd, access));
+}
+
+int md_verbs_dereg_mr(md_ibv_mr *mr)
+{
+    return ibv.dereg_mr(mr);
+}
