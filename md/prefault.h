@@ -1,0 +1,23 @@
+/* Host pages, from mapping them to faulting them in. An `int` result is 0 or an errno. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Maps private pages at a multiple of `alignment`. Both sizes are multiples of the page's. */
+int md_pages_map(size_t length, size_t alignment, uintptr_t *address);
+void md_pages_unmap(uintptr_t address, size_t length);
+
+/* Asks for transparent huge pages, or for none. */
+int md_pages_huge(uintptr_t address, size_t length, bool wanted);
+
+/* Places untouched pages on a NUMA node: only there if `strict`, else there first. */
+int md_pages_place(uintptr_t address, size_t length, unsigned node, bool strict);
+
+/* Faults untouched pages in for writing, on up to `threads` threads that end before it returns. */
+int md_pages_prefault(uintptr_t address, size_t length, unsigned threads);
+
+/* Leaves a mapping out of forked children. Call `md_pages_forget` before it is unmapped. */
+int md_pages_withhold(uintptr_t address, size_t length);
+void md_pages_forget(uintptr_t address);
