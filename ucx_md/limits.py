@@ -7,11 +7,11 @@ import resource
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ucx_md import _procfs
 from ucx_md._errors import OutOfMemoryError
 
 __all__ = ["check_ram", "descriptors_exceeded", "exceeded", "format_size", "memlock_exceeded"]
 
-_ROOT = ""  # where /proc and /sys are
 _NO_LIMIT = 2**62  # cgroup v1 spells "unlimited" as a number near 2**63
 
 # Each limit's name in a message, and the way out.
@@ -93,7 +93,7 @@ def memlock_exceeded(operation: str, requested: int) -> OutOfMemoryError:
     total = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if total == resource.RLIM_INFINITY:
         return exceeded(operation, "memlock", requested, None, None)
-    status = _table("/proc/self/status")
+    status = _procfs.table("/proc/self/status")
     # mlock and the drivers' long-term pins are counted apart, each against the whole limit.
     used = max(status.get("VmLck", 0), status.get("VmPin", 0)) * 1024
     return exceeded(operation, "memlock", requested, max(total - used, 0), total)
@@ -116,7 +116,7 @@ def check_ram(operation: str, nbytes: int) -> None:
 
 def ram_room() -> Room | None:
     """Return the machine's RAM, counting reclaimable cache as free; None without /proc."""
-    memory = _table("/proc/meminfo")
+    memory = _procfs.table("/proc/meminfo")
     if "MemAvailable" not in memory:
         return None
     return Room(memory["MemAvailable"] * 1024, memory["MemTotal"] * 1024)
@@ -127,18 +127,20 @@ def cgroup_room() -> Room | None:
     rooms = []
     for version, folder in _cgroups("memory"):
         if version == 2:
-            total = _number(f"{folder}/memory.max")
+            total = _procfs.number(f"{folder}/memory.max")
             if total is None:
                 continue
-            used, stat = _number(f"{folder}/memory.current"), _table(f"{folder}/memory.stat")
+            used = _procfs.number(f"{folder}/memory.current")
+            stat = _procfs.table(f"{folder}/memory.stat")
             # "file" would include tmpfs and locked pages, which cannot be dropped.
-            cache = ("active_file", "inactive_file", "slab_reclaimable")
+            cache = ["active_file", "inactive_file", "slab_reclaimable"]
         else:
-            used, stat = _number(f"{folder}/memory.usage_in_bytes"), _table(f"{folder}/memory.stat")
+            used = _procfs.number(f"{folder}/memory.usage_in_bytes")
+            stat = _procfs.table(f"{folder}/memory.stat")
             # This one covers ancestors that a container cannot see.
             total = stat.get("hierarchical_memory_limit")
-            total = total or _number(f"{folder}/memory.limit_in_bytes")
-            cache = ("total_active_file", "total_inactive_file", "")
+            total = total or _procfs.number(f"{folder}/memory.limit_in_bytes")
+            cache = ["total_active_file", "total_inactive_file"]
         if total is not None and total < _NO_LIMIT:
             held = max((used or 0) - sum(stat.get(name, 0) for name in cache), 0)
             rooms.append(Room(max(total - held, 0), total))
@@ -150,35 +152,17 @@ def usable_cpus() -> int:
     count = len(os.sched_getaffinity(0))
     for version, folder in _cgroups("cpu"):
         files = ("cpu.max",) if version == 2 else ("cpu.cfs_quota_us", "cpu.cfs_period_us")
-        words = [word for name in files for word in _read(f"{folder}/{name}").split()]
+        words = [word for name in files for word in _procfs.read(f"{folder}/{name}").split()]
         if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
             count = min(count, -(-int(words[0]) // int(words[1])))
     return count
-
-
-def _read(path: str) -> str:
-    try:
-        with open(_ROOT + path, "rb", buffering=0) as file:
-            return os.fsdecode(file.read())
-    except OSError:
-        return ""
-
-
-def _number(path: str) -> int | None:
-    text = _read(path).strip()
-    return int(text) if text.isdigit() else None
-
-
-def _table(path: str) -> dict[str, int]:
-    """Read the lines that have a name and then a number."""
-    return {name: int(n) for name, n in re.findall(r"(?m)^(\w+):?[ \t]+(\d+)", _read(path))}
 
 
 @functools.lru_cache(maxsize=1)
 def _cgroup_mounts(root: str, membership: str) -> list[tuple[list[str], str, str]]:
     """List the controllers ("" for v2), cgroup and folder of each mount. Arguments are the key."""
     mounts = []
-    for line in _read("/proc/self/mountinfo").splitlines():
+    for line in _procfs.read("/proc/self/mountinfo").splitlines():
         mount, _, source = (part.split(" ") for part in line.partition(" - "))
         if source[0] in ("cgroup", "cgroup2"):
             controllers = source[-1].split(",") if source[0] == "cgroup" else [""]
@@ -192,7 +176,7 @@ def _cgroup_mounts(root: str, membership: str) -> list[tuple[list[str], str, str
 
 def _cgroups(controller: str) -> Iterator[tuple[int, str]]:
     """Yield the version and folder of this process's cgroup, and of each ancestor in sight."""
-    membership = _read("/proc/self/cgroup")
+    membership = _procfs.read("/proc/self/cgroup")
     paths = {
         name: path
         for names, path in re.findall(r"(?m)^\d+:([^:\n]*):(.*)$", membership)
@@ -201,7 +185,7 @@ def _cgroups(controller: str) -> Iterator[tuple[int, str]]:
     name = controller if controller in paths else ""
     if name not in paths:
         return
-    for controllers, top, folder in _cgroup_mounts(_ROOT, membership):
+    for controllers, top, folder in _cgroup_mounts(_procfs.ROOT, membership):
         if name in controllers:
             # A container may be told a path of the host's, while its own cgroup is the mount.
             path = paths[name] + "/"

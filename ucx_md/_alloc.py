@@ -1,0 +1,225 @@
+"""`alloc`: memory that is aligned, resident and registered, or else nothing at all."""
+
+import contextlib
+import mmap
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ucx_md import _core, _discovery, cuda
+from ucx_md._buffer import Buffer
+from ucx_md._domain import MemoryDomain
+from ucx_md._errors import InvalidParamError, OutOfMemoryError, UnsupportedError
+from ucx_md._hostmem import HostPages, Undo
+from ucx_md._ranges import power_of_two
+from ucx_md._types import CUDA_TYPES, MdAttr, MdFlag, MemoryType, Span, device_index
+from ucx_md.limits import format_size
+from ucx_md.options import parse_bool, parse_size
+
+if TYPE_CHECKING:
+    from ucx_md._context import Context
+
+Progress = Callable[[int, int], object]
+
+# One cuMemHostRegister fails at 512 GiB, and holds up other processes' CUDA calls while it runs.
+CHUNK_SIZE = 64 << 30
+MIN_ALIGNMENT = 256  # what CUDA kernels count on
+_TOO_LARGE = 2**63
+
+
+class Allocation:
+    """The keeper of what `alloc` made. Collecting it unpins the memory, and then frees it."""
+
+    def __init__(self, domains: Sequence[MemoryDomain]) -> None:
+        self.undo: Undo = []
+        self._generation = _core.generation()
+        self.domains = tuple(domain.name for domain in domains)
+        self.seams: list[int] = []  # addresses
+
+    def release(self) -> None:
+        with contextlib.ExitStack() as steps:  # last first, and one failure stops no other
+            for step in self.undo:
+                steps.callback(step)
+            self.undo.clear()
+
+    def __del__(self, core: Any = _core) -> None:
+        if not core.is_finalizing() and self._generation == core.generation():
+            self.release()
+
+
+def checked_size(name: str, value: object) -> int:
+    size = parse_size(name, value)
+    if size >= _TOO_LARGE:
+        raise InvalidParamError(f"{name}={value!r}: a size must be under 2**63 bytes")
+    return size
+
+
+def checked_alignment(value: object) -> int:
+    return 1 if value is None else power_of_two("alignment", checked_size("alignment", value))
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+class Request:
+    """The checked arguments of `alloc` or `Pool`. Making one takes no memory."""
+
+    def __init__(
+        self,
+        context: "Context",
+        *,
+        mem_type: MemoryType | str = MemoryType.HOST,
+        device: int | None = None,
+        alignment: int | str | None = None,
+        shared: bool = False,
+        domains: Any = None,
+        huge_pages: bool | None = None,
+        numa_node: int | None = None,
+        inherit: bool = True,
+        chunk_size: int | str | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        context._check_open()
+        self._context = context
+        self._mem_type = MemoryType(mem_type)
+        self._host = self._mem_type is MemoryType.HOST
+        self._device = None if device is None else device_index(device)
+        self._shared = parse_bool("shared", shared)
+        self._inherit = parse_bool("inherit", inherit)
+        self._huge_pages, self._numa_node, self._progress = huge_pages, numa_node, progress
+        asked = checked_alignment(alignment)
+        chunk = CHUNK_SIZE if chunk_size is None else checked_size("chunk_size", chunk_size)
+        if not chunk:
+            raise InvalidParamError("chunk_size must be above 0")
+        if progress is not None and not callable(progress):
+            raise InvalidParamError(f"progress must be a function of (done, total): {progress!r}")
+        if not self._host and (huge_pages or numa_node is not None or chunk_size is not None):
+            raise InvalidParamError(
+                f"huge_pages, numa_node and chunk_size are for host memory, not {self._mem_type}"
+            )
+        if self._mem_type in CUDA_TYPES:
+            cuda.driver()  # its reason is the one to give
+        self._domains = self._choose(domains)
+        # Pins are widened to this, and must stay inside the allocation.
+        self._granule = max((each.attr.reg_alignment for each in self._domains), default=1)
+        self.alignment = max(asked, self._granule, MIN_ALIGNMENT)
+        self._chunk = round_up(chunk, max(self.alignment, mmap.PAGESIZE))
+
+    def _choose(self, named: Any) -> list[MemoryDomain]:
+        domains = list(self._context._resolve(named, self._mem_type))
+        if self._shared and self._host and named is None and self._context._domains is None:
+            # Without a GPU the default is mlock, whose small limit would stop most sharing.
+            domains = [each for each in domains if _serves_cuda(each)]
+        for domain in domains:
+            domain._require(MdFlag.REG, "register memory")
+            if self._mem_type not in domain.attr.reg_mem_types:
+                raise domain._lacks(f"register {self._mem_type} memory")
+        return domains
+
+    def _source(self) -> MemoryDomain:
+        def fits(attr: MdAttr) -> bool:
+            return (
+                MdFlag.ALLOC in attr.flags
+                and self._mem_type in attr.alloc_mem_types
+                and (MdFlag.RKEY_PTR in attr.flags) == self._shared
+            )
+
+        source = next((each for each in self._domains if fits(each.attr)), None)
+        source = source or _discovery.first(fits)
+        if source is None:
+            raise UnsupportedError(
+                f"no available domain allocates {'shared ' * self._shared}{self._mem_type} memory; "
+                "`ucx-md info` lists what each one allocates"
+            )
+        return source
+
+    def fulfil(self, caller: str, nbytes: int) -> Buffer:
+        """Allocate. Whatever stops it, Ctrl-C included, leaves nothing behind."""
+        keeper, address = Allocation(self._domains), 0
+        device = None if self._host else self._device
+        try:
+            if nbytes and self._host:
+                address = self._host_memory(keeper, f"{caller} of {format_size(nbytes)}", nbytes)
+            elif nbytes:
+                address, device = self._device_memory(keeper, nbytes)
+            elif self._mem_type in CUDA_TYPES:
+                with cuda.context(device) as ordinal:
+                    device = ordinal
+            return Buffer._wrap(
+                keeper, address, nbytes, self._mem_type, device, inherit=self._inherit
+            )
+        except BaseException as error:
+            keeper.release()
+            if isinstance(error, OutOfMemoryError) and error.limit == "memlock":
+                error.args = (f"{error}; or pass domains=() to {caller} for unpinned memory",)
+            raise
+
+    def _device_memory(self, keeper: Allocation, nbytes: int) -> tuple[int, int | None]:
+        length = round_up(nbytes, self._granule)
+        memory = self._source()._allocate(length, self._mem_type, self._device, self.alignment)
+        keeper.undo.append(memory._close)
+        address, device = memory.address, memory._span.device
+        span = Span(address, length, mem_type=self._mem_type, device=device)
+        self._register(keeper, span, self._domains)
+        if self._progress is not None:
+            self._progress(nbytes, nbytes)
+        return address, device
+
+    def _host_memory(self, keeper: Allocation, operation: str, nbytes: int) -> int:
+        length = round_up(nbytes, max(self._granule, mmap.PAGESIZE))
+        pages = HostPages(
+            operation,
+            length,
+            shared=self._shared,
+            huge_pages=self._huge_pages,
+            numa_node=self._numa_node,
+        )
+        with self._gpu():
+            if self._device is not None or any(map(_serves_cuda, self._domains)):
+                pages.prefer_gpu()
+        alignment = max(self.alignment, pages.alignment)
+        if self._shared:
+            memory = self._source()._allocate(length, MemoryType.HOST, None, alignment)
+            keeper.undo.append(memory._close)
+            address = memory.address
+        else:
+            address = pages.map(alignment, keeper.undo)
+        if not self._inherit:
+            pages.withhold(address, keeper.undo)
+        pages.advise(address)
+
+        in_chunks = [each for each in self._domains if each.attr.exclusive]
+        whole = [each for each in self._domains if not each.attr.exclusive]
+        for start in range(0, length, self._chunk):
+            end = min(start + self._chunk, length)
+            pages.prefault(address, start, end)
+            with self._gpu():
+                chunk = Span(address + start, end - start, mem_type=MemoryType.HOST)
+                self._register(keeper, chunk, in_chunks)
+                if end == length:
+                    pages.verify(address)
+                    self._register(keeper, Span(address, length, mem_type=MemoryType.HOST), whole)
+            if self._progress is not None:
+                self._progress(min(end, nbytes), nbytes)
+        return address
+
+    def _gpu(self) -> contextlib.AbstractContextManager[object]:
+        """Enter the GPU that host memory is meant for, so that no other gets a context."""
+        return contextlib.nullcontext() if self._device is None else cuda.context(self._device)
+
+    def _register(self, keeper: Allocation, span: Span, domains: list[MemoryDomain]) -> None:
+        if domains:
+            registration = self._context.register(span, domains=domains)
+            keeper.undo.append(registration.close)
+            starts = {each.address for domain in domains for each in registration.regions(domain)}
+            keeper.seams = sorted(starts.union(keeper.seams))
+
+
+def _serves_cuda(domain: MemoryDomain) -> bool:
+    return MemoryType.CUDA in domain.attr.reg_mem_types
+
+
+def alloc(context: "Context", nbytes: int | str, **options: Any) -> Buffer:
+    """Serve `ucx_md.alloc` and `Context.alloc`."""
+    size = checked_size("nbytes", nbytes)
+    return Request(context, **options).fulfil("alloc", size)

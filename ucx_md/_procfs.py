@@ -1,0 +1,24 @@
+"""Reading /proc and /sys. A file that is absent or forbidden reads as empty."""
+
+import os
+import re
+
+ROOT = ""  # the folder that has /proc and /sys
+
+
+def read(path: str) -> str:
+    try:
+        with open(ROOT + path, "rb", buffering=0) as file:
+            return os.fsdecode(file.read())
+    except OSError:
+        return ""
+
+
+def number(path: str) -> int | None:
+    text = read(path).strip()
+    return int(text) if text.isdigit() else None
+
+
+def table(path: str) -> dict[str, int]:
+    """Read the lines that have a name and then a number."""
+    return {name: int(n) for name, n in re.findall(r"(?m)^(\w+):?[ \t]+(\d+)", read(path))}

@@ -1,0 +1,92 @@
+"""Keeping memory whose last view has died until the streams that used it have caught up."""
+
+import threading
+from typing import Any
+
+from ucx_md import _core, _janitor, _streams, cuda
+from ucx_md._errors import Error
+
+_LEGACY, _PER_THREAD = 1, 2
+_NOT_READY, _CAPTURE_IMPLICIT = 600, 906
+
+
+class _Use:
+    """One stream, and the event that marks the end of its use of the memory."""
+
+    def __init__(self, stream: object, handle: int, device: int, context: Any) -> None:
+        self._stream = stream  # so that its library does not destroy it
+        self._handle = handle
+        self._device = device
+        self._context = context
+        self._event: Any = None
+
+    def finished(self) -> bool:
+        try:
+            with cuda.context(self._device):
+                cuda.call("cuCtxPushCurrent", self._context)
+                try:
+                    return self._advance(cuda.driver())
+                finally:
+                    cuda.call("cuCtxPopCurrent")
+        except Error:
+            return True  # the context is gone or broken, and runs nothing more
+
+    def _advance(self, driver: Any) -> bool:
+        if self._event is None:
+            # An event recorded now would become part of the graph, or spoil it.
+            status, capturing = driver.cuStreamIsCapturing(self._handle)
+            if int(status) == _CAPTURE_IMPLICIT or (not status and int(capturing)):
+                return False
+            status, event = driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+            if not status and driver.cuEventRecord(event, self._handle)[0]:
+                driver.cuEventDestroy(event)
+            elif not status:
+                self._event = event
+        if self._event is None:
+            return int(driver.cuStreamQuery(self._handle)[0]) != _NOT_READY
+        if int(driver.cuEventQuery(self._event)[0]) == _NOT_READY:
+            return False
+        driver.cuEventDestroy(self._event)
+        return True
+
+
+class StreamUses:
+    """The streams named by `record_stream`. Called with the memory when its last view dies."""
+
+    def __init__(self) -> None:
+        self._uses: dict[tuple[int, int], _Use] = {}
+        self._generation = _core.generation()
+        self._memory: object = None
+        self._busy = threading.Lock()
+
+    def add(self, stream: object, device: int | None) -> None:
+        handle = _streams.handle(stream)
+        # The last view may die on another thread. The legacy stream waits for every thread's own.
+        handle = _LEGACY if handle in (0, _PER_THREAD) else handle
+        # A default stream's number is the same on every GPU: torch's says which it means.
+        index = getattr(getattr(stream, "device", None), "index", None)
+        with cuda.context(index if isinstance(index, int) else device) as ordinal:
+            context = cuda.call("cuStreamGetCtx", handle)
+        self._uses[int(context), handle] = _Use(stream, handle, ordinal, context)
+
+    def __call__(self, memory: object, core: Any = _core) -> None:
+        if not core.is_finalizing():
+            self._memory = memory
+            try:
+                self._finished()
+            finally:
+                if self._uses:
+                    _janitor.later(self._finished)
+
+    def _finished(self) -> bool:
+        if self._generation != _core.generation():
+            return True
+        if not self._busy.acquire(blocking=False):
+            return False
+        try:
+            self._uses = {key: use for key, use in self._uses.items() if not use.finished()}
+            if not self._uses:
+                self._memory = None
+            return not self._uses
+        finally:
+            self._busy.release()
