@@ -1,18 +1,12 @@
 """Choose between the real CUDA driver and its double, and report what each domain ran on."""
 
-import importlib
-import importlib.util
 import os
 import subprocess
 import sys
 
 import pytest
 
-from doubles import sim_cuda
-
-sim_gdrapi = importlib.util.find_spec("doubles.sim_gdrapi") and importlib.import_module(
-    "doubles.sim_gdrapi"
-)
+from doubles import sim_cuda, sim_gdrapi
 
 _PROBE = """
 import ctypes, sys
@@ -40,8 +34,7 @@ def pytest_configure(config):
         # It was meant for the machine's own GPUs, and would hide the simulated ones.
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         sim_cuda.install()
-    if sim_gdrapi:
-        sim_gdrapi.install()
+    sim_gdrapi.install()
 
 
 def pytest_report_header():
@@ -74,7 +67,7 @@ def _ran_on(domain) -> str:
     stand_ins = []
     if domain.name in ("cuda_copy", "cuda_ipc", "gdr_copy") and sim_cuda.active():
         stand_ins.append("libcuda")
-    if domain.name == "gdr_copy" and sim_gdrapi and sim_gdrapi.active():
+    if domain.name == "gdr_copy" and sim_gdrapi.active():
         stand_ins.append("libgdrapi")
     return f"ran on a double of {' and '.join(stand_ins)}" if stand_ins else "ran on real hardware"
 

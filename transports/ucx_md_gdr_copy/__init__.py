@@ -1,0 +1,219 @@
+"""The gdr_copy domain: GPU memory mapped for the CPU, through GDRCopy."""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+
+import pygdrcopy
+import ucx_md
+from ucx_md import cuda, limits, options
+from ucx_md_gdr_copy import _bar1
+
+__all__ = ["GdrCopyDomain"]
+
+Pins = tuple[pygdrcopy.Pin, ...]
+
+_ALLOCATION_ALIGNMENT = 256
+_CUDA_OUT_OF_MEMORY = 2
+
+
+def _parse_pcie(name: str, value: object) -> tuple[bool, ...]:
+    """Return the values of `force_pcie` to try, in order."""
+    word = str(value).strip().lower()
+    if word in ("try", "auto"):
+        return (True, False) if word == "try" else (False,)
+    try:
+        return (options.parse_bool(name, value),)
+    except ucx_md.InvalidParamError:
+        raise ucx_md.InvalidParamError(f"{name}={value!r}: use yes, no, try or auto") from None
+
+
+def _parse_path(name: str, value: object) -> str | None:
+    if not isinstance(value, str | os.PathLike):
+        raise ucx_md.InvalidParamError(f"{name}={value!r}: use the path of libgdrapi.so.2")
+    return os.fsdecode(value)
+
+
+class GdrCopyDomain(ucx_md.MemoryDomain):
+    """Serves `read` and `write` of CUDA memory. A region's handle is a tuple of `pygdrcopy.Pin`.
+
+    `use_pcie` is yes, no, try or auto (no): whether to take the PCIe path on a machine that
+    also has a coherent link. `library` is the path of libgdrapi.so.2.
+    """
+
+    name = "gdr_copy"
+
+    def __init__(
+        self,
+        *,
+        use_pcie: bool | str | None = None,
+        library: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._pcie = options.resolve("use_pcie", use_pcie, _parse_pcie, (False,), domain="gdr_copy")
+        path = options.resolve("library", library, _parse_path, None, domain="gdr_copy")
+        try:
+            self._gdr = pygdrcopy.Gdr(path)
+        except pygdrcopy.UnavailableError as error:
+            reason = str(error)
+            if error.errno != errno.ELIBACC:
+                # The dma-buf back end stands on CUDA, so this may be the deeper cause.
+                try:
+                    cuda.driver()
+                except ucx_md.NoDeviceError as deeper:
+                    reason += f". Also, {deeper}"
+            raise ucx_md.NoDeviceError(reason) from error
+        try:
+            cuda.driver()
+            if self._pcie == (True,) and self._gdr.version < (2, 5):
+                raise ucx_md.InvalidParamError(
+                    "use_pcie=yes needs libgdrapi 2.5, and this is "
+                    f"{self._gdr.version[0]}.{self._gdr.version[1]}; upgrade it, or use try"
+                )
+        except BaseException:
+            self._gdr.close()
+            raise
+
+    def describe(self) -> ucx_md.MdAttr:
+        device = frozenset({ucx_md.MemoryType.CUDA})
+        return ucx_md.MdAttr(
+            flags=ucx_md.MdFlag.REG,
+            reg_mem_types=device,
+            cache_mem_types=device,
+            access_mem_types=device,
+            reg_alignment=pygdrcopy.GPU_PAGE_SIZE,
+        )
+
+    def shutdown(self) -> None:
+        self._gdr.close()
+
+    def pin(self, span: ucx_md.Span, access: ucx_md.Access) -> Pins:
+        # One pin cannot be trusted to cross allocations, or the chunks of VMM memory.
+        pins: list[pygdrcopy.Pin] = []
+        covered = 0
+        try:
+            for part in _allocations(span):
+                start, length = ucx_md.align_ptr_range(
+                    part.address, part.length, self._gdr.page_size
+                )
+                start, end = max(start, covered), start + length
+                with cuda.context(part.device, address=part.address) as device:
+                    _synchronize_copies(part.address)
+                    if start < end:
+                        pins.append(self._map(start, end - start, device))
+                covered = end
+        except BaseException:
+            self.unpin(tuple(pins))
+            raise
+        return tuple(pins)
+
+    def _map(self, address: int, length: int, device: int) -> pygdrcopy.Pin:
+        for force_pcie in self._pcie:
+            try:
+                with contextlib.ExitStack() as undo:
+                    pin = undo.enter_context(self._gdr.pin(address, length, force_pcie=force_pcie))
+                    pin.map()
+                    undo.pop_all()
+                    return pin
+            except pygdrcopy.Error as error:
+                if force_pcie == self._pcie[-1]:
+                    raise self._explain(error, address, length, device) from error
+        raise AssertionError("there is always a last way to try")
+
+    def _explain(
+        self, error: pygdrcopy.Error, address: int, length: int, device: int
+    ) -> ucx_md.Error:
+        operation = f"the gdr_copy mapping of {length} bytes at {address:#x} on GPU {device}"
+        dmabuf = self._gdr.driver_version is None
+        if dmabuf and _out_of_descriptors():
+            return limits.descriptors_exceeded(operation)
+        free, total = _bar1.room(device)
+        exhausted = error.errno == errno.ENOMEM or (dmabuf and error.errno == _CUDA_OUT_OF_MEMORY)
+        if exhausted or (free is not None and free < length):
+            return limits.exceeded(operation, "bar1", length, free, total)
+        advice = (
+            "use_pcie=yes needs a coherent platform and gdrdrv 2.5; use try"
+            if self._pcie == (True,)
+            else "the GPU must support GPUDirect RDMA, and the memory must come from cudaMalloc, "
+            "or from cuMemCreate with gpuDirectRDMACapable"
+        )
+        return ucx_md.DriverError(f"gdr_copy {error}; {advice}", code=error.errno)
+
+    def unpin(self, handle: Pins) -> None:
+        try:
+            with contextlib.ExitStack() as closing:
+                for pin in handle:
+                    closing.callback(pin.close)
+        except pygdrcopy.Error as error:
+            raise _translate(error) from error
+
+    def cpu_read(self, handle: Pins, address: int, into: memoryview) -> None:
+        try:
+            for pin, offset, part in _split(handle, address, into):
+                pin.read_into(offset, part)
+        except pygdrcopy.Error as error:
+            raise _translate(error) from error
+
+    def cpu_write(self, handle: Pins, address: int, data: memoryview) -> None:
+        try:
+            for pin, offset, part in _split(handle, address, data):
+                pin.write(offset, part)
+        except pygdrcopy.Error as error:
+            raise _translate(error) from error
+
+
+def _allocations(span: ucx_md.Span) -> Iterator[ucx_md.Span]:
+    """Yield each allocation's part of a span, whose first and last page may have neighbours."""
+    address, end = span.address, span.address + span.length
+    gap = address
+    while address < end:
+        info = cuda.identify(address, 1)
+        if info is None or info.mem_type is not ucx_md.MemoryType.CUDA:
+            address += _ALLOCATION_ALIGNMENT - address % _ALLOCATION_ALIGNMENT
+            if address - gap >= pygdrcopy.GPU_PAGE_SIZE:
+                raise ucx_md.InvalidParamError(
+                    f"gdr_copy cannot register {span.length} bytes at {span.address:#x}: "
+                    f"there is no GPU allocation at {gap:#x}"
+                )
+            continue
+        gap = min(info.base_address + info.alloc_length, end)
+        yield ucx_md.Span(address, gap - address, device=info.device)
+        address = gap
+
+
+def _synchronize_copies(address: int) -> None:
+    """Make the driver's synchronous copies to an allocation complete before they return."""
+    attribute = cuda.driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_SYNC_MEMOPS
+    # VMM memory has no such attribute, and the context's flag is not ours to set.
+    with contextlib.suppress(ucx_md.UnsupportedError):
+        cuda.call("cuPointerSetAttribute", 1, attribute, address)
+
+
+def _split(
+    pins: Pins, address: int, data: memoryview
+) -> list[tuple[pygdrcopy.Pin, int, memoryview]]:
+    """Give each pin its offset and its share of `data`."""
+    parts, done = [], 0
+    for pin in pins:
+        offset = address + done - pin.address
+        if 0 <= offset < pin.length and done < len(data):
+            part = data[done : done + pin.length - offset]
+            parts.append((pin, offset, part))
+            done += len(part)
+    if done < len(data):
+        raise ucx_md.InvalidParamError(f"there was no GPU allocation at {address + done:#x} to map")
+    return parts
+
+
+def _out_of_descriptors() -> bool:
+    try:
+        os.close(os.open(os.devnull, os.O_RDONLY))
+    except OSError as error:
+        return error.errno == errno.EMFILE
+    return False
+
+
+def _translate(error: pygdrcopy.Error) -> ucx_md.Error:
+    if error.errno == errno.ESTALE:
+        return ucx_md.StaleError(f"gdr_copy {error}")
+    return ucx_md.DriverError(f"gdr_copy {error}", code=error.errno)

@@ -7,6 +7,7 @@ import os
 
 import ucx_md
 from ucx_md import limits, options
+
 from ucx_md_uring._ring import Ring
 
 __all__ = ["UringDomain"]
@@ -38,9 +39,9 @@ class UringDomain(ucx_md.MemoryDomain):
             return self._rings.get(pid) or self._rings.setdefault(pid, Ring(self._slots))
         except OSError as error:
             if error.errno == errno.ENOMEM:
-                raise limits.memlock_exceeded("open an io_uring", 2 * mmap.PAGESIZE) from error
+                raise limits.memlock_exceeded("io_uring_setup", 2 * mmap.PAGESIZE) from error
             if error.errno == errno.EMFILE:
-                raise limits.descriptors_exceeded("open an io_uring") from error
+                raise limits.descriptors_exceeded("io_uring_setup") from error
             raise ucx_md.NoDeviceError(
                 f"io_uring is not usable ({error.strerror}): it needs Linux 5.19, "
                 "kernel.io_uring_disabled=0, and a seccomp profile that allows it"
@@ -57,13 +58,13 @@ class UringDomain(ucx_md.MemoryDomain):
         )
 
     def pin(self, span: ucx_md.Span, access: ucx_md.Access) -> int:
-        operation = f"register {span.length} bytes at {span.address:#x} with io_uring"
+        operation = f"the io_uring pin of {span.length} bytes at {span.address:#x}"
         ring = self._ring()
         try:
             slot = ring.free_slots.pop()
         except IndexError:
             raise ucx_md.OutOfMemoryError(
-                f"cannot {operation}: all {self._slots} slots are in use; "
+                f"{operation} found all {self._slots} slots in use; "
                 "close some registrations, or raise UCXMD_URING_SLOTS",
                 limit="descriptors",
                 requested=1,
@@ -79,7 +80,7 @@ class UringDomain(ucx_md.MemoryDomain):
             if error.errno == errno.ENOMEM:
                 raise limits.memlock_exceeded(operation, span.length) from error
             raise ucx_md.UnsupportedError(
-                f"cannot {operation} ({error.strerror}): the kernel pins only writable memory "
+                f"{operation} failed ({error.strerror}): the kernel pins only writable memory "
                 "that no file on disk backs; copy the data into such memory"
             ) from error
         return slot

@@ -1,0 +1,328 @@
+/* Lock rules. No Python runs under either lock, so a finalizer cannot find one held by its
+ * own thread.
+ *
+ * `control` is held around every call that changes libgdrapi's lists and counters, which have
+ * no lock of their own. A pin's `lock` is read-held by copies, and write-held (after `control`)
+ * to change the pin: an unmap cannot pull pages from under a copy, and a copy never waits for
+ * another pin's slow system call. */
+#include "api.h"
+#include "library.h"
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/queue.h>
+
+struct shim_context {
+    unsigned generation;
+    struct library library;
+    gdr_context gdr; /* null once closed */
+    bool persistent;
+    LIST_HEAD(, shim_pin) pins;
+};
+
+struct shim_pin {
+    unsigned generation;
+    pthread_rwlock_t lock;
+    shim_context *context; /* null once closed */
+    LIST_ENTRY(shim_pin) link;
+    gdr_handle handle;
+    size_t length;
+    char *mapping;
+};
+
+static pthread_mutex_t control = PTHREAD_MUTEX_INITIALIZER;
+static unsigned generation;
+
+/* The parent's objects are refused by their generation, before any of their locks is touched. */
+static void after_fork(void)
+{
+    generation++;
+    pthread_mutex_init(&control, NULL);
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, after_fork);
+}
+
+/* Orders write-combined and device accesses too, which the C11 fences need not. */
+static inline void fence(void)
+{
+#if defined(__x86_64__)
+    __asm__ volatile("mfence" ::: "memory");
+#elif defined(__aarch64__)
+    __asm__ volatile("dsb sy" ::: "memory");
+#else
+    __sync_synchronize();
+#endif
+}
+
+shim_context *shim_context_new(void)
+{
+    shim_context *context = calloc(1, sizeof *context);
+    if (context)
+        context->generation = generation;
+    return context;
+}
+
+void shim_context_free(shim_context *context)
+{
+    if (context)
+        shim_close(context);
+    free(context);
+}
+
+static int attribute(const shim_context *context, int which)
+{
+    int value = 0;
+    const struct library *library = &context->library;
+    return library->get_attribute && !library->get_attribute(context->gdr, which, &value) && value;
+}
+
+int shim_open(shim_context *context, const char *path, shim_features *features)
+{
+    const struct library *library = &context->library;
+    const char *problem = library_load(&context->library, path);
+    if (problem) {
+        snprintf(features->problem, sizeof features->problem, "%s", problem);
+        return SHIM_NO_LIBRARY;
+    }
+    library->runtime_get_version(&features->major, &features->minor);
+    pthread_mutex_lock(&control);
+    context->gdr = library->open();
+    if (context->gdr) {
+        features->persistent = context->persistent = attribute(context, ATTRIBUTE_PERSISTENT);
+        features->force_pcie = attribute(context, ATTRIBUTE_FORCE_PCIE);
+        features->dmabuf = attribute(context, ATTRIBUTE_DMABUF);
+        /* On dma-buf this call aborts the process. */
+        if (!features->dmabuf)
+            library->driver_get_version(context->gdr, &features->driver_major,
+                                        &features->driver_minor);
+    }
+    pthread_mutex_unlock(&control);
+    return context->gdr ? 0 : SHIM_NO_BACKEND;
+}
+
+static int unmap_locked(shim_pin *pin)
+{
+    shim_context *context = pin->context;
+    char *mapping = pin->mapping;
+    pin->mapping = NULL;
+    return mapping ? context->library.unmap(context->gdr, pin->handle, mapping, pin->length) : 0;
+}
+
+static int unpin_locked(shim_pin *pin)
+{
+    shim_context *context = pin->context;
+    int unmapped = unmap_locked(pin);
+    int unpinned = context->library.unpin_buffer(context->gdr, pin->handle);
+    LIST_REMOVE(pin, link);
+    pin->context = NULL;
+    return unmapped ? unmapped : unpinned;
+}
+
+int shim_close(shim_context *context)
+{
+    if (context->generation != generation)
+        return SHIM_FORKED;
+    int status = 0;
+    pthread_mutex_lock(&control);
+    for (shim_pin *pin; (pin = LIST_FIRST(&context->pins));) {
+        pthread_rwlock_wrlock(&pin->lock);
+        int unpinned = unpin_locked(pin);
+        pthread_rwlock_unlock(&pin->lock);
+        status = status ? status : unpinned;
+    }
+    int closed = context->gdr ? context->library.close(context->gdr) : 0;
+    context->gdr = NULL;
+    pthread_mutex_unlock(&control);
+    return status ? status : closed;
+}
+
+shim_pin *shim_pin_new(void)
+{
+    shim_pin *pin = malloc(sizeof *pin);
+    /* Threads that poll a flag must not keep an unmap waiting for ever. */
+    if (pin)
+        *pin = (shim_pin){.generation = generation,
+                          .lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP};
+    return pin;
+}
+
+void shim_pin_free(shim_pin *pin)
+{
+    if (pin)
+        shim_unpin(pin);
+    free(pin);
+}
+
+int shim_pin_buffer(shim_pin *pin, shim_context *context, uint64_t address, size_t length,
+                    int force_pcie)
+{
+    const struct library *library = &context->library;
+    if (context->generation != generation)
+        return SHIM_FORKED;
+    if (force_pcie && !library->pin_buffer_v2)
+        return SHIM_TOO_OLD;
+    int status = SHIM_CLOSED;
+    pthread_mutex_lock(&control);
+    if (context->gdr && force_pcie)
+        status = library->pin_buffer_v2(context->gdr, address, length, PIN_FORCE_PCIE, &pin->handle);
+    else if (context->gdr)
+        status = library->pin_buffer(context->gdr, address, length, 0, 0, &pin->handle);
+    if (!status) {
+        pin->context = context;
+        pin->length = length;
+        LIST_INSERT_HEAD(&context->pins, pin, link);
+    }
+    pthread_mutex_unlock(&control);
+    return status;
+}
+
+/* Take both locks of an open pin, or neither. */
+static int begin_change(shim_pin *pin)
+{
+    if (pin->generation != generation)
+        return SHIM_FORKED;
+    pthread_mutex_lock(&control);
+    if (!pin->context) {
+        pthread_mutex_unlock(&control);
+        return SHIM_CLOSED;
+    }
+    pthread_rwlock_wrlock(&pin->lock);
+    return 0;
+}
+
+static int end_change(shim_pin *pin, int status)
+{
+    pthread_rwlock_unlock(&pin->lock);
+    pthread_mutex_unlock(&control);
+    return status;
+}
+
+int shim_unpin(shim_pin *pin)
+{
+    int status = begin_change(pin);
+    return status ? status : end_change(pin, unpin_locked(pin));
+}
+
+int shim_unmap(shim_pin *pin)
+{
+    int status = begin_change(pin);
+    return status ? status : end_change(pin, unmap_locked(pin));
+}
+
+static bool revoked(const shim_pin *pin)
+{
+    const shim_context *context = pin->context;
+    int flag = 0;
+    return !context->persistent &&
+           (context->library.get_callback_flag(context->gdr, pin->handle, &flag) || flag);
+}
+
+int shim_get_info(shim_pin *pin, shim_info *info)
+{
+    int status = begin_change(pin);
+    if (status)
+        return status;
+    const struct library *library = &pin->context->library;
+    struct gdr_pin_info raw = {0};
+    if (library->get_info_v2) {
+        status = library->get_info_v2(pin->context->gdr, pin->handle, &raw);
+    } else {
+        status = library->get_info(pin->context->gdr, pin->handle, &raw);
+        raw.mapping_type = !raw.mapped      ? MAPPING_NONE
+                           : raw.wc_mapping ? MAPPING_WRITE_COMBINING
+                                            : MAPPING_CACHING;
+    }
+    *info = (shim_info){raw.va, raw.mapped_size, raw.page_size, raw.mapping_type, revoked(pin)};
+    return end_change(pin, status);
+}
+
+int shim_map(shim_pin *pin, int mapping_type, uintptr_t *mapping)
+{
+    int status = begin_change(pin);
+    if (status)
+        return status;
+    const struct library *library = &pin->context->library;
+    void *start = NULL;
+    if (revoked(pin))
+        status = SHIM_REVOKED;
+    else if (!mapping_type)
+        status = library->map(pin->context->gdr, pin->handle, &start, pin->length);
+    else if (library->map_v2)
+        status = library->map_v2(pin->context->gdr, pin->handle, &start, pin->length, mapping_type);
+    else
+        status = SHIM_TOO_OLD;
+    if (!status) {
+        /* gdrdrv keeps its mappings from children; dma-buf does not. */
+        madvise(start, pin->length, MADV_DONTFORK);
+        pin->mapping = start;
+        *mapping = (uintptr_t)start;
+    }
+    return end_change(pin, status);
+}
+
+/* Take the read lock of a pin whose range can be touched, or leave it free. */
+static int begin_copy(shim_pin *pin, size_t offset, size_t length)
+{
+    if (pin->generation != generation)
+        return SHIM_FORKED;
+    pthread_rwlock_rdlock(&pin->lock);
+    int status = !pin->context                                          ? SHIM_CLOSED
+                 : offset > pin->length || length > pin->length - offset ? SHIM_OUT_OF_BOUNDS
+                 : !pin->mapping                                         ? SHIM_NOT_MAPPED
+                 : revoked(pin)                                          ? SHIM_REVOKED
+                                                                         : 0;
+    if (status)
+        pthread_rwlock_unlock(&pin->lock);
+    return status;
+}
+
+static int end_copy(shim_pin *pin, int status)
+{
+    fence();
+    pthread_rwlock_unlock(&pin->lock);
+    return status;
+}
+
+/* An aligned word is one access here, because the library does not promise that. */
+int shim_read(shim_pin *pin, size_t offset, void *into, size_t length)
+{
+    int status = begin_copy(pin, offset, length);
+    if (status)
+        return status;
+    const void *source = pin->mapping + offset;
+    if (length == 8 && offset % 8 == 0)
+        memcpy(into, &(uint64_t){*(const volatile uint64_t *)source}, 8);
+    else if (length == 4 && offset % 4 == 0)
+        memcpy(into, &(uint32_t){*(const volatile uint32_t *)source}, 4);
+    else if (length)
+        status = pin->context->library.copy_from_mapping(pin->handle, into, source, length);
+    return end_copy(pin, status);
+}
+
+int shim_write(shim_pin *pin, size_t offset, const void *data, size_t length)
+{
+    int status = begin_copy(pin, offset, length);
+    if (status)
+        return status;
+    void *target = pin->mapping + offset;
+    union { uint32_t narrow; uint64_t wide; } word;
+    /* Whoever sees a flag must see what this thread wrote before it, wherever that is. */
+    fence();
+    if (length == 8 && offset % 8 == 0) {
+        memcpy(&word, data, 8);
+        *(volatile uint64_t *)target = word.wide;
+    } else if (length == 4 && offset % 4 == 0) {
+        memcpy(&word, data, 4);
+        *(volatile uint32_t *)target = word.narrow;
+    } else if (length) {
+        status = pin->context->library.copy_to_mapping(pin->handle, target, data, length);
+    }
+    return end_copy(pin, status);
+}

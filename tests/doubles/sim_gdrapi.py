@@ -1,0 +1,96 @@
+"""Controls of the libgdrapi double, which maps the simulated driver's device memory.
+
+`gdr_open` reads these variables: `SIM_GDRAPI_MODULE` (1: gdrdrv is loaded),
+`SIM_GDRAPI_PERSISTENT` (1 from 2.5), `SIM_GDRAPI_COHERENT` (0), and on 2.6 the real library's
+`GDRCOPY_USE_DMABUF_MMAP`. Misuse aborts the process.
+"""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import doubles
+from doubles import sim_cuda
+
+SONAME = "libgdrapi.so.2"
+
+
+@functools.cache
+def build(minor: int = 6) -> Path:
+    """Compile the double of libgdrapi 2.`minor` and return its path."""
+    sources = (Path(__file__).parent / "gdrapi").glob("*.c")
+    flags = [f"-DMINOR={minor}", "-fvisibility=hidden", "-Wl,-Bsymbolic", "-ldl"]
+    return doubles.build(SONAME, sources, flags)
+
+
+def install() -> None:
+    """Put the double in the library's place. A real GPU's memory is beyond it, so not there."""
+    if sim_cuda.active():
+        doubles.load(build())
+
+
+def active() -> bool:
+    """Tell whether this process's libgdrapi is the double."""
+    try:
+        return hasattr(ctypes.CDLL(SONAME), "sim_gdr_fail")
+    except OSError:
+        return False
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One release of the library, in one mode: "revoking", "persistent" or "dmabuf"."""
+
+    minor: int
+    mode: str
+
+    def __str__(self) -> str:
+        return f"2.{self.minor}-{self.mode}"
+
+    def select(self, monkeypatch) -> Path:
+        """Set the mode for the next `gdr_open`, and return the library's path."""
+        monkeypatch.setenv("SIM_GDRAPI_PERSISTENT", str(int(self.mode != "revoking")))
+        monkeypatch.setenv("GDRCOPY_USE_DMABUF_MMAP", str(int(self.mode == "dmabuf")))
+        return build(self.minor)
+
+    def _call(self, name: str, *args: object) -> int:
+        function = getattr(ctypes.CDLL(str(build(self.minor))), f"sim_gdr_{name}")
+        function.restype = ctypes.c_uint64
+        return function(*args)
+
+    def fail(self, call: str, code: int) -> None:
+        """Make the next "open", "pin" or "map" fail, or "unmap" or "unpin" work but complain."""
+        self._call("fail", call.encode(), code)
+
+    def pinned_bytes(self) -> int:
+        return self._call("bar1_used")
+
+    def pins_made(self) -> int:
+        return self._call("pins_made")
+
+    @contextlib.contextmanager
+    def bar1_room(self, nbytes: int) -> Iterator[int]:
+        """Leave only `nbytes` of BAR1 free, and give its size."""
+        total = self.pinned_bytes() + nbytes
+        before = self._call("resize_bar1", ctypes.c_uint64(total))
+        try:
+            yield total
+        finally:
+            self._call("resize_bar1", ctypes.c_uint64(before))
+
+
+DEFAULT = Variant(6, "persistent")
+DMABUF = Variant(6, "dmabuf")
+OLDEST = Variant(3, "revoking")
+VARIANTS = (
+    OLDEST,
+    Variant(4, "revoking"),
+    Variant(4, "persistent"),
+    Variant(5, "revoking"),
+    Variant(5, "persistent"),
+    DEFAULT,
+    DMABUF,
+)

@@ -1,0 +1,63 @@
+"""The exceptions, and why libgdrapi did not open: the library itself gives no reason."""
+
+import errno
+import os
+
+_NODE = "/dev/gdrdrv"
+_MODULE = "/sys/module/gdrdrv"
+
+
+class Error(OSError):
+    """A call failed. On the dma-buf back end, a pin's `errno` may be a raw `CUresult`."""
+
+    def __str__(self) -> str:
+        return self.strerror or super().__str__()
+
+
+class UnavailableError(Error):
+    """GDRCopy cannot be used here. `errno` and the message tell why."""
+
+
+def no_library(problem: str) -> UnavailableError:
+    return UnavailableError(
+        errno.ELIBACC,
+        f"the GDRCopy library does not load ({problem}); install GDRCopy 2.3 or later, "
+        "or add its folder to LD_LIBRARY_PATH",
+    )
+
+
+def no_backend(version: tuple[int, int]) -> UnavailableError:
+    library = f"libgdrapi {version[0]}.{version[1]}"
+    if version >= (2, 6) and os.environ.get("GDRCOPY_USE_DMABUF_MMAP") == "1":
+        return UnavailableError(
+            errno.ENOTSUP,
+            "GDRCOPY_USE_DMABUF_MMAP=1 asks for the dma-buf back end, which did not start: it "
+            "needs a CUDA 13.3 driver that loads as libcuda.so; unset it to use gdrdrv",
+        )
+    try:
+        os.close(os.open(_NODE, os.O_RDWR))
+    except PermissionError:
+        return UnavailableError(
+            errno.EACCES,
+            f"user {os.geteuid()} has no permission to open {_NODE}; make it readable and "
+            f"writable (chmod a+rw), and in a container allow it (--device {_NODE})",
+        )
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENXIO, errno.ENODEV):
+            return UnavailableError(error.errno, f"cannot open {_NODE}: {error.strerror}")
+        if os.path.exists(_MODULE):
+            return UnavailableError(
+                errno.ENOENT,
+                f"gdrdrv is loaded, but its device node {_NODE} is missing or out of date; "
+                f"create it with GDRCopy's insmod.sh, or pass it in (--device {_NODE})",
+            )
+        return UnavailableError(
+            errno.ENODEV,
+            f"the gdrdrv kernel module is not loaded (found {library}); load it with "
+            "modprobe gdrdrv, or use libgdrapi 2.6 with a CUDA 13.3 driver, which need no module",
+        )
+    return UnavailableError(
+        errno.EPROTO,
+        f"{library} refuses {_NODE}; install the library and gdrdrv from one release, "
+        "or set GDRCOPY_ENABLE_LOGGING=1 to see why",
+    )

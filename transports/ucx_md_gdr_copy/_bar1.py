@@ -1,0 +1,28 @@
+"""How full a GPU's BAR1 window is. Only NVML knows."""
+
+import contextlib
+import ctypes
+
+import ucx_md
+from ucx_md import cuda
+
+_LIBRARY = "libnvidia-ml.so.1"
+
+
+def room(device: int) -> tuple[int, int] | tuple[None, None]:
+    """Return the free and total bytes, if they can be had."""
+    with contextlib.suppress(OSError, AttributeError, ucx_md.Error):
+        nvml = ctypes.CDLL(_LIBRARY)
+        # NVML numbers devices in its own way.
+        bus_id = cuda.call("cuDeviceGetPCIBusId", 32, device).partition(b"\0")[0]
+        if nvml.nvmlInit_v2():
+            return None, None
+        try:
+            handle, figures = ctypes.c_void_p(), (ctypes.c_ulonglong * 3)()
+            failed = nvml.nvmlDeviceGetHandleByPciBusId_v2(bus_id, ctypes.byref(handle))
+            if not failed and not nvml.nvmlDeviceGetBAR1MemoryInfo(handle, figures):
+                total, free, _used = figures
+                return free, total
+        finally:
+            nvml.nvmlShutdown()
+    return None, None
