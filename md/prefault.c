@@ -2,16 +2,17 @@
 
 #include <errno.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "thread.h"
+
 /* Spelt out, because the headers at build time may be older than the kernel. */
 enum { POPULATE_WRITE = 23, POLICY_PREFERRED = 1, POLICY_BIND = 2, FIXED_NOREPLACE = 0x100000 };
-enum { MAX_NODES = 1024, MAX_THREADS = 256, STEP = 8 << 20, STACK = 256 << 10 };
+enum { MAX_NODES = 1024, MAX_THREADS = 256, STEP = 8 << 20 };
 
 static size_t page_size(void) { return sysconf(_SC_PAGESIZE); }
 
@@ -102,18 +103,9 @@ int md_pages_prefault(uintptr_t address, size_t length, unsigned threads) {
     /* Starting a thread maps its stack, which waits for every populate in progress. So all
      * start before any works; otherwise they would run one after another. */
     pthread_rwlock_wrlock(&job.gate);
-    pthread_attr_t attributes;
-    if (threads > 1 && !pthread_attr_init(&attributes)) {
-        sigset_t all, before;
-        sigfillset(&all);
-        pthread_sigmask(SIG_SETMASK, &all, &before);
-        pthread_attr_setstacksize(&attributes, STACK);
-        while (started + 1 < threads && started < MAX_THREADS &&
-               !pthread_create(&helpers[started], &attributes, work, &job))
-            started++;
-        pthread_sigmask(SIG_SETMASK, &before, NULL);
-        pthread_attr_destroy(&attributes);
-    }
+    while (started + 1 < threads && started < MAX_THREADS &&
+           !md_thread_start(&helpers[started], "ucx_md prefault", work, &job))
+        started++;
     pthread_rwlock_unlock(&job.gate);
 
     work(&job);

@@ -11,6 +11,7 @@ from ucx_md._domain import MemoryDomain
 from ucx_md._errors import InvalidParamError, OutOfMemoryError, UnsupportedError
 from ucx_md._hostmem import HostPages, Undo
 from ucx_md._ranges import power_of_two
+from ucx_md._selection import Domains
 from ucx_md._types import CUDA_TYPES, MdAttr, MdFlag, MemoryType, Span, device_index
 from ucx_md.limits import format_size
 from ucx_md.options import parse_bool, parse_size
@@ -72,7 +73,7 @@ class Request:
         device: int | None = None,
         alignment: int | str | None = None,
         shared: bool = False,
-        domains: Any = None,
+        domains: Domains | None = None,
         huge_pages: bool | None = None,
         numa_node: int | None = None,
         inherit: bool = True,
@@ -105,7 +106,7 @@ class Request:
         self.alignment = max(asked, self._granule, MIN_ALIGNMENT)
         self._chunk = round_up(chunk, max(self.alignment, mmap.PAGESIZE))
 
-    def _choose(self, named: Any) -> list[MemoryDomain]:
+    def _choose(self, named: Domains | None) -> list[MemoryDomain]:
         domains = list(self._context._resolve(named, self._mem_type))
         if self._shared and self._host and named is None and self._context._domains is None:
             # Without a GPU the default is mlock, whose small limit would stop most sharing.

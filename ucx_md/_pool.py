@@ -2,12 +2,13 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from ucx_md import _core, _janitor, limits
 from ucx_md._alloc import Progress, Request, checked_alignment, checked_size, round_up
 from ucx_md._buffer import Buffer
 from ucx_md._errors import InvalidParamError, OutOfMemoryError, StaleError
+from ucx_md._selection import Domains
 from ucx_md._types import MemoryType
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ class Pool(_core.PoolBase):
         device: int | None = None,
         alignment: int | str | None = None,
         shared: bool = False,
-        domains: Any = None,
+        domains: Domains | None = None,
         huge_pages: bool | None = None,
         numa_node: int | None = None,
         inherit: bool = True,

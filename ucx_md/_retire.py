@@ -1,6 +1,5 @@
 """Keeping memory whose last view has died until the streams that used it have caught up."""
 
-import threading
 from typing import Any
 
 from ucx_md import _core, _janitor, _streams, cuda
@@ -57,7 +56,6 @@ class StreamUses:
         self._uses: dict[tuple[int, int], _Use] = {}
         self._generation = _core.generation()
         self._memory: object = None
-        self._busy = threading.Lock()
 
     def add(self, stream: object, device: int | None) -> None:
         handle = _streams.handle(stream)
@@ -70,7 +68,7 @@ class StreamUses:
         self._uses[int(context), handle] = _Use(stream, handle, ordinal, context)
 
     def __call__(self, memory: object, core: Any = _core) -> None:
-        if not core.is_finalizing():
+        if not core.is_finalizing() and self._generation == core.generation():
             self._memory = memory
             try:
                 self._finished()
@@ -79,14 +77,7 @@ class StreamUses:
                     _janitor.later(self._finished)
 
     def _finished(self) -> bool:
-        if self._generation != _core.generation():
-            return True
-        if not self._busy.acquire(blocking=False):
-            return False
-        try:
-            self._uses = {key: use for key, use in self._uses.items() if not use.finished()}
-            if not self._uses:
-                self._memory = None
-            return not self._uses
-        finally:
-            self._busy.release()
+        self._uses = {key: use for key, use in self._uses.items() if not use.finished()}
+        if not self._uses:
+            self._memory = None
+        return not self._uses

@@ -10,8 +10,17 @@ from typing import NamedTuple
 from ucx_md import _procfs
 from ucx_md._errors import OutOfMemoryError
 
-__all__ = ["check_ram", "descriptors_exceeded", "exceeded", "format_size", "memlock_exceeded"]
+__all__ = [
+    "check_pinnable",
+    "check_ram",
+    "descriptors_exceeded",
+    "exceeded",
+    "format_size",
+    "memlock_exceeded",
+    "ram_exceeded",
+]
 
+_WORTH_CHECKING = 64 << 20  # below this, reading the limits would slow a pin noticeably
 _NO_LIMIT = 2**62  # cgroup v1 spells "unlimited" as a number near 2**63
 
 # Each limit's name in a message, and the way out.
@@ -107,11 +116,33 @@ def descriptors_exceeded(operation: str) -> OutOfMemoryError:
 def check_ram(operation: str, nbytes: int) -> None:
     """Raise `OutOfMemoryError` if touching `nbytes` of new memory could get the process killed."""
     needed = nbytes + nbytes // 512  # page tables count too
-    rooms = (("cgroup", cgroup_room()), ("ram", ram_room()))
-    short = [(room, limit) for limit, room in rooms if room and needed > room.available]
+    short = [(room, limit) for room, limit in _rooms() if needed > room.available]
     if short:
         room, limit = min(short)
         raise exceeded(operation, limit, nbytes, *room)
+
+
+def check_pinnable(operation: str, address: int, length: int) -> None:
+    """Like `check_ram`, for those pages of a large range that pinning would have to bring in."""
+    if length < _WORTH_CHECKING:
+        return
+    try:
+        check_ram(operation, length)
+    except OutOfMemoryError:
+        from ucx_md._md import lib
+
+        check_ram(operation, lib.md_maps_absent(address, address + length))
+
+
+def ram_exceeded(operation: str, requested: int) -> OutOfMemoryError:
+    """Return the error for a driver that found no host memory, under the tighter limit."""
+    room, limit = min(_rooms(), default=(None, "ram"))
+    return exceeded(operation, limit, requested, *(room or (None, None)))
+
+
+def _rooms() -> list[tuple[Room, str]]:
+    rooms = ((cgroup_room(), "cgroup"), (ram_room(), "ram"))
+    return [(room, limit) for room, limit in rooms if room]
 
 
 def ram_room() -> Room | None:
