@@ -1,0 +1,103 @@
+"""UCX-style memory domains: register any buffer for GPU copies and RDMA."""
+
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from ucx_md._buffer import Buffer
+from ucx_md._calls import (
+    alloc,
+    attach,
+    attach_many,
+    flush,
+    regions,
+    register,
+    register_many,
+    share,
+    stats,
+)
+from ucx_md._context import Context
+from ucx_md._discovery import domains, open_domain
+from ucx_md._domain import MemoryDomain, MemoryHandle, RemoteKey
+from ucx_md._errors import (
+    DriverError,
+    Error,
+    InvalidParamError,
+    NoDeviceError,
+    OutOfMemoryError,
+    StaleError,
+    UnreachableError,
+    UnsupportedError,
+)
+from ucx_md._inspect import query
+from ucx_md._pool import Pool, PoolStats
+from ucx_md._ranges import align_ptr_range
+from ucx_md._registration import Registration, RegistrationSet
+from ucx_md._types import (
+    Access,
+    DomainInfo,
+    MdAttr,
+    MdFlag,
+    MemInfo,
+    MemoryType,
+    Region,
+    RegionInfo,
+    Span,
+    Stats,
+)
+
+if _TYPE_CHECKING:
+    from ucx_md._share import GroupViews, SharedEvent
+else:
+
+    def __getattr__(name: str) -> object:
+        # Sharing brings sockets and selectors, which most programs need not import.
+        if name not in ("GroupViews", "SharedEvent"):
+            raise AttributeError(f"module 'ucx_md' has no attribute {name!r}")
+        from ucx_md import _share
+
+        return getattr(_share, name)
+
+
+__all__ = [
+    "Access",
+    "Buffer",
+    "Context",
+    "DomainInfo",
+    "DriverError",
+    "Error",
+    "GroupViews",
+    "InvalidParamError",
+    "MdAttr",
+    "MdFlag",
+    "MemInfo",
+    "MemoryDomain",
+    "MemoryHandle",
+    "MemoryType",
+    "NoDeviceError",
+    "OutOfMemoryError",
+    "Pool",
+    "PoolStats",
+    "Region",
+    "RegionInfo",
+    "Registration",
+    "RegistrationSet",
+    "RemoteKey",
+    "SharedEvent",
+    "Span",
+    "StaleError",
+    "Stats",
+    "UnreachableError",
+    "UnsupportedError",
+    "align_ptr_range",
+    "alloc",
+    "attach",
+    "attach_many",
+    "domains",
+    "flush",
+    "open_domain",
+    "query",
+    "regions",
+    "register",
+    "register_many",
+    "share",
+    "stats",
+]

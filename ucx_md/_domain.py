@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import mmap
 import struct
+import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -25,6 +26,9 @@ from ucx_md._types import (
 from ucx_md.options import parse_size
 
 _RKEY = struct.Struct("<QQB")  # address, length, length of the domain's name
+
+detectors: dict[int, "weakref.ref[MemoryDomain]"] = {}
+"""The instances that detect a memory type, by id."""
 
 
 class _Handle:
@@ -52,7 +56,9 @@ class _Handle:
             self._close()
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} of {self._domain.name}: {self.length} B at {self.address:#x}>"
+        return (
+            f"<{type(self).__name__} of {self._domain.name}: {self.length} B at {self.address:#x}>"
+        )
 
 
 class MemoryHandle(_Handle):
@@ -85,8 +91,12 @@ class MemoryDomain(Hooks, _core.Domain):
             attr.max_reg & -attr.reg_alignment,
             attr.exclusive,
             self.cache_remote,
+            self._defines("pin_many"),
             self._defines("unpin_many"),
         )
+        if attr.detect_mem_types:
+            key, forget = id(self), detectors.pop
+            detectors[key] = weakref.ref(self, lambda _: forget(key, None))
         return attr
 
     def _defines(self, hook: str) -> bool:

@@ -28,6 +28,10 @@ class Hooks:
         """Say what the domain can do. Read once, then offered as `attr`."""
         raise NotImplementedError(f"{type(self).__name__} must define describe()")
 
+    def explain(self, mem_type: MemoryType) -> str | None:
+        """Say why a type is missing from `reg_mem_types`, and what to do about it."""
+        return None
+
     def shutdown(self) -> None:
         """Free what `__init__` took. Runs once, when closed and its last handle is gone."""
 

@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import Any
 
 from ucx_md._errors import InvalidParamError
 from ucx_md._ranges import SIZE_MAX, byte_range, power_of_two, unsigned
@@ -133,11 +134,19 @@ class MemInfo:
 
 @dataclass(frozen=True, slots=True)
 class Region:
-    """A range that a domain pinned or allocated, with the domain's handle for it."""
+    """A range that a domain pinned or allocated, with the domain's handle for it.
+
+    The handle's public attributes, such as an RDMA region's `lkey`, can be read here too.
+    """
 
     address: int
     length: int
-    handle: object
+    handle: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "handle" or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.handle, name)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

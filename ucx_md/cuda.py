@@ -9,7 +9,6 @@ from typing import Any
 from ucx_md import _core, limits
 from ucx_md._errors import (
     DriverError,
-    Error,
     InvalidParamError,
     NoDeviceError,
     OutOfMemoryError,
@@ -18,7 +17,17 @@ from ucx_md._errors import (
 from ucx_md._md import ffi, lib
 from ucx_md._types import MemInfo, MemoryType, device_index
 
-__all__ = ["attribute", "call", "context", "device_count", "driver", "identify", "out_of_memory"]
+__all__ = [
+    "attribute",
+    "call",
+    "check",
+    "context",
+    "device_count",
+    "driver",
+    "identify",
+    "out_of_memory",
+    "pinned_range",
+]
 
 _OUT_OF_MEMORY, _NOT_INITIALIZED, _NOT_SUPPORTED = 2, 3, 801
 _FORKED = (
@@ -75,14 +84,16 @@ def _status_name(status: int) -> str:
     return str(ffi.string(name).decode()) if name else f"CUDA status {status}"
 
 
-def failure(operation: str, status: int) -> Error:
-    """Return the error for a status of the driver's."""
+def check(operation: str, status: int) -> None:
+    """Raise the error for a status of the driver's, unless it is success."""
+    if not status:
+        return
     message = f"{operation} failed with {_status_name(status)}"
     if status == _OUT_OF_MEMORY:
-        return OutOfMemoryError(f"{message}; free some GPU memory", limit="gpu")
+        raise limits.exceeded(operation, "gpu", None, None, None)
     if status == _NOT_SUPPORTED:
-        return UnsupportedError(f"{message}: this GPU or driver cannot do it")
-    return DriverError(message, code=status)
+        raise UnsupportedError(f"{message}: this GPU or driver cannot do it")
+    raise DriverError(message, code=status)
 
 
 def call(function: str, *args: object) -> Any:
@@ -92,8 +103,7 @@ def call(function: str, *args: object) -> Any:
     is the status.
     """
     status, *values = getattr(driver(), function)(*args)
-    if status:
-        raise failure(function, int(status))
+    check(function, int(status))
     return values[0] if len(values) == 1 else tuple(values) or None
 
 
@@ -147,6 +157,14 @@ def identify(address: int, length: int) -> MemInfo | None:
         base_address=base,
         alloc_length=end - base,
     )
+
+
+def pinned_range(address: int) -> tuple[int, int] | None:
+    """Return the start and end of the host pin, made by any library, that holds an address."""
+    found = ffi.new("md_pointer *")
+    if not lib.md_cuda_running() or lib.md_cuda_pointer(address, found) or not found.known:
+        return None
+    return found.start, found.end
 
 
 def out_of_memory(operation: str, requested: int, device: int | None) -> OutOfMemoryError:

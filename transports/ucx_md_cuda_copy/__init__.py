@@ -1,0 +1,139 @@
+"""The `cuda_copy` domain: memory that the GPU's copy engines can reach."""
+
+import errno
+import mmap
+import os
+from typing import NamedTuple
+
+from ucx_md import (
+    Access,
+    InvalidParamError,
+    MdAttr,
+    MdFlag,
+    MemInfo,
+    MemoryDomain,
+    MemoryType,
+    NoDeviceError,
+    OutOfMemoryError,
+    Region,
+    Span,
+    align_ptr_range,
+    cuda,
+    limits,
+)
+from ucx_md_cuda_copy._pins import HostPin
+
+__all__ = ["CudaCopyDomain"]
+
+_PORTABLE_AND_MAPPED = 1 | 2
+_ATTACH_GLOBAL = 1
+
+
+class _Allocation(NamedTuple):
+    address: int
+    mem_type: MemoryType
+
+
+class CudaCopyDomain(MemoryDomain):
+    """Pins host memory for every GPU, and allocates and detects CUDA memory.
+
+    A host pin is never kept idle: it changes how every library's copies treat its range.
+    """
+
+    name = "cuda_copy"
+    identify = staticmethod(cuda.identify)
+
+    def __init__(self) -> None:
+        if not cuda.device_count():
+            raise NoDeviceError("the NVIDIA driver finds no GPU")
+
+    def describe(self) -> MdAttr:
+        gpu = frozenset({MemoryType.CUDA, MemoryType.CUDA_MANAGED})
+        every = gpu | {MemoryType.HOST}
+        dmabuf = all(cuda.attribute("DMA_BUF_SUPPORTED", n) for n in range(cuda.device_count()))
+        return MdAttr(
+            flags=MdFlag.REG | MdFlag.ALLOC,
+            reg_mem_types=every,
+            alloc_mem_types=every,
+            access_mem_types=every,
+            detect_mem_types=gpu,
+            cache_mem_types=gpu,
+            dmabuf_mem_types=frozenset({MemoryType.CUDA} if dmabuf else ()),
+            max_alloc=2**64 - 1,
+            exclusive=True,
+        )
+
+    def pin(self, span: Span, access: Access) -> HostPin | None:
+        cuda.driver()
+        if span.mem_type is not MemoryType.HOST:
+            # The GPU reaches its own memory as it is, so there is only the range to check.
+            info = cuda.identify(span.address, span.length)
+            if info is None or span.address + span.length > info.base_address + info.alloc_length:
+                raise InvalidParamError(
+                    f"cuda_copy cannot register {span.length} bytes at {span.address:#x}: "
+                    "they do not lie within one live CUDA allocation"
+                )
+            return None
+        pin = HostPin()
+        try:
+            pin.cover(span.address, span.address + span.length, Access.WRITE in access)
+        except BaseException:
+            pin.release()
+            raise
+        return pin
+
+    def unpin(self, handle: HostPin | None) -> None:
+        if handle is not None:
+            try:
+                handle.release()
+            except BaseException:
+                handle.release()
+                raise
+
+    def allocate(
+        self, length: int, mem_type: MemoryType, device: int | None, alignment: int
+    ) -> Region:
+        with cuda.context(device) as ordinal:
+            allocation = _allocate(length, mem_type, ordinal)
+            if allocation.address % alignment:
+                self.free(allocation)
+                allocation = _allocate(length + alignment, mem_type, ordinal)
+        return Region(-(-allocation.address // alignment) * alignment, length, allocation)
+
+    def free(self, handle: _Allocation) -> None:
+        with cuda.context(address=handle.address):
+            on_host = handle.mem_type is MemoryType.HOST
+            cuda.call("cuMemFreeHost" if on_host else "cuMemFree", handle.address)
+
+    def export_dmabuf(self, info: MemInfo) -> tuple[int, int]:
+        start, length = align_ptr_range(info.base_address, info.alloc_length, mmap.PAGESIZE)
+        kind = cuda.driver().CUmemRangeHandleType.CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
+        try:
+            os.close(os.open("/", os.O_PATH))  # the driver has no status for this
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise limits.descriptors_exceeded("exporting a dma-buf") from None
+        with cuda.context(address=info.address):
+            fd = cuda.call("cuMemGetHandleForAddressRange", start, length, kind, 0)
+        return int(fd), info.address - start
+
+
+def _allocate(length: int, mem_type: MemoryType, device: int) -> _Allocation:
+    operation = f"allocating {mem_type} memory"
+    if mem_type is MemoryType.HOST:
+        limits.check_ram(operation, length)
+    elif mem_type is MemoryType.CUDA_MANAGED and length > cuda.call("cuMemGetInfo")[0]:
+        # The driver would say yes, and the process die when it touches the pages.
+        limits.check_ram(operation, length)
+    try:
+        if mem_type is MemoryType.HOST:
+            address = cuda.call("cuMemHostAlloc", length, _PORTABLE_AND_MAPPED)
+        elif mem_type is MemoryType.CUDA:
+            address = cuda.call("cuMemAlloc", length)
+        else:
+            address = cuda.call("cuMemAllocManaged", length, _ATTACH_GLOBAL)
+    except OutOfMemoryError:
+        if mem_type is MemoryType.HOST:
+            raise limits.ram_exceeded(operation, length) from None
+        raise cuda.out_of_memory(operation, length, device) from None
+    return _Allocation(int(address), mem_type)

@@ -1,0 +1,43 @@
+"""The `host` domain: pages locked in RAM with mlock."""
+
+import mmap
+
+from ucx_md import Access, MdAttr, MdFlag, MemoryDomain, MemoryType, Span, options
+from ucx_md_host import _locks
+
+__all__ = ["HostDomain"]
+
+
+class HostDomain(MemoryDomain):
+    """Locks host pages. It needs no hardware.
+
+    Idle regions are kept only with `keep_idle`, because a lock makes the program's own
+    `madvise(MADV_DONTNEED)` fail, and its `mremap` too where the lock splits a mapping.
+    """
+
+    name = "host"
+
+    def __init__(self, *, keep_idle: bool | str | None = None) -> None:
+        self._keep_idle = options.resolve(
+            "keep_idle", keep_idle, options.parse_bool, False, domain=self.name
+        )
+
+    def describe(self) -> MdAttr:
+        host = frozenset({MemoryType.HOST})
+        return MdAttr(
+            flags=MdFlag.REG,
+            reg_mem_types=host,
+            access_mem_types=host,
+            cache_mem_types=host if self._keep_idle else frozenset(),
+            reg_alignment=mmap.PAGESIZE,
+        )
+
+    def pin(self, span: Span, access: Access) -> _locks.PageLock:
+        return _locks.acquire(span.address, span.address + span.length)
+
+    def unpin(self, handle: _locks.PageLock) -> None:
+        try:
+            _locks.release(handle)
+        except BaseException:
+            _locks.release(handle)
+            raise

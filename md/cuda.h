@@ -1,0 +1,74 @@
+/* The driver's functions that are called too often, or from too many threads, for Python. */
+#pragma once
+
+#include "cuda_api.h"
+
+#include <stddef.h>
+
+enum {
+    MD_CUDA_INVALID_VALUE = 1,
+    MD_CUDA_OUT_OF_MEMORY = 2,
+    MD_CUDA_INVALID_DEVICE = 101,
+    MD_CUDA_NOT_READY = 600,
+    MD_MAX_DEVICES = 64,
+};
+
+typedef void *md_handle; /* a context, stream, event, module or function */
+
+/* Member, symbol, parameters. */
+#define MD_CUDA_FUNCTIONS(F)                                                                   \
+    F(error_name, "cuGetErrorName", int, const char **)                                        \
+    F(device_count, "cuDeviceGetCount", int *)                                                 \
+    F(primary_state, "cuDevicePrimaryCtxGetState", int, unsigned *, int *)                     \
+    F(primary_retain, "cuDevicePrimaryCtxRetain", md_handle *, int)                            \
+    F(context_current, "cuCtxGetCurrent", md_handle *)                                         \
+    F(context_device, "cuCtxGetDevice", int *)                                                 \
+    F(context_id, "cuCtxGetId", md_handle, unsigned long long *)                               \
+    F(context_push, "cuCtxPushCurrent_v2", md_handle)                                          \
+    F(context_pop, "cuCtxPopCurrent_v2", md_handle *)                                          \
+    F(capture_mode, "cuThreadExchangeStreamCaptureMode", int *)                                \
+    F(pointer_attribute, "cuPointerGetAttribute", void *, int, uintptr_t)                      \
+    F(pointer_attributes, "cuPointerGetAttributes", unsigned, int *, void **, uintptr_t)       \
+    F(host_alloc, "cuMemHostAlloc", void **, size_t, unsigned)                                 \
+    F(host_free, "cuMemFreeHost", void *)                                                      \
+    F(copy, "cuMemcpyAsync", uintptr_t, uintptr_t, size_t, md_handle)                          \
+    F(stream_create, "cuStreamCreate", md_handle *, unsigned)                                  \
+    F(stream_destroy, "cuStreamDestroy_v2", md_handle)                                         \
+    F(stream_context, "cuStreamGetCtx", md_handle, md_handle *)                                \
+    F(stream_capturing, "cuStreamIsCapturing", md_handle, int *)                               \
+    F(stream_wait, "cuStreamWaitEvent", md_handle, md_handle, unsigned)                        \
+    F(stream_finish, "cuStreamSynchronize", md_handle)                                         \
+    F(host_function, "cuLaunchHostFunc", md_handle, void (*)(void *), void *)                  \
+    F(event_create, "cuEventCreate", md_handle *, unsigned)                                    \
+    F(event_destroy, "cuEventDestroy_v2", md_handle)                                           \
+    F(event_record, "cuEventRecord", md_handle, md_handle)                                     \
+    F(event_query, "cuEventQuery", md_handle)                                                  \
+    F(event_finish, "cuEventSynchronize", md_handle)                                           \
+    F(module_load, "cuModuleLoadData", md_handle *, const void *)                              \
+    F(module_function, "cuModuleGetFunction", md_handle *, md_handle, const char *)            \
+    F(launch, "cuLaunchKernel", md_handle, unsigned, unsigned, unsigned, unsigned, unsigned,   \
+      unsigned, unsigned, md_handle, void **, void **)
+
+typedef struct {
+#define MD_MEMBER(member, symbol, ...) int (*member)(__VA_ARGS__);
+    MD_CUDA_FUNCTIONS(MD_MEMBER)
+#undef MD_MEMBER
+} md_driver;
+
+extern md_driver md_cuda;
+
+typedef struct {
+    md_handle context;
+    int device, mode;
+    bool pushed;
+} md_scope;
+
+/* Makes `context` current; if that is NULL, the thread's own or the primary one of `device`
+ * (-1: any GPU in use). Until `md_cuda_leave`, this thread's calls break no graph capture. */
+int md_cuda_enter(int device, md_handle context, md_scope *scope);
+void md_cuda_leave(md_scope *scope);
+
+/* 0 if the address is not the driver's. */
+uint64_t md_cuda_buffer_id(uintptr_t address);
+
+void md_cuda_after_fork(void);

@@ -1,0 +1,22 @@
+/* The part of cuda.c that Python calls. Statuses are the driver's. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef struct {
+    bool known; /* device, managed or pinned host memory */
+    bool on_device, managed;
+    int device;
+    uintptr_t context;    /* 0 for VMM and pool memory */
+    uintptr_t start, end; /* the allocation, registration or VMM chunk */
+    uintptr_t mapped_at;  /* the same byte, as kernels address it; 0 if they cannot */
+    uint64_t id;
+} md_pointer;
+
+/* Loads the driver without starting it. Returns NULL, or why it cannot. */
+const char *md_cuda_load(void);
+/* Whether anyone has started the driver in this process. */
+bool md_cuda_running(void);
+const char *md_cuda_status_name(int status);
+int md_cuda_pointer(uintptr_t address, md_pointer *found);

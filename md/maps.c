@@ -1,0 +1,104 @@
+#include "maps.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+/* Linux 6.11's PROCMAP_QUERY, which older headers lack. */
+typedef struct {
+    uint64_t size, query_flags, address, start, end, flags, page_size, offset, inode;
+    uint32_t major, minor, name_size, build_id_size;
+    uint64_t name, build_id;
+} vma;
+#define QUERY _IOWR('f', 17, vma)
+enum { READABLE = 1, WRITABLE = 2, SHARED = 8 };
+
+static atomic_int maps_fd = -1;
+static atomic_bool lacks_query;
+
+static int descriptor(void)
+{
+    int fd = maps_fd;
+    if (fd >= 0)
+        return fd;
+    int opened = open("/proc/self/maps", O_RDONLY | O_CLOEXEC);
+    if (opened < 0 || atomic_compare_exchange_strong(&maps_fd, &fd, opened))
+        return opened;
+    close(opened);
+    return fd;
+}
+
+void md_maps_after_fork(void)
+{
+    int fd = atomic_exchange(&maps_fd, -1);
+    if (fd >= 0)
+        close(fd); /* it describes the parent */
+}
+
+/* Both return 1 with the mapping that holds `found->address`, 0 if there is none, else -1. */
+static int ask(vma *found)
+{
+    if (!ioctl(descriptor(), QUERY, found))
+        return 1;
+    if (errno == ENOTTY)
+        lacks_query = true;
+    return errno == ENOENT ? 0 : -1;
+}
+
+static int scan(FILE *text, vma *found)
+{
+    char rights[5];
+    while (fscanf(text, "%" SCNx64 "-%" SCNx64 " %4s %*x %x:%x %" SCNu64 "%*[^\n]", &found->start,
+                  &found->end, rights, &found->major, &found->minor, &found->inode) == 6) {
+        found->flags = (rights[0] == 'r' ? READABLE : 0) | (rights[1] == 'w' ? WRITABLE : 0) |
+                       (rights[3] == 's' ? SHARED : 0);
+        if (found->end > found->address)
+            return found->start <= found->address;
+    }
+    return feof(text) ? 0 : -1;
+}
+
+int md_maps_query(uintptr_t start, uintptr_t end, md_mapped *mapped)
+{
+    *mapped = (md_mapped){start, start, true, true, true};
+    FILE *text = NULL;
+    int status = 1;
+    while (mapped->end < end) {
+        vma found = {.size = sizeof found, .address = mapped->end};
+        status = text || lacks_query ? -1 : ask(&found);
+        if (status < 0 && (text || (text = fopen("/proc/self/maps", "re"))))
+            status = scan(text, &found);
+        if (status != 1)
+            break;
+        if (found.start < mapped->start)
+            mapped->start = found.start;
+        mapped->end = found.end;
+        mapped->readable &= !!(found.flags & READABLE);
+        mapped->writable &= !!(found.flags & WRITABLE);
+        mapped->private_anonymous &= !(found.flags & SHARED) && !found.inode;
+    }
+    if (text)
+        fclose(text);
+    return status;
+}
+
+uintptr_t md_maps_absent(uintptr_t start, uintptr_t end)
+{
+    unsigned char resident[4096];
+    uintptr_t page = (uintptr_t)getpagesize(), absent = 0;
+    for (start &= -page; start < end; start += sizeof resident * page) {
+        uintptr_t pages = (end - start - 1) / page + 1;
+        pages = pages < sizeof resident ? pages : sizeof resident;
+        if (mincore((void *)start, pages * page, resident))
+            break;
+        for (uintptr_t i = 0; i < pages; i++)
+            absent += resident[i] & 1 ? 0 : page;
+    }
+    return absent;
+}

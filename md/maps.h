@@ -1,0 +1,18 @@
+/* What the kernel has mapped at a range of addresses. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef struct {
+    uintptr_t start, end; /* widened to whole mappings */
+    bool readable, writable, private_anonymous; /* true of all of them */
+} md_mapped;
+
+/* 1 if the whole range is mapped, 0 if it has a hole, -1 if /proc does not tell. */
+int md_maps_query(uintptr_t start, uintptr_t end, md_mapped *mapped);
+
+/* How many bytes of a range are not in RAM. Holes count as nothing. */
+uintptr_t md_maps_absent(uintptr_t start, uintptr_t end);
+
+void md_maps_after_fork(void);

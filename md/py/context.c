@@ -1,0 +1,385 @@
+/* Context's base: its cache, and the way from `register`'s arguments to a Holder. */
+#include "core.h"
+
+#include <stdlib.h>
+
+static PyObject *registration_type, *set_type, *shared_domains;
+
+static md_cache *new_cache(uint64_t max_regions, uint64_t max_bytes)
+{
+    md_cache *cache = PyMem_Malloc(sizeof *cache);
+    if (!cache)
+        return (md_cache *)PyErr_NoMemory();
+    md_cache_init(cache, max_regions, max_bytes);
+    return cache;
+}
+
+static int forget_defaults(md_context *context)
+{
+    for (int i = 0; i < MD_TYPE_COUNT; i++)
+        Py_CLEAR(context->defaults[i]);
+    return 0;
+}
+
+static md_cache *own_cache(md_context *context)
+{
+    if (!context->cache)
+        return (md_cache *)PyErr_Format(md_invalid_param_error, "the context was not initialised");
+    if (context->generation != md_generation) {
+        md_cache *cache = new_cache(context->cache->max_regions, context->cache->max_bytes);
+        if (!cache)
+            return NULL;
+        context->cache = cache;
+        context->generation = md_generation;
+        forget_defaults(context);
+    }
+    return context->cache;
+}
+
+md_cache *md_context_cache(md_context *context)
+{
+    if (context->closed)
+        return (md_cache *)PyErr_Format(md_invalid_param_error, "the context is closed");
+    return own_cache(context);
+}
+
+/* One name or domain, alone or in a list, needs no help from Python. Borrowed, or NULL. */
+static PyObject *single_domain(PyObject *domains)
+{
+    if (PyList_CheckExact(domains) && PyList_Size(domains) == 1)
+        domains = PyList_GetItem(domains, 0);
+    else if (PyTuple_CheckExact(domains) && PyTuple_Size(domains) == 1)
+        domains = PyTuple_GetItem(domains, 0);
+    if (PyUnicode_CheckExact(domains))
+        return PyDict_GetItem(shared_domains, domains);
+    return PyObject_TypeCheck(domains, md_domain_type) && ((md_domain *)domains)->name ? domains : NULL;
+}
+
+/* A tuple of configured domains. */
+static PyObject *resolve(md_context *context, PyObject *domains, int mem_type)
+{
+    if (domains == Py_None && context->defaults[mem_type])
+        return Py_NewRef(context->defaults[mem_type]);
+    PyObject *single = domains == Py_None ? NULL : single_domain(domains);
+    if (single)
+        return PyTuple_Pack(1, single);
+    PyObject *found = PyObject_CallMethod((PyObject *)context, "_resolve", "OO", domains,
+                                          PyTuple_GetItem(md_mem_types, mem_type));
+    for (Py_ssize_t i = 0; found && i < PyTuple_Size(found); i++) {
+        PyObject *domain = PyTuple_GetItem(found, i);
+        if (!single_domain(domain)) {
+            PyErr_Format(PyExc_TypeError, "%R must not override MemoryDomain.attr", domain);
+            Py_CLEAR(found);
+        }
+    }
+    if (found && domains == Py_None && !context->defaults[mem_type])
+        context->defaults[mem_type] = Py_NewRef(found);
+    return found;
+}
+
+/* Takes the reference to `domains`. */
+static int note_domains(md_holder *holder, PyObject *domains)
+{
+    PyObject *before = holder->domains;
+    holder->domains = before ? PySequence_Concat(before, domains) : Py_NewRef(domains);
+    Py_DECREF(domains);
+    if (!holder->domains) {
+        holder->domains = before;
+        return -1;
+    }
+    Py_XDECREF(before);
+    return 0;
+}
+
+static int enrol_type(md_holder *holder, PyObject *asked, md_view *const *views, Py_ssize_t count)
+{
+    PyObject *domains = resolve(holder->context, asked, count ? views[0]->mem_type : MD_HOST);
+    if (!domains)
+        return -1;
+    for (Py_ssize_t i = 0; count && views[0]->length && i < PyTuple_Size(domains); i++)
+        if (md_acquire(holder, (md_domain *)PyTuple_GetItem(domains, i), views, count)) {
+            Py_DECREF(domains);
+            return -1;
+        }
+    return note_domains(holder, domains);
+}
+
+static int by_place(const void *left, const void *right)
+{
+    const md_view *a = *(md_view *const *)left, *b = *(md_view *const *)right;
+    if (a->mem_type != b->mem_type)
+        return a->mem_type - b->mem_type;
+    return (a->address > b->address) - (a->address < b->address);
+}
+
+static int enrol_many(md_holder *holder, PyObject *domains, PyObject *all)
+{
+    Py_ssize_t count = 0, size = PyTuple_Size(all);
+    md_view **views = PyMem_Malloc((size_t)size * sizeof *views);
+    if (!views) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    bool sorted = true;
+    for (Py_ssize_t i = 0; i < size; i++) {
+        views[count] = (md_view *)PyTuple_GetItem(all, i);
+        if (views[count]->length && count++)
+            sorted &= by_place(&views[count - 2], &views[count - 1]) <= 0;
+    }
+    if (!sorted)
+        qsort(views, (size_t)count, sizeof *views, by_place);
+    int status = count ? 0 : enrol_type(holder, domains, views, 0);
+    for (Py_ssize_t first = 0, last = 0; first < count && !status; first = last) {
+        while (last < count && views[last]->mem_type == views[first]->mem_type)
+            last++;
+        status = enrol_type(holder, domains, views + first, last - first);
+    }
+    PyMem_Free(views);
+    return status;
+}
+
+int md_context_enrol(md_holder *holder, PyObject *domains)
+{
+    if (!holder->views || holder->generation != md_generation) {
+        PyErr_SetString(md_invalid_param_error, "the registration is closed");
+        return -1;
+    }
+    PyObject *views = Py_NewRef(holder->views);
+    md_view *only = PyTuple_Size(views) == 1 ? (md_view *)PyTuple_GetItem(views, 0) : NULL;
+    int status = only ? enrol_type(holder, domains, &only, 1) : enrol_many(holder, domains, views);
+    Py_DECREF(views);
+    return status;
+}
+
+static int parse_access(PyObject *access, unsigned *bits)
+{
+    enum { REMOTE_READ = 4 };
+    *bits = 0;
+    if (access == Py_None)
+        return 0;
+    PyObject *value = Py_IS_TYPE(access, (PyTypeObject *)md_access_type)
+                          ? PyObject_GetAttr(access, md_names._value_) : NULL;
+    *bits = value ? (unsigned)PyLong_AsLong(value) : 0;
+    Py_XDECREF(value);
+    *bits |= (*bits & MD_IMPLIES_WRITE ? MD_WRITE : 0) | (*bits & REMOTE_READ ? MD_READ : 0);
+    if (!*bits)
+        PyErr_Format(md_invalid_param_error,
+                     "access=%R: use one or more ucx_md.Access flags, or None", access);
+    return *bits ? 0 : -1;
+}
+
+static int parse_extent(PyObject *extent, md_extent *parsed)
+{
+    static const char *const words[] = {"auto", "owner", "exact"};
+    for (*parsed = MD_AUTO; PyUnicode_Check(extent) && *parsed <= MD_EXACT; ++*parsed)
+        if (!PyUnicode_CompareWithASCIIString(extent, words[*parsed]))
+            return 0;
+    PyErr_Format(md_invalid_param_error, "extent=%R: use \"auto\", \"owner\" or \"exact\"", extent);
+    return -1;
+}
+
+static PyObject *inspect_all(PyObject *buffers)
+{
+    Py_ssize_t count = PyTuple_Size(buffers);
+    PyObject *views = count < 0 ? NULL : PyTuple_New(count);
+    for (Py_ssize_t i = 0; views && i < count; i++) {
+        PyObject *view = (PyObject *)md_inspect(PyTuple_GetItem(buffers, i));
+        if (!view || PyTuple_SetItem(views, i, view))
+            Py_CLEAR(views);
+    }
+    return views;
+}
+
+/* Arguments: a buffer or a tuple of them, domains, access, extent. */
+static PyObject *make_holder(md_context *context, PyObject *const *args, Py_ssize_t count,
+                             PyObject *type, bool private)
+{
+    unsigned access;
+    md_extent extent;
+    if (count != 4)
+        return PyErr_Format(PyExc_TypeError, "expected 4 arguments");
+    if (!md_context_cache(context) || parse_access(args[2], &access) || parse_extent(args[3], &extent))
+        return NULL;
+    md_view *view = type == set_type ? NULL : md_inspect(args[0]);
+    PyObject *views = type == set_type ? inspect_all(args[0]) : view ? PyTuple_Pack(1, view) : NULL;
+    Py_XDECREF((PyObject *)view);
+    md_holder *holder = views ? md_holder_new((PyTypeObject *)type, context, views) : NULL;
+    if (!holder)
+        return NULL;
+    holder->access = access;
+    holder->extent = extent;
+    holder->private = private;
+    if (view) {
+        holder->address = view->address;
+        holder->length = view->length;
+        holder->mem_type = view->mem_type;
+        holder->device = view->device;
+    }
+    if (!md_context_enrol(holder, args[1]) && !md_janitor_poke())
+        return (PyObject *)holder;
+    md_raised raised = md_set_aside();
+    md_holder_close(holder);
+    Py_DECREF((PyObject *)holder);
+    md_raise_again(raised);
+    return NULL;
+}
+
+static PyObject *register_one(md_context *context, PyObject *const *args, Py_ssize_t count)
+{
+    return make_holder(context, args, count, registration_type, false);
+}
+
+static PyObject *register_private(md_context *context, PyObject *const *args, Py_ssize_t count)
+{
+    return make_holder(context, args, count, registration_type, true);
+}
+
+static PyObject *register_many(md_context *context, PyObject *const *args, Py_ssize_t count)
+{
+    return make_holder(context, args, count, set_type, false);
+}
+
+static PyObject *set_up(md_context *context, PyObject *args)
+{
+    int keep;
+    unsigned long long max_regions, max_bytes;
+    if (context->cache)
+        return PyErr_Format(md_invalid_param_error, "the context is already initialised");
+    if (!PyArg_ParseTuple(args, "pKK", &keep, &max_regions, &max_bytes) ||
+        !(context->cache = new_cache(max_regions, max_bytes)))
+        return NULL;
+    context->keep = (char)keep;
+    context->generation = md_generation;
+    Py_RETURN_NONE;
+}
+
+static PyObject *get_stats(md_context *context, PyObject *Py_UNUSED(args))
+{
+    md_cache *cache = own_cache(context);
+    if (!cache || md_reap())
+        return NULL;
+    md_stats stats = md_cache_stats(cache);
+    return Py_BuildValue("kkkkkk", stats.hits, stats.misses, stats.evictions, stats.invalidations,
+                         stats.regions, stats.bytes);
+}
+
+typedef struct {
+    const md_cache *cache;
+    md_region *copies;
+    size_t count, room;
+} listing;
+
+static bool copy_region(md_node *node, void *argument)
+{
+    listing *list = argument;
+    const md_region *region = (md_region *)node;
+    if (region->cache == list->cache && region->state == MD_LIVE) {
+        list->copies[list->count] = *region;
+        /* Unlike the domain, its name lives for good. */
+        list->copies[list->count++].domain = ((md_domain *)region->domain)->name;
+    }
+    return list->count == list->room;
+}
+
+static PyObject *list_regions(md_context *context, PyObject *Py_UNUSED(args))
+{
+    listing found = {.cache = own_cache(context)};
+    if (!found.cache)
+        return NULL;
+    found.room = found.cache->users;
+    if (!(found.copies = PyMem_Malloc(found.room * sizeof *found.copies)))
+        return PyErr_NoMemory();
+    md_cache_walk(0, UINTPTR_MAX, copy_region, &found);
+    PyObject *list = PyList_New((Py_ssize_t)found.count);
+    for (size_t i = 0; list && i < found.count; i++) {
+        const md_region *region = &found.copies[i];
+        PyObject *item = Py_BuildValue("OkkiiI", region->domain, region->node.start,
+                                       region->node.end - region->node.start, region->mem_type,
+                                       region->access, region->holders);
+        if (!item || PyList_SetItem(list, (Py_ssize_t)i, item))
+            Py_CLEAR(list);
+    }
+    PyMem_Free(found.copies);
+    return list;
+}
+
+static PyObject *flush(md_context *context, PyObject *Py_UNUSED(args))
+{
+    md_cache *cache = own_cache(context);
+    if (cache)
+        md_cache_evict(cache, NULL);
+    return !cache || md_finish_unpins() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *close_context(md_context *context, PyObject *Py_UNUSED(args))
+{
+    context->closed = true;
+    if (context->cache && context->generation == md_generation)
+        md_cache_retire(context->cache, NULL);
+    forget_defaults(context);
+    return md_reap() ? NULL : Py_NewRef(Py_None);
+}
+
+static void finalize(md_context *context)
+{
+    md_raised raised = md_set_aside();
+    PyObject *result = close_context(context, NULL);
+    if (!result)
+        PyErr_WriteUnraisable(NULL);
+    Py_XDECREF(result);
+    md_raise_again(raised);
+}
+
+static int traverse(md_context *context, visitproc visit, void *arg)
+{
+    Py_VISIT(Py_TYPE((PyObject *)context));
+    for (int i = 0; i < MD_TYPE_COUNT; i++)
+        Py_VISIT(context->defaults[i]);
+    return 0;
+}
+
+static void dealloc(md_context *context)
+{
+    PyObject_GC_UnTrack(context);
+    forget_defaults(context);
+    if (context->cache && context->generation == md_generation)
+        md_cache_drop(context->cache);
+    md_free_object((PyObject *)context);
+}
+
+static PyObject *bind(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    if (!PyArg_ParseTuple(args, "OOO!", &registration_type, &set_type, &PyDict_Type, &shared_domains))
+        return NULL;
+    Py_INCREF(args); /* for good */
+    Py_RETURN_NONE;
+}
+
+int md_context_init(PyObject *module)
+{
+#define FAST(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL, NULL
+    static PyMethodDef methods[] = {
+        {"_register", FAST(register_one)},
+        {"_register_private", FAST(register_private)},
+        {"_register_many", FAST(register_many)},
+        {"_set_up", (PyCFunction)set_up, METH_VARARGS, NULL},
+        {"_stats", (PyCFunction)get_stats, METH_NOARGS, NULL},
+        {"_regions", (PyCFunction)list_regions, METH_NOARGS, NULL},
+        {"_flush", (PyCFunction)flush, METH_NOARGS, NULL},
+        {"_close", (PyCFunction)close_context, METH_NOARGS, NULL},
+        {0},
+    };
+    static PyMemberDef members[] = {
+        {"_closed", T_BOOL, offsetof(md_context, closed), READONLY, NULL},
+        {0},
+    };
+    static PyType_Slot slots[] = {
+        {Py_tp_new, PyType_GenericNew}, {Py_tp_finalize, finalize}, {Py_tp_dealloc, dealloc},
+        {Py_tp_traverse, traverse},     {Py_tp_clear, forget_defaults}, {Py_tp_methods, methods},
+        {Py_tp_members, members},       {0},
+    };
+    static PyType_Spec spec = {"ucx_md._core.Context", sizeof(md_context), 0,
+                               Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC, slots};
+    static PyMethodDef functions[] = {{"bind", bind, METH_VARARGS, NULL}, {0}};
+    return md_add_type(module, &spec) ? PyModule_AddFunctions(module, functions) : -1;
+}

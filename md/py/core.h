@@ -1,0 +1,171 @@
+/* The native types behind domains, contexts and registrations. */
+#pragma once
+
+#include "view.h"
+
+#include "cache.h"
+
+#include <string.h>
+
+#define MD_LENGTH(array) (sizeof(array) / sizeof *(array))
+
+enum { MD_ROCM = 3, MD_ZE_DEVICE = 7 };
+
+/* module.c */
+
+#define MD_NAMES(F)                                                                            \
+    F(base) F(obj) F(dtype) F(hasobject) F(untyped_storage) F(data_ptr) F(nbytes) F(is_conj)   \
+    F(is_neg) F(unpin) F(unpin_many) F(shutdown) F(_value_)
+
+extern struct md_names {
+#define MD_MEMBER(name) PyObject *name;
+    MD_NAMES(MD_MEMBER)
+#undef MD_MEMBER
+} md_names;
+
+extern PyObject *md_stale_error, *md_unsupported_error, *md_access_type;
+
+/* Calls a function of the module ucx_md.<module>, with a tuple built from `format`. */
+PyObject *md_call(const char *module, const char *function, const char *format, ...);
+
+/* An exception that is put aside while other Python code runs. */
+typedef struct {
+    PyObject *type, *value, *traceback;
+} md_raised;
+
+md_raised md_set_aside(void);
+/* Raises it again, in place of any later one. Returns -1 if there is an exception now. */
+int md_raise_again(md_raised raised);
+
+/* Sleeps a moment without the GIL. -1 if a signal handler raised. */
+int md_pause(void);
+
+/* domain.c */
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *name;  /* interned; NULL until configured */
+    const void *key; /* see md_region */
+    unsigned reg_types, cache_types, generation;
+    uint64_t alignment, max_reg;
+    size_t users; /* regions and leases */
+    char exclusive, cache_remote, pins_many, unpins_many, closed, shut_down;
+} md_domain;
+
+extern PyTypeObject *md_domain_type;
+
+/* Counts a user and takes a reference; the other undoes that, and may shut the domain down. */
+void md_domain_retain(md_domain *domain);
+void md_domain_release(md_domain *domain);
+int md_domain_init(PyObject *module);
+
+/* region.c */
+
+/* How many hooks this thread is inside. A hook may hold a lock that `unpin` needs. */
+extern _Thread_local int md_hook_depth;
+
+md_region *md_region_new(md_domain *domain, md_cache *cache);
+/* For a region that is not in the table. */
+void md_region_free(md_region *region);
+void md_cache_drop(md_cache *cache);
+
+/* Unpins what is dead, unless this thread is in a hook. -1 only for an interrupt. */
+int md_reap(void);
+int md_reap_now(void);
+/* Like md_reap, and waits for the unpins that other threads have begun. */
+int md_finish_unpins(void);
+/* Calls; while that runs out of memory and idle regions can be released, again. */
+PyObject *md_call_with_room(PyObject *function, PyObject *args, const md_domain *domain);
+/* An exclusive pin redirects every copy in its range: waits until no stale one covers a view. */
+int md_drop_stale_pins(const md_view *view);
+int md_region_init(PyObject *module);
+
+/* proof.c */
+
+/* Finds the buffer ids for part of device memory, and sets `ids` and the proved range. */
+int md_find_ids(md_region *region, int mem_type, uintptr_t start, uintptr_t end);
+void md_free_ids(void *ids);
+size_t md_count_ids(const md_region *region);
+/* Checks the ids behind a hold and expires what has changed. 1 if the hold stands, 0, or -1. */
+int md_check_ids(const md_hold *hold, uintptr_t start, uintptr_t end);
+/* Expires those of the next few idle regions whose device memory is gone, and sets `any` if it
+ * met one. 1 when it has been through all, 0 if more are to come, or -1. */
+int md_check_idle_ids(size_t budget, bool *any);
+
+/* context.c */
+
+typedef struct {
+    PyObject_HEAD
+    md_cache *cache;
+    unsigned generation;
+    char keep, closed;
+    PyObject *defaults[MD_TYPE_COUNT]; /* tuples of domains */
+} md_context;
+
+/* The context's cache in this process; NULL with an error if it is closed. */
+md_cache *md_context_cache(md_context *context);
+int md_context_init(PyObject *module);
+
+/* holder.c */
+
+typedef enum { MD_AUTO, MD_OWNER, MD_EXACT } md_extent;
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *views, *domains; /* tuples; `views` is NULL once closed */
+    PyObject *names, *on_close, *weak_references;
+    md_context *context;
+    md_hold *holds; /* they outlive `close`, for whoever is walking them */
+    md_link link;   /* among the open ones */
+    uintptr_t address, length;
+    int mem_type, device;
+    unsigned access, generation;
+    unsigned audit, audits_as; /* stamps: of the last audit of this holder, and of its own */
+    md_extent extent;
+    bool stale, private;
+} md_holder;
+
+extern PyTypeObject *md_holder_type;
+
+/* Takes the reference to `views`. */
+md_holder *md_holder_new(PyTypeObject *type, md_context *context, PyObject *views);
+int md_holder_close(md_holder *holder);
+/* Lets go of whatever has gone stale. 1 if nothing has, 0, or -1. */
+int md_holder_verify(md_holder *holder);
+/* Verifies the holders of unwatched host regions in a range, except `self` and holds of `owner`. */
+int md_audit(uintptr_t start, uintptr_t end, const void *owner, md_holder *self);
+/* Verifies the next few open holders. As md_check_idle_ids. */
+int md_check_holders(size_t budget, bool *any);
+void md_holders_after_fork(void);
+int md_holder_init(PyObject *module);
+
+/* In context.c: registers a holder's views in `domains`, or if that is None in the defaults. */
+int md_context_enrol(md_holder *holder, PyObject *domains);
+
+/* janitor.c */
+
+/* Makes sure that the janitor looks at what is open from time to time. */
+int md_janitor_poke(void);
+void md_janitor_after_fork(void);
+int md_janitor_init(PyObject *module);
+
+/* plan.c and acquire.c */
+
+/* Views that one region can serve. */
+typedef struct {
+    const md_view *view; /* the first */
+    uintptr_t start, end;
+    md_owner owner;
+    unsigned access;
+    bool hit_only; /* its base array is too large to pin unasked */
+} md_run;
+
+/* Turns sorted views of one memory type into runs, and returns their number, or -1. */
+Py_ssize_t md_plan(const md_holder *holder, const md_domain *domain, md_view *const *views,
+                   Py_ssize_t count, md_run *runs);
+/* Registers such views in a domain, or changes nothing. */
+int md_acquire(md_holder *holder, md_domain *domain, md_view *const *views, Py_ssize_t count);
+
+/* scope.c */
+
+int md_scope_init(PyObject *module);

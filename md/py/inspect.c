@@ -1,0 +1,431 @@
+/* From an object to a View. Our own Buffers, the buffer protocol and torch are read here;
+ * `ucx_md._inspect` reads the slower protocols, and calls back with what it found. */
+#include "core.h"
+#include "dlpack.h"
+
+#include <errno.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+/* As `ucx_md._inspect.kind_of` numbers them. */
+typedef enum { OTHER, NDARRAY, TENSOR, EXPORTER } kind;
+
+typedef struct {
+    PyObject *type;
+    kind kind;
+    const dl_exchange *exchange;
+} known_type;
+
+static known_type known[32];
+
+static int classify(PyObject *object, known_type *found)
+{
+    static size_t next;
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    for (size_t i = 0; i < MD_LENGTH(known) && known[i].type; i++)
+        if (known[i].type == type) {
+            *found = known[i];
+            return 0;
+        }
+    PyObject *answer = md_call("_inspect", "kind_of", "(O)", type), *capsule;
+    int number;
+    if (!answer || !PyArg_ParseTuple(answer, "iO", &number, &capsule)) {
+        Py_XDECREF(answer);
+        return -1;
+    }
+    *found = (known_type){type, number, NULL};
+    if (PyCapsule_IsValid(capsule, "dlpack_exchange_api"))
+        found->exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+    Py_DECREF(answer);
+    if (number == TENSOR && !(found->exchange && found->exchange->major == 1 &&
+                              found->exchange->borrow && found->exchange->current_stream))
+        found->kind = OTHER;
+    if (number == OTHER && PyObject_CheckBuffer(object))
+        found->kind = EXPORTER;
+    PyObject *forgotten = known[next].type;
+    known[next] = *found;
+    Py_INCREF(type);
+    next = (next + 1) % MD_LENGTH(known);
+    Py_XDECREF(forgotten);
+    return 0;
+}
+
+static bool lies_in(const md_view *view, uintptr_t base, uintptr_t length)
+{
+    return !view->length || (base <= view->address && view->address + view->length <= base + length);
+}
+
+static int dangling(const md_view *view)
+{
+    PyErr_Format(md_stale_error,
+                 "this %S no longer has its memory: what it views was resized, freed or closed",
+                 (PyObject *)Py_TYPE(view->object));
+    return -1;
+}
+
+/* Calls a method without arguments for an address or a size. */
+static int ask(PyObject *object, PyObject *method, uintptr_t *value)
+{
+    PyObject *answer = PyObject_CallMethodObjArgs(object, method, NULL);
+    *value = answer ? PyLong_AsSize_t(answer) : (size_t)-1;
+    Py_XDECREF(answer);
+    return *value == (size_t)-1 && PyErr_Occurred() ? -1 : 0;
+}
+
+static int storage_range(PyObject *storage, uintptr_t *base, uintptr_t *length)
+{
+    return ask(storage, md_names.data_ptr, base) || ask(storage, md_names.nbytes, length) ? -1 : 0;
+}
+
+/* The storage is the owner: it outlives `tensor.data = other`, and shows `resize_`. */
+static int own_by_storage(md_view *view, PyObject *tensor)
+{
+    view->owner = PyObject_CallMethodObjArgs(tensor, md_names.untyped_storage, NULL);
+    if (!view->owner || storage_range(view->owner, &view->base, &view->base_length))
+        return -1;
+    view->anchor = MD_ANCHOR_STORAGE;
+    return lies_in(view, view->base, view->base_length) ? 0 : dangling(view);
+}
+
+static int read_dlpack(md_view *view, const dl_tensor *tensor)
+{
+    switch (tensor->device_type) {
+    case DL_CPU:
+    case DL_CUDA_HOST:
+    case DL_ROCM_HOST: view->mem_type = MD_HOST; break;
+    case DL_CUDA: view->mem_type = MD_CUDA; break;
+    case DL_CUDA_MANAGED: view->mem_type = MD_CUDA_MANAGED; break;
+    case DL_ROCM: view->mem_type = MD_ROCM; break;
+    case DL_ONE_API: view->mem_type = MD_ZE_DEVICE; break;
+    default: view->mem_type = MD_TYPE_COUNT - 1;
+    }
+    view->device = view->mem_type == MD_HOST ? -1 : tensor->device_id;
+    view->first = (uintptr_t)tensor->data + tensor->byte_offset;
+    view->dtype_code = tensor->code;
+    view->dtype_bits = tensor->bits;
+    if (tensor->bits * tensor->lanes % 8) {
+        PyErr_Format(md_unsupported_error, "elements of %d bits have no byte addresses; "
+                     "view the buffer as uint8", tensor->bits * tensor->lanes);
+        return -1;
+    }
+    int64_t dense = view->itemsize = tensor->bits * tensor->lanes / 8;
+    if (md_view_dimensions(view, tensor->ndim))
+        return -1;
+    for (int i = view->ndim - 1; i >= 0; i--) {
+        view->shape[i] = tensor->shape[i];
+        view->strides[i] = tensor->strides ? tensor->strides[i] * view->itemsize : dense;
+        __builtin_mul_overflow(dense, tensor->shape[i], &dense);
+    }
+    return md_view_measure(view);
+}
+
+/* Each reader returns 0, or -1 with an error, or 1 to leave the object to Python. */
+
+static int defer_to_python(void)
+{
+    if (!PyErr_ExceptionMatches(PyExc_Exception))
+        return -1;
+    PyErr_Clear();
+    return 1;
+}
+
+static int read_tensor(md_view *view, const dl_exchange *exchange)
+{
+    enum { COMPLEX = 5 };
+    dl_tensor tensor;
+    if (exchange->borrow(view->object, &tensor) || read_dlpack(view, &tensor))
+        return defer_to_python();
+    /* A lazy conjugate or negation is not in the bytes. */
+    uintptr_t lazy = 0;
+    if (tensor.code == COMPLEX && ask(view->object, md_names.is_conj, &lazy))
+        return -1;
+    if (!lazy && !view->contiguous && ask(view->object, md_names.is_neg, &lazy))
+        return -1;
+    if (lazy || (view->length && !tensor.data))
+        return 1;
+    return own_by_storage(view, view->object) ? defer_to_python() : 0;
+}
+
+static int read_export(md_view *view, const Py_buffer *export)
+{
+    view->first = (uintptr_t)export->buf;
+    view->readonly = export->readonly;
+    int64_t dense = view->itemsize = export->itemsize;
+    if (md_view_dimensions(view, export->ndim))
+        return -1;
+    for (int i = view->ndim - 1; i >= 0; i--) {
+        view->shape[i] = export->shape ? export->shape[i] : export->len / export->itemsize;
+        view->strides[i] = export->strides ? export->strides[i] : dense;
+        __builtin_mul_overflow(dense, view->shape[i], &dense);
+    }
+    return md_view_measure(view);
+}
+
+/* Follows `base` and `obj` to the last object that can tell its range. */
+static PyObject *find_root(PyObject *object, known_type *type)
+{
+    PyObject *root = Py_NewRef(object);
+    for (int depth = 0; depth < 64 && (type->kind == NDARRAY || PyMemoryView_Check(root)); depth++) {
+        PyObject *next = PyObject_GetAttr(root, type->kind == NDARRAY ? md_names.base : md_names.obj);
+        known_type found = {NULL, OTHER, NULL};
+        if (!next || (next != Py_None && classify(next, &found)))
+            Py_CLEAR(root);
+        if (found.kind == OTHER) {
+            Py_XDECREF(next);
+            break;
+        }
+        Py_DECREF(root);
+        root = next;
+        *type = found;
+    }
+    return root;
+}
+
+/* Makes the root the owner, in place of the object itself. */
+static int own_by_root(md_view *view, PyObject *root, kind root_kind)
+{
+    if (root_kind == TENSOR)
+        return own_by_storage(view, root);
+    Py_buffer export;
+    if (PyObject_GetBuffer(root, &export, PyBUF_ANY_CONTIGUOUS)) {
+        bool closed = root_kind != NDARRAY && PyErr_ExceptionMatches(PyExc_ValueError);
+        return defer_to_python() < 0 ? -1 : closed ? dangling(view) : 0;
+    }
+    if (!lies_in(view, (uintptr_t)export.buf, (uintptr_t)export.len)) {
+        PyBuffer_Release(&export);
+        return root_kind == NDARRAY ? dangling(view) : 0;
+    }
+    /* Holding the root's export instead leaves the user free to release a memoryview. */
+    PyBuffer_Release(&view->export);
+    view->export = export;
+    view->base = (uintptr_t)export.buf;
+    view->base_length = (uintptr_t)export.len;
+    view->owner = Py_NewRef(root);
+    view->anchor = MD_ANCHOR_BUFFER;
+    return 0;
+}
+
+static int holds_objects(md_view *view, kind object_kind)
+{
+    if (view->itemsize < (int64_t)sizeof(PyObject *))
+        return 0;
+    if (object_kind != NDARRAY) {
+        const char *format = view->export.format;
+        return format && !strcmp(format + strspn(format, "@=<>!"), "O");
+    }
+    PyObject *dtype = PyObject_GetAttr(view->object, md_names.dtype);
+    PyObject *answer = dtype ? PyObject_GetAttr(dtype, md_names.hasobject) : NULL;
+    int result = answer ? answer == Py_True : -1;
+    Py_XDECREF(answer);
+    Py_XDECREF(dtype);
+    return result;
+}
+
+static int read_exporter(md_view *view, known_type type)
+{
+    /* NumPy has no format for some dtypes, and is slow to make one for the others. */
+    int flags = type.kind == NDARRAY ? PyBUF_STRIDES : PyBUF_RECORDS_RO;
+    if (PyObject_GetBuffer(view->object, &view->export, flags)) {
+        view->export.obj = NULL;
+        return defer_to_python();
+    }
+    int objects = read_export(view, &view->export) ? -1 : holds_objects(view, type.kind);
+    if (objects > 0)
+        PyErr_SetString(PyExc_TypeError, "an array of Python objects is no buffer of bytes");
+    PyObject *root = objects ? NULL : find_root(view->object, &type);
+    int status = !root ? -1 : root == view->object ? 0 : own_by_root(view, root, type.kind);
+    Py_XDECREF(root);
+    if (!status && !view->owner) {
+        view->owner = Py_NewRef(view->object);
+        view->anchor = PyBuffer_IsContiguous(&view->export, 'A') ? MD_ANCHOR_BUFFER : MD_ANCHOR_NONE;
+    }
+    return status;
+}
+
+static int read_buffer(md_view *view, const md_buffer_info *info)
+{
+    view->owner = Py_NewRef(info->keeper);
+    view->first = info->first;
+    view->mem_type = info->mem_type;
+    view->device = info->device;
+    view->readonly = info->readonly;
+    view->itemsize = info->itemsize;
+    view->dtype_code = info->dtype_code;
+    view->dtype_bits = info->dtype_bits;
+    if (md_view_dimensions(view, info->ndim))
+        return -1;
+    for (int i = 0; i < view->ndim; i++) {
+        view->shape[i] = info->shape[i];
+        view->strides[i] = info->strides[i];
+    }
+    if (md_view_measure(view))
+        return -1;
+    view->base = info->base;
+    view->base_length = info->base_length;
+    return 0;
+}
+
+static int read_natively(md_view *view)
+{
+    known_type type;
+    md_buffer_info info;
+    if (classify(view->object, &type))
+        return -1;
+    if (type.kind == TENSOR)
+        return read_tensor(view, type.exchange);
+    int ours = type.kind == NDARRAY ? 0 : md_buffer_describe(view->object, &info);
+    if (ours)
+        return ours < 0 ? -1 : read_buffer(view, &info);
+    return type.kind == OTHER ? 1 : read_exporter(view, type);
+}
+
+md_view *md_inspect(PyObject *object)
+{
+    if (Py_IS_TYPE(object, md_view_type))
+        return (md_view *)Py_NewRef(object);
+    md_view *view = md_view_new(object);
+    int status = view ? read_natively(view) : -1;
+    if (!status)
+        return view;
+    Py_XDECREF((PyObject *)view);
+    return status < 0 ? NULL : (md_view *)md_call("_inspect", "inspect_slowly", "(O)", object);
+}
+
+bool md_view_anchored(const md_view *view)
+{
+    uintptr_t base = 0, length = 0, page = (uintptr_t)getpagesize();
+    Py_buffer export;
+    switch (view->length ? view->anchor : MD_ANCHOR_NONE) {
+    case MD_ANCHOR_NONE:
+        return true;
+    case MD_ANCHOR_SPAN:
+        if (view->guard != Py_None)
+            return md_view_anchored((md_view *)view->guard);
+        return view->mem_type != MD_HOST ||
+               !msync((void *)(view->address & -page), view->length + view->address % page, MS_ASYNC) ||
+               errno != ENOMEM;
+    case MD_ANCHOR_STORAGE:
+        if (storage_range(view->owner, &base, &length))
+            length = 0;
+        break;
+    case MD_ANCHOR_BUFFER:
+        if (PyMemoryView_Check(view->owner))
+            return true;
+        if (!PyObject_GetBuffer(view->owner, &export, PyBUF_STRIDES)) {
+            base = (uintptr_t)export.buf;
+            length = (uintptr_t)export.len;
+            PyBuffer_Release(&export);
+        }
+    }
+    /* An interrupt says nothing about the memory: pass it on, and keep the last verdict. */
+    if (PyErr_Occurred() && defer_to_python() < 0) {
+        PyErr_Clear();
+        PyErr_SetInterrupt();
+        return true;
+    }
+    return base == view->base && length == view->base_length;
+}
+
+int md_torch_stream(const md_view *view, uintptr_t *stream)
+{
+    known_type type;
+    *stream = 0;
+    if (classify(view->object, &type))
+        return -1;
+    return type.kind == TENSOR && type.exchange->current_stream(DL_CUDA, view->device, (void **)stream)
+               ? -1 : 0;
+}
+
+static PyObject *inspect(PyObject *Py_UNUSED(module), PyObject *object)
+{
+    return (PyObject *)md_inspect(object);
+}
+
+static int set_stream(md_view *view, PyObject *stream)
+{
+    view->has_stream = stream != Py_None;
+    view->stream = view->has_stream ? PyLong_AsSize_t(stream) : 0;
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+static PyObject *view_of_capsule(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *object, *capsule, *stream;
+    int readonly;
+    if (!PyArg_ParseTuple(args, "OOpO", &object, &capsule, &readonly, &stream))
+        return NULL;
+    const dl_tensor *tensor;
+    if (PyCapsule_IsValid(capsule, "dltensor")) {
+        tensor = &((dl_legacy *)PyCapsule_GetPointer(capsule, "dltensor"))->tensor;
+    } else {
+        const dl_versioned *managed = PyCapsule_GetPointer(capsule, "dltensor_versioned");
+        if (!managed || managed->major != 1 || managed->flags & DL_COPIED)
+            return PyErr_Format(PyExc_BufferError, "__dlpack__ gave a copy, or no DLPack 1.x capsule");
+        readonly |= managed->flags & DL_READ_ONLY;
+        tensor = &managed->tensor;
+    }
+    md_view *view = md_view_new(object);
+    if (!view)
+        return NULL;
+    /* The capsule stays unconsumed, so its own destructor releases the export. */
+    view->guard = Py_NewRef(capsule);
+    view->owner = Py_NewRef(object);
+    view->readonly = (char)readonly;
+    if (read_dlpack(view, tensor) || set_stream(view, stream))
+        Py_CLEAR(view);
+    return (PyObject *)view;
+}
+
+static int read_dimensions(md_view *view, PyObject *shape, PyObject *strides)
+{
+    if (md_view_dimensions(view, (int)PyTuple_Size(shape)))
+        return -1;
+    for (int i = 0; i < 2 * view->ndim && !PyErr_Occurred(); i++) {
+        PyObject *item = PyTuple_GetItem(i < view->ndim ? shape : strides, i % view->ndim);
+        view->shape[i] = item ? PyLong_AsLongLong(item) : 0;
+    }
+    return PyErr_Occurred() ? -1 : md_view_measure(view);
+}
+
+static PyObject *view_of_fields(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *object, *owner, *shape, *strides, *stream;
+    unsigned long first;
+    long long itemsize;
+    int anchor, mem_type, device, readonly;
+    if (!PyArg_ParseTuple(args, "OOikO!O!LiipO", &object, &owner, &anchor, &first, &PyTuple_Type,
+                          &shape, &PyTuple_Type, &strides, &itemsize, &mem_type, &device,
+                          &readonly, &stream))
+        return NULL;
+    md_view *view = md_view_new(object);
+    if (!view)
+        return NULL;
+    view->first = first;
+    view->itemsize = itemsize;
+    view->mem_type = mem_type;
+    view->device = device;
+    view->readonly = (char)readonly;
+    int status = read_dimensions(view, shape, strides) || set_stream(view, stream);
+    if (!status && anchor == MD_ANCHOR_STORAGE) {
+        status = own_by_storage(view, owner);
+    } else if (!status) {
+        bool parent = Py_IS_TYPE(owner, md_view_type);
+        view->anchor = anchor;
+        view->guard = Py_NewRef(parent ? owner : Py_None);
+        view->owner = Py_XNewRef(parent ? ((md_view *)owner)->owner : owner == Py_None ? NULL : owner);
+    }
+    if (status)
+        Py_CLEAR(view);
+    return (PyObject *)view;
+}
+
+int md_inspect_init(PyObject *module)
+{
+    static PyMethodDef functions[] = {
+        {"inspect", inspect, METH_O, NULL},
+        {"view_of_capsule", view_of_capsule, METH_VARARGS, NULL},
+        {"view_of_fields", view_of_fields, METH_VARARGS, NULL},
+        {0},
+    };
+    return PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,89 @@
+/* The native side of the janitor thread: waking it, and its rounds. */
+#include "core.h"
+
+static bool started, parked;
+static bool poked; /* since the janitor last lay down: its round may be out of date */
+
+void md_janitor_after_fork(void) { started = parked = false; }
+
+int md_janitor_poke(void)
+{
+    poked = true;
+    if (parked) {
+        parked = false;
+        sem_post(&md_cache_wakeup);
+    }
+    if (started || !Py_IsInitialized())
+        return 0;
+    started = true;
+    PyObject *result = md_call("_janitor", "start", "()");
+    started = result != NULL;
+    Py_XDECREF(result);
+    return started ? 0 : -1;
+}
+
+static PyObject *wake(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    if (!parked)
+        sem_post(&md_cache_wakeup);
+    return md_janitor_poke() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *sweep(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    enum { BUDGET = 256 }; /* between two chances for other threads to take the GIL */
+    static bool holders_done, any;
+    int done = holders_done ? md_check_idle_ids(BUDGET, &any) : md_check_holders(BUDGET, &any);
+    if (done < 0 || md_reap())
+        return NULL;
+    if (!done || (holders_done = !holders_done))
+        Py_RETURN_NONE;
+    bool worth_another = any;
+    any = false;
+    return PyBool_FromLong(worth_another);
+}
+
+static PyObject *rest(PyObject *Py_UNUSED(module), PyObject *seconds)
+{
+    struct timespec until;
+    bool timed = seconds != Py_None;
+    double span = timed ? PyFloat_AsDouble(seconds) : 0;
+    if (PyErr_Occurred())
+        return NULL;
+    if (!timed && poked) {
+        timed = true;
+        span = 0.1;
+    }
+    poked = false;
+    clock_gettime(CLOCK_REALTIME, &until);
+    long nanoseconds = until.tv_nsec + (long)(span * 1e9);
+    until = (struct timespec){until.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+    parked = !timed;
+    Py_BEGIN_ALLOW_THREADS
+    if (timed)
+        sem_timedwait(&md_cache_wakeup, &until);
+    else
+        sem_wait(&md_cache_wakeup);
+    while (!sem_trywait(&md_cache_wakeup))
+        continue;
+    Py_END_ALLOW_THREADS
+    parked = false;
+    return md_reap() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *start_watcher(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    return Py_BuildValue("z", md_cache_start_watcher());
+}
+
+int md_janitor_init(PyObject *module)
+{
+    static PyMethodDef functions[] = {
+        {"wake_janitor", wake, METH_NOARGS, NULL},
+        {"sweep", sweep, METH_NOARGS, NULL},
+        {"rest", rest, METH_O, NULL},
+        {"start_watcher", start_watcher, METH_NOARGS, NULL},
+        {0},
+    };
+    return PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,91 @@
+#include "tree.h"
+
+#include <stddef.h>
+
+static int height(const md_node *node) { return node ? node->height : 0; }
+
+static md_node *refresh(md_node *node)
+{
+    node->height = 1;
+    node->reach = node->end;
+    for (int side = 0; side < 2; side++) {
+        const md_node *child = node->child[side];
+        if (child && child->height >= node->height)
+            node->height = child->height + 1;
+        if (child && child->reach > node->reach)
+            node->reach = child->reach;
+    }
+    return node;
+}
+
+static md_node *lift(md_node *node, int side)
+{
+    md_node *child = node->child[side];
+    node->child[side] = child->child[!side];
+    child->child[!side] = refresh(node);
+    return refresh(child);
+}
+
+static md_node *balance(md_node *node)
+{
+    int lean = height(node->child[1]) - height(node->child[0]);
+    if (lean >= -1 && lean <= 1)
+        return refresh(node);
+    int side = lean > 0;
+    md_node *child = node->child[side];
+    if (height(child->child[!side]) > height(child->child[side]))
+        node->child[side] = lift(child, !side);
+    return lift(node, side);
+}
+
+/* Equal starts are ordered by the nodes' own addresses, so that each has one place. */
+static int side_of(const md_node *node, const md_node *parent)
+{
+    if (node->start != parent->start)
+        return node->start > parent->start;
+    return (uintptr_t)node > (uintptr_t)parent;
+}
+
+void md_tree_insert(md_node **root, md_node *node)
+{
+    if (!*root) {
+        node->child[0] = node->child[1] = NULL;
+        *root = refresh(node);
+        return;
+    }
+    md_tree_insert(&(*root)->child[side_of(node, *root)], node);
+    *root = balance(*root);
+}
+
+void md_tree_remove(md_node **root, md_node *node)
+{
+    if (*root != node) {
+        md_tree_remove(&(*root)->child[side_of(node, *root)], node);
+        *root = balance(*root);
+    } else if (!node->child[1]) {
+        *root = node->child[0];
+    } else {
+        md_node *next = node->child[1];
+        while (next->child[0])
+            next = next->child[0];
+        md_tree_remove(&node->child[1], next);
+        next->child[0] = node->child[0];
+        next->child[1] = node->child[1];
+        *root = balance(next);
+    }
+}
+
+md_node *md_tree_walk(md_node *root, uintptr_t after, uintptr_t before, md_visitor *visit,
+                      void *argument)
+{
+    for (md_node *node = root; node && node->reach > after; node = node->child[1]) {
+        md_node *found = md_tree_walk(node->child[0], after, before, visit, argument);
+        if (found)
+            return found;
+        if (node->start >= before)
+            break;
+        if (node->end > after && visit(node, argument))
+            return node;
+    }
+    return NULL;
+}

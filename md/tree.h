@@ -1,0 +1,23 @@
+/* An intrusive interval tree (AVL). Intervals are half open, and may overlap or repeat. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef struct md_node {
+    uintptr_t start, end;
+    uintptr_t reach; /* the greatest end in this subtree */
+    struct md_node *child[2];
+    int height;
+} md_node;
+
+/* Returns true to stop the walk. It must not change the tree. */
+typedef bool md_visitor(md_node *node, void *argument);
+
+void md_tree_insert(md_node **root, md_node *node);
+void md_tree_remove(md_node **root, md_node *node);
+
+/* Visits, by rising start, the nodes that start before `before` and end after `after`.
+ * Returns the one that stopped the walk. */
+md_node *md_tree_walk(md_node *root, uintptr_t after, uintptr_t before, md_visitor *visit,
+                      void *argument);

@@ -1,0 +1,160 @@
+"""mlock, counted per page: the kernel does not count, so one munlock undoes every mlock."""
+
+import bisect
+import ctypes
+import errno
+import itertools
+import os
+import threading
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ucx_md import DriverError, Error, InvalidParamError, limits
+
+_MS_ASYNC, _MS_INVALIDATE = 1, 2
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class PageLock:
+    start: int
+    end: int
+
+
+class _Segment(NamedTuple):
+    start: int
+    end: int
+    holders: frozenset[PageLock]
+    foreign: bool  # someone else had locked it first, so it is not ours to unlock
+
+
+# Sorted and disjoint. Each change is one assignment, so an interrupt cannot leave half of it.
+_segments: list[_Segment] = []
+_leaving: deque[PageLock] = deque()
+_mutex = threading.Lock()
+
+
+def _call(function: str, start: int, end: int, *flags: int) -> int:
+    """Return 0 or the error number."""
+    failed = getattr(_libc, function)(ctypes.c_void_p(start), ctypes.c_size_t(end - start), *flags)
+    return ctypes.get_errno() if failed else 0
+
+
+def _mappings(start: int, end: int) -> Iterator[tuple[int, int]]:
+    with open("/proc/self/maps", "rb") as maps:
+        for line in maps:
+            low, high = (int(edge, 16) for edge in line.split(maxsplit=1)[0].split(b"-"))
+            if low < end and start < high:
+                yield max(low, start), min(high, end)
+
+
+def _is_locked(start: int, end: int) -> bool:
+    return _call("msync", start, end, _MS_INVALIDATE) == errno.EBUSY
+
+
+def _untaken(start: int, end: int, lock: PageLock) -> list[_Segment]:
+    holders = frozenset({lock})
+    if not _is_locked(start, end):
+        return [_Segment(start, end, holders, False)]
+    return [_Segment(*part, holders, _is_locked(*part)) for part in _mappings(start, end)]
+
+
+def _overlapping(lock: PageLock) -> slice:
+    return slice(
+        bisect.bisect_right(_segments, lock.start, key=lambda segment: segment.end),
+        bisect.bisect_left(_segments, lock.end, key=lambda segment: segment.start),
+    )
+
+
+def _count(lock: PageLock) -> None:
+    place, cursor = _overlapping(lock), lock.start
+    counted: list[_Segment] = []
+    for old in _segments[place]:
+        if cursor < old.start:
+            counted += _untaken(cursor, old.start, lock)
+        edges = (old.start, max(old.start, lock.start), min(old.end, lock.end), old.end)
+        for index, (start, end) in enumerate(itertools.pairwise(edges)):
+            if start < end:
+                holders = old.holders | {lock} if index == 1 else old.holders
+                counted.append(_Segment(start, end, holders, old.foreign))
+        cursor = old.end
+    if cursor < lock.end:
+        counted += _untaken(cursor, lock.end, lock)
+    _segments[place] = counted
+
+
+def _uncount(lock: PageLock) -> None:
+    place = _overlapping(lock)
+    # With the neighbours, so that what this lock had split can join again.
+    place = slice(max(place.start - 1, 0), place.stop + 1)
+    kept: list[_Segment] = []
+    for start, end, holders, foreign in _segments[place]:
+        holders -= {lock}
+        if holders and kept and kept[-1][1:] == (start, holders, foreign):
+            start = kept.pop().start
+        if holders:
+            kept.append(_Segment(start, end, holders, foreign))
+        elif not foreign and _call("munlock", start, end):
+            for part in _mappings(start, end):  # munlock stops at the first hole
+                _call("munlock", *part)
+    _segments[place] = kept
+
+
+def _drain() -> None:
+    # Whoever has the mutex comes here after, so a finalizer need not wait for it.
+    while _leaving and not _mutex.locked():
+        with _mutex:
+            while _leaving:
+                _uncount(_leaving[0])
+                _leaving.popleft()
+
+
+def release(lock: PageLock) -> None:
+    """Unlock the pages that no other lock covers. Releasing twice is harmless."""
+    _leaving.append(lock)
+    _drain()
+
+
+def acquire(start: int, end: int) -> PageLock:
+    operation = f"locking {end - start} bytes at {start:#x}"
+    limits.check_pinnable(operation, start, end - start)
+    lock = PageLock(start, end)
+    try:
+        with _mutex:
+            _count(lock)
+        _drain()
+        # All of it, as counted pages may have been replaced since they were locked.
+        error = _call("mlock", start, end)
+        if not error:
+            return lock
+        release(lock)
+    except BaseException:
+        release(lock)
+        raise
+    raise _explain(operation, lock, error)
+
+
+def _explain(operation: str, lock: PageLock, error: int) -> Error:
+    if _call("msync", lock.start, lock.end, _MS_ASYNC) == errno.ENOMEM:
+        return InvalidParamError(f"{operation} failed: not all of them are mapped")
+    if error in (errno.ENOMEM, errno.EPERM):
+        refusal = limits.memlock_exceeded(operation, lock.end - lock.start)
+        if refusal.available is not None and refusal.available < lock.end - lock.start:
+            return refusal
+    return DriverError(
+        f"{operation} failed: {os.strerror(error)}; some pages may be inaccessible, or lie past "
+        "the end of their file",
+        code=error,
+    )
+
+
+def _after_fork() -> None:
+    global _mutex
+    _mutex = threading.Lock()
+    _segments.clear()  # a child inherits no locks
+    _leaving.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,75 @@
+"""The words for what goes wrong in the native code, which calls these by name."""
+
+from types import TracebackType
+from typing import TYPE_CHECKING, NoReturn
+
+from ucx_md._errors import InvalidParamError, UnsupportedError
+from ucx_md._types import MdFlag
+
+if TYPE_CHECKING:
+    from ucx_md._core import View
+    from ucx_md._domain import MemoryDomain
+
+
+def log(message: str, error: BaseException | bool = True) -> None:
+    import logging
+
+    logging.getLogger("ucx_md").warning(message, exc_info=error)
+
+
+def _attempt(domain: "MemoryDomain", view: "View") -> str:
+    return f"{domain.name} cannot register {view.length} bytes at {view.address:#x}"
+
+
+def cannot_register(domain: "MemoryDomain", view: "View") -> NoReturn:
+    if domain._closed:
+        raise InvalidParamError(f"{_attempt(domain, view)}: the domain is closed")
+    if MdFlag.REG not in domain.attr.flags:
+        raise UnsupportedError(f"{_attempt(domain, view)}: the domain does not register memory")
+    kinds = " or ".join(sorted(domain.attr.reg_mem_types))
+    advice = domain.explain(view.mem_type) or "leave out `domains` to get one that can"
+    raise UnsupportedError(
+        f"{_attempt(domain, view)}: the memory is {view.mem_type}, not {kinds}; {advice}"
+    )
+
+
+def base_too_large(domain: "MemoryDomain", view: "View") -> NoReturn:
+    raise InvalidParamError(
+        f"{_attempt(domain, view)} unasked: they are a small part of an array of "
+        f'{view.base_length} bytes. Pass extent="owner" to pin it all, or extent="exact" to pin '
+        "only the view (other libraries' copies that start in it and run past its end then fail)"
+    )
+
+
+def too_few_rights(domain: "MemoryDomain", view: "View") -> NoReturn:
+    raise UnsupportedError(
+        f"{_attempt(domain, view)}: an open registration with fewer rights overlaps them, and "
+        "this domain cannot pin a byte twice; close that one first, or ask for fewer rights"
+    )
+
+
+def nested(domain: "MemoryDomain", view: "View") -> NoReturn:
+    raise UnsupportedError(
+        f"{_attempt(domain, view)}: this thread is in the middle of pinning or unpinning them; "
+        "do not register them from a hook, finalizer or signal handler"
+    )
+
+
+def overflows(domain: "MemoryDomain", view: "View") -> NoReturn:
+    raise InvalidParamError(
+        f"{_attempt(domain, view)}: aligned to {domain.attr.reg_alignment}, they overflow 64 bits"
+    )
+
+
+def unpin_failed(
+    domain: "MemoryDomain", error: BaseException, traceback: TracebackType | None
+) -> bool:
+    """Tell whether a signal stopped the hook before its first line, so that it must run again."""
+    if traceback is not None and traceback.tb_lineno == traceback.tb_frame.f_code.co_firstlineno:
+        import dis
+
+        if dis.opname[traceback.tb_frame.f_code.co_code[traceback.tb_lasti]] == "RESUME":
+            return True
+    if isinstance(error, Exception):
+        log(f"{domain.name} failed to unpin a region", error.with_traceback(traceback))
+    return False

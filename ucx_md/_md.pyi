@@ -1,0 +1,6 @@
+"""What md/api.h declares, through cffi."""
+
+from typing import Any
+
+ffi: Any
+lib: Any

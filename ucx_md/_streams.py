@@ -1,0 +1,23 @@
+"""A CUDA stream's handle, from any library's stream object."""
+
+from typing import Any
+
+from ucx_md._ranges import unsigned
+
+
+def handle(stream: Any) -> int:
+    """Accept torch's, CuPy's, cuda.core's and cuda.bindings' streams, or an integer."""
+    if type(stream) is not int:
+        if hasattr(stream, "cuda_stream"):
+            stream = stream.cuda_stream
+        elif (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
+            stream = (protocol() if callable(protocol) else protocol)[1]
+        elif hasattr(stream, "ptr") and hasattr(stream, "wait_event"):
+            stream = stream.ptr
+        elif type(stream).__name__ in ("CUstream", "cudaStream_t"):
+            stream = int(stream)
+        elif not hasattr(stream, "__index__"):
+            raise TypeError(
+                f"stream must be a torch, CuPy or cuda.core stream, or its handle, not {stream!r}"
+            )
+    return unsigned("stream", stream)
