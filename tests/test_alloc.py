@@ -328,6 +328,17 @@ def test_without_a_gpu_the_locked_memory_limit_is_named():
     assert re.fullmatch(r"memlock 65536 .*16 MiB.*ulimit -l.*domains=\(\).*\nno device\n", output)
 
 
+def test_views_hit_the_registration_without_the_unmap_watcher():
+    code = """
+        import numpy
+        buffer = ucx_md.alloc("64K", domains=["host"])
+        for view in buffer.view(8, "uint8", 5000), numpy.from_dlpack(buffer)[5:9]:
+            ucx_md.register(view, domains=["host"]).close()
+        print(ucx_md.stats().hits, ucx_md.stats().misses)
+    """
+    assert run(code, UCXMD_WATCHER="no") == "2 1\n"
+
+
 def test_a_forked_child_gets_the_data_or_an_error_but_never_zeros():
     run("""
         import ctypes, mmap, os, resource, signal

@@ -25,6 +25,9 @@ Progress = Callable[[int, int], object]
 CHUNK_SIZE = 64 << 30
 MIN_ALIGNMENT = 256  # what CUDA kernels count on
 _TOO_LARGE = 2**63
+# An owner is the proof that lets views hit a registration where there is no unmap watcher. The
+# real one, the Allocation, would make a cycle; it closes its registrations before it frees.
+_OWNER = object()
 
 
 class Allocation:
@@ -160,8 +163,7 @@ class Request:
         memory = self._source()._allocate(length, self._mem_type, self._device, self.alignment)
         keeper.undo.append(memory._close)
         address, device = memory.address, memory._span.device
-        span = Span(address, length, mem_type=self._mem_type, device=device)
-        self._register(keeper, span, self._domains)
+        self._register(keeper, address, length, device, self._domains)
         if self._progress is not None:
             self._progress(nbytes, nbytes)
         return address, device
@@ -195,11 +197,10 @@ class Request:
             end = min(start + self._chunk, length)
             pages.prefault(address, start, end)
             with self._gpu():
-                chunk = Span(address + start, end - start, mem_type=MemoryType.HOST)
-                self._register(keeper, chunk, in_chunks)
+                self._register(keeper, address + start, end - start, None, in_chunks)
                 if end == length:
                     pages.verify(address)
-                    self._register(keeper, Span(address, length, mem_type=MemoryType.HOST), whole)
+                    self._register(keeper, address, length, None, whole)
             if self._progress is not None:
                 self._progress(min(end, nbytes), nbytes)
         return address
@@ -208,8 +209,16 @@ class Request:
         """Enter the GPU that host memory is meant for, so that no other gets a context."""
         return contextlib.nullcontext() if self._device is None else cuda.context(self._device)
 
-    def _register(self, keeper: Allocation, span: Span, domains: list[MemoryDomain]) -> None:
+    def _register(
+        self,
+        keeper: Allocation,
+        address: int,
+        length: int,
+        device: int | None,
+        domains: list[MemoryDomain],
+    ) -> None:
         if domains:
+            span = Span(address, length, owner=_OWNER, mem_type=self._mem_type, device=device)
             registration = self._context.register(span, domains=domains)
             keeper.undo.append(registration.close)
             starts = {each.address for domain in domains for each in registration.regions(domain)}
