@@ -1,0 +1,34 @@
+"""Run Python or `ucx-md` in a fresh process, as a user would."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+UCX_MD = (sys.executable, "-m", "ucx_md")
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def environment(path: Path | None = None, **variables: str) -> dict[str, str]:
+    """Return ours, less its options, plus `variables` and one more folder to import from."""
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("UCXMD_")}
+    if path is not None:
+        folders = [str(path), *filter(None, [os.environ.get("PYTHONPATH")])]
+        inherited["PYTHONPATH"] = os.pathsep.join(folders)
+    return inherited | variables
+
+
+def run(*command, status: int = 0, path: Path | None = None, **variables: str):
+    result = subprocess.run(
+        command, env=environment(path, **variables), capture_output=True, text=True, check=False
+    )
+    assert result.returncode == status, f"{result.returncode}\n{result.stdout}\n{result.stderr}"
+    return result
+
+
+def python(program: str, **keywords):
+    return run(sys.executable, "-c", program, **keywords)
+
+
+def ucx_md(*arguments: str, **keywords):
+    return run(*UCX_MD, *arguments, **keywords)

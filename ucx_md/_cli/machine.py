@@ -1,0 +1,65 @@
+"""What this machine is, and which versions run on it."""
+
+import importlib.metadata
+import platform
+import re
+from typing import Any, NamedTuple
+
+from ucx_md import _procfs, cuda, limits
+from ucx_md._errors import NoDeviceError
+
+_PACKAGES = ("ucx_md", "cffi", "cuda-bindings", "numpy", "torch", "nixl", "mpi4py")
+
+
+class Gpu(NamedTuple):
+    ordinal: int
+    name: str
+    bus_id: str  # as sysfs spells it
+
+
+def version(package: str = "ucx_md") -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def gpus() -> list[Gpu]:
+    """List the GPUs that this process can use, without opening a context on any."""
+
+    def text(function: str, device: int) -> str:
+        return str(cuda.call(function, 128, device).partition(b"\0")[0].decode())
+
+    try:
+        count = cuda.device_count()
+    except NoDeviceError:
+        return []
+    return [
+        Gpu(each, text("cuDeviceGetName", each), text("cuDeviceGetPCIBusId", each).lower()[-12:])
+        for each in range(count)
+    ]
+
+
+def cuda_driver() -> str:
+    """Return the CUDA version that the driver supports, and the kernel module's if it shows."""
+    number = cuda.call("cuDriverGetVersion")
+    module = re.search(r"\d{3}\.[\d.]+", _procfs.read("/proc/driver/nvidia/version"))
+    return f"{number // 1000}.{number % 1000 // 10}" + (f" (driver {module[0]})" if module else "")
+
+
+def describe() -> dict[str, Any]:
+    model = re.search(r"(?m)^model name\s*: (.*)", _procfs.read("/proc/cpuinfo"))
+    ram, found = limits.ram_room(), gpus()
+    versions = {
+        "linux": platform.release(),
+        "python": platform.python_version(),
+        "cuda": cuda_driver() if found else None,
+        **{package: version(package) for package in _PACKAGES},
+    }
+    return {
+        "cpu": model[1] if model else platform.machine(),
+        "usable_cpus": limits.usable_cpus(),
+        "ram": ram and ram.total,
+        "gpus": [gpu.name for gpu in found],
+        "versions": {name: number for name, number in versions.items() if number},
+    }
