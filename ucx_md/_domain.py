@@ -68,6 +68,18 @@ class MemoryHandle(_Handle):
     _registration: _core.Holder | None = None
 
 
+# Shareable memory of domains that cannot register it, which `export` finds by its address.
+_shareable: "weakref.WeakValueDictionary[int, MemoryHandle]" = weakref.WeakValueDictionary()
+
+
+def shared_allocations(mem_type: MemoryType) -> list[MemoryHandle]:
+    """List this process's live allocations of that kind, by address."""
+    alive = (reference() for reference in _shareable.valuerefs())
+    ours = (each for each in alive if each and each._generation == _core.generation())
+    found = (each for each in ours if each._undo and each._span.mem_type is mem_type)
+    return sorted(found, key=lambda each: each.address)
+
+
 class RemoteKey(_Handle):
     """UCT's rkey: the owner's `address` and `length`, and the domain's `handle`."""
 
@@ -186,6 +198,8 @@ class MemoryDomain(Hooks, _core.Domain):
         memh = MemoryHandle(self, span, region.handle)
         memh._undo += lease.close, functools.partial(self.free, region.handle)
         memh._allocated = True
+        if MdFlag.RKEY_PTR in self.attr.flags and mem_type not in self.attr.reg_mem_types:
+            _shareable[id(memh)] = memh
         if device is None and mem_type in self.attr.detect_mem_types:
             info = self.identify(region.address, region.length)
             memh._span = dataclasses.replace(span, device=info.device if info else None)

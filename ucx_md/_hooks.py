@@ -16,6 +16,9 @@ class Hooks:
     cache_remote: bool = False
     """Whether the cache may share, merge and keep regions that have remote rights."""
 
+    crosses_machines: bool = False
+    """Whether `unpack` may be given another machine's key. It must refuse one it cannot map."""
+
     def _lacks(self, what: str) -> UnsupportedError:
         return UnsupportedError(f"the {self.name} domain does not {what}")
 
@@ -84,7 +87,10 @@ class Hooks:
         raise self._lacks("take advice")
 
     def pack(self, handle: Any, span: Span) -> bytes:
-        """Describe part of a region to a peer. The core adds name, range and checksum."""
+        """Describe part of a region to a peer. The core adds name, range and checksum.
+
+        `attach` keeps mappings by these bytes, so they must differ once an address is reused.
+        """
         raise self._lacks("pack keys")
 
     def unpack(self, data: bytes, span: Span) -> object:
@@ -97,6 +103,17 @@ class Hooks:
 
     def release(self, handle: Any) -> None:
         """Undo `unpack`. Never runs in a forked child."""
+
+    def device_of(self, handle: Any) -> int | None:
+        """Name the local device that `unpack` mapped for; None to keep the exporter's ordinal."""
+        return None
+
+    def synchronize(self, device: int | None) -> None:
+        """Wait for all work that is queued on a device. `export` calls it."""
+
+    def drain(self, device: int | None) -> None:
+        """Wait likewise, before attached memory is given back. It runs in the background."""
+        self.synchronize(device)
 
     def cpu_read(self, handle: Any, address: int, into: memoryview) -> None:
         """Read device memory through a CPU mapping. The range lies within the handle's pin."""

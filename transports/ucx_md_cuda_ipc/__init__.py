@@ -1,0 +1,79 @@
+"""The cuda_ipc domain: GPU memory that other processes map, by legacy IPC or VMM handles."""
+
+from ucx_md import Access, MdAttr, MdFlag, MemoryDomain, MemoryType, Region, Span, cuda, options
+from ucx_md_cuda_ipc import _driver, _exporter, _importer, _key, _vmm
+
+__all__ = ["CudaIpcDomain"]
+
+
+def _parse_fabric(name: str, value: object) -> bool | None:
+    automatic = str(value).strip().lower() in ("auto", "try")
+    return None if automatic else options.parse_bool(f"{name} (auto by default)", value)
+
+
+class CudaIpcDomain(MemoryDomain):
+    """Packs keys to GPU memory of any allocator, maps them, and allocates shareable memory.
+
+    `fabric` is "auto" (use fabric handles where they turn out to work), True or False.
+    """
+
+    name = "cuda_ipc"
+
+    def __init__(self, fabric: bool | str | None = None) -> None:
+        self._fabric = options.resolve("fabric", fabric, _parse_fabric, None, domain=self.name)
+        self.crosses_machines = self._fabric is not False
+        cuda.driver()
+
+    def describe(self) -> MdAttr:
+        gpu = frozenset({MemoryType.CUDA})
+        flags = MdFlag.REG | MdFlag.NEED_RKEY | MdFlag.RKEY_PTR
+        sizes = [
+            int(cuda.call("cuDeviceTotalMem", device))
+            for device in range(cuda.device_count())
+            if cuda.attribute("HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED", device)
+        ]
+        return MdAttr(
+            flags=flags | MdFlag.ALLOC if sizes else flags,
+            reg_mem_types=gpu,
+            alloc_mem_types=gpu if sizes else frozenset(),
+            access_mem_types=gpu,
+            cache_mem_types=gpu,
+            max_alloc=max(sizes, default=0),
+            rkey_packed_size=_key.LEGACY_BYTES,
+        )
+
+    def pin(self, span: Span, access: Access) -> _exporter.Pin:
+        return _exporter.Pin()
+
+    def unpin(self, handle: _exporter.Pin) -> None:
+        handle.close()
+
+    def allocate(
+        self, length: int, mem_type: MemoryType, device: int | None, alignment: int
+    ) -> Region:
+        handle = _vmm.allocate(length, device, alignment, self._fabric)
+        return Region(handle[0], handle[1], handle)
+
+    def free(self, handle: tuple[int, int, int]) -> None:
+        _vmm.free(*handle)
+
+    def pack(self, handle: _exporter.Pin, span: Span) -> bytes:
+        return handle.pack(span, self._fabric)
+
+    def unpack(self, data: bytes, span: Span) -> _importer.Import:
+        return _importer.open_key(_key.unpack(data, span), span.device, self._fabric)
+
+    def pointer(self, handle: _importer.Import, address: int) -> int:
+        return address + handle.shift
+
+    def device_of(self, handle: _importer.Import) -> int:
+        return handle.device
+
+    def release(self, handle: _importer.Import) -> None:
+        handle.mappings = ()
+
+    def synchronize(self, device: int | None) -> None:
+        _driver.synchronize(device)
+
+    def drain(self, device: int | None) -> None:
+        _driver.drain(device)

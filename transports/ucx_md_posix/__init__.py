@@ -1,0 +1,97 @@
+"""The posix domain: host memory that other processes can map, on sealed memfds."""
+
+import os
+import struct
+import weakref
+from dataclasses import dataclass
+
+from ucx_md import (
+    InvalidParamError,
+    MdAttr,
+    MdFlag,
+    MemoryDomain,
+    MemoryType,
+    NoDeviceError,
+    Region,
+    Span,
+    StaleError,
+    peers,
+)
+from ucx_md_posix._segment import OwnSegment, Segment, import_segment
+
+__all__ = ["PosixDomain"]
+
+_KEY = struct.Struct("<QQ")  # the segment's address and size; the ticket follows
+_TICKET_BYTES = 48
+
+# By ticket, this process's own and the imported alike, so that each is mapped once.
+_segments: weakref.WeakValueDictionary[bytes, Segment] = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_segments.clear)
+
+
+@dataclass(slots=True)
+class _Allocation:
+    segment: OwnSegment | None
+
+
+@dataclass(slots=True)
+class _Import:
+    segment: Segment | None
+    shift: int
+
+
+class PosixDomain(MemoryDomain):
+    """Allocates shareable host memory. It has no name in any file system, so none can leak."""
+
+    name = "posix"
+
+    def __init__(self) -> None:
+        if not hasattr(os, "memfd_create"):
+            raise NoDeviceError("this Python was built without memfd_create; use a newer build")
+
+    def describe(self) -> MdAttr:
+        host = frozenset({MemoryType.HOST})
+        return MdAttr(
+            flags=MdFlag.ALLOC | MdFlag.NEED_RKEY | MdFlag.RKEY_PTR,
+            alloc_mem_types=host,
+            access_mem_types=host,
+            max_reg=0,
+            max_alloc=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+            rkey_packed_size=_KEY.size + _TICKET_BYTES,
+        )
+
+    def allocate(
+        self, length: int, mem_type: MemoryType, device: int | None, alignment: int
+    ) -> Region:
+        segment = OwnSegment(length, alignment)
+        return Region(segment.address, segment.size, _Allocation(segment))
+
+    def free(self, handle: _Allocation) -> None:
+        segment, handle.segment = handle.segment, None
+        if segment is not None:
+            _segments.pop(segment.withdraw(), None)
+
+    def pack(self, handle: _Allocation, span: Span) -> bytes:
+        segment = handle.segment
+        if segment is None:
+            raise StaleError(f"the shared memory at {span.address:#x} was freed")
+        ticket = segment.offer()
+        _segments[ticket] = segment
+        return _KEY.pack(segment.address, segment.size) + ticket
+
+    def unpack(self, data: bytes, span: Span) -> _Import:
+        if len(data) < _KEY.size + _TICKET_BYTES:
+            raise InvalidParamError(f"the key is truncated: {len(data)} bytes for posix")
+        (base, size), ticket = _KEY.unpack_from(data), data[_KEY.size :]
+        segment = _segments.get(ticket)
+        if segment is None:
+            segment = _segments.setdefault(ticket, import_segment(peers.fetch(ticket), base))
+        if size != segment.size or not base <= span.address <= base + size - span.length:
+            raise InvalidParamError("the key was altered: its range is not in its segment")
+        return _Import(segment, segment.address - base)
+
+    def pointer(self, handle: _Import, address: int) -> int:
+        return address + handle.shift
+
+    def release(self, handle: _Import) -> None:
+        handle.segment = None

@@ -1,0 +1,109 @@
+"""Turn a range of GPU memory, from whatever allocator, into a key."""
+
+from ucx_md import DriverError, InvalidParamError, Span, StaleError, UnsupportedError, cuda, peers
+from ucx_md_cuda_ipc import _driver, _importer, _key, _vmm
+from ucx_md_cuda_ipc._key import Chunk, Key
+
+_REMEDY = "copy it into ucx_md.alloc(mem_type='cuda', shared=True)"
+
+
+class Pin:
+    """A registration. It remembers its keys, which hold for as long as the core trusts it."""
+
+    def __init__(self) -> None:
+        self._legacy: tuple[int, int, bytes] = (0, 0, b"")
+        self._offers: dict[tuple[Chunk, ...], peers.Offer] = {}
+
+    def close(self) -> None:
+        while self._offers:
+            self._offers.popitem()[1].close()
+
+    def pack(self, span: Span, fabric: bool | None) -> bytes:
+        start, end, data = self._legacy
+        if start <= span.address and span.address + span.length <= end:
+            return data
+        with cuda.context(span.device, address=span.address) as current:
+            device = current if span.device is None else span.device
+            legacy, pool = _driver.attributes(
+                span.address, "IS_LEGACY_CUDA_IPC_CAPABLE", "MEMPOOL_HANDLE"
+            )
+            chunks = _chunks(span)
+            if _importer.is_imported(span.address):
+                raise _refusal(span, "was attached from another process; pass on that one's key")
+            if pool:
+                raise _refusal(
+                    span,
+                    "comes from a stream-ordered pool (cudaMallocAsync); use an allocator built "
+                    f"on cudaMalloc, such as torch's backend:native, or {_REMEDY}",
+                )
+            if not legacy:
+                return _key.pack(self._vmm_key(span, chunks, device, fabric))
+            if fabric:
+                raise _no_fabric(span)
+            if len(chunks) > 1:
+                raise InvalidParamError(
+                    f"cuda_ipc cannot share {span.length} bytes at {span.address:#x}: they lie "
+                    f"in {len(chunks)} cudaMalloc allocations; share each by itself"
+                )
+            handle = _driver.to_bytes(cuda.call("cuIpcGetMemHandle", chunks[0].address))
+        key = Key(_key.LEGACY, peers.origin(), _driver.uuids()[device], chunks, (handle,))
+        self._legacy = chunks[0].address, chunks[0].end, (data := _key.pack(key))
+        return data
+
+    def _vmm_key(
+        self, span: Span, chunks: tuple[Chunk, ...], device: int, fabric: bool | None
+    ) -> Key:
+        allowed = _vmm.FD if fabric is False else _vmm.FD | _vmm.FABRIC
+        for chunk in chunks:
+            allowed &= _driver.attributes(chunk.address, "ALLOWED_HANDLE_TYPES")[0]
+        if fabric and not allowed & _vmm.FABRIC:
+            raise _no_fabric(span)
+        if not allowed:
+            raise _refusal(
+                span,
+                "comes from cuMemCreate without a handle type to share it by; request a POSIX "
+                "descriptor there (for torch's expandable segments, set "
+                f"TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC=1), or {_REMEDY}",
+            )
+        handles: tuple[bytes, ...] = ()
+        if allowed & _vmm.FABRIC:
+            handles = tuple(_driver.to_bytes(_vmm.export(c, device, _vmm.FABRIC)) for c in chunks)
+        ticket = self._ticket(chunks, device) if allowed & _vmm.FD else b""
+        base, size = _driver.attributes(span.address, "RANGE_START_ADDR", "RANGE_SIZE")
+        if not base <= chunks[0].address < chunks[-1].end <= base + size:
+            base, size = chunks[0].address, chunks[-1].end - chunks[0].address
+        gpu = _driver.uuids()[device]
+        return Key(_key.VMM, peers.origin(), gpu, chunks, handles, (base, size), ticket)
+
+    def _ticket(self, chunks: tuple[Chunk, ...], device: int) -> bytes:
+        # A descriptor is made for each request, because an open one keeps its chunk's memory,
+        # and because a large model has more chunks than a process may have descriptors.
+        offer = self._offers.get(chunks) or self._offers.setdefault(
+            chunks, peers.Offer(lambda index: int(_vmm.export(chunks[index], device, _vmm.FD)))
+        )
+        return offer.ticket
+
+
+def _chunks(span: Span) -> tuple[Chunk, ...]:
+    chunks: list[Chunk] = []
+    address = span.address
+    while address < span.address + span.length:
+        try:
+            base, size = cuda.call("cuMemGetAddressRange", address)
+        except DriverError as error:
+            raise StaleError(f"there is no GPU memory at {address:#x} ({error})") from error
+        chunks.append(Chunk(int(base), int(size), _driver.buffer_id(address)))
+        address = chunks[-1].end
+    return tuple(chunks)
+
+
+def _refusal(span: Span, why: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"cuda_ipc cannot share {span.length} bytes at {span.address:#x}: the memory {why}"
+    )
+
+
+def _no_fabric(span: Span) -> UnsupportedError:
+    return _refusal(
+        span, f"has no fabric handle, which fabric=yes asks for; {_REMEDY}; {_vmm.IMEX}"
+    )

@@ -1,0 +1,224 @@
+"""Map what a key names, each allocation once a process and GPU.
+
+Mappings end with their last reference, so releasing one takes no lock.
+"""
+
+import ctypes
+import os
+import threading
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from ucx_md import (
+    DriverError,
+    OutOfMemoryError,
+    StaleError,
+    UnreachableError,
+    UnsupportedError,
+    cuda,
+    peers,
+)
+from ucx_md_cuda_ipc import _driver, _key, _vmm
+from ucx_md_cuda_ipc._key import Chunk, Key
+
+_LAZY_PEER_ACCESS = 1
+_PEER_ACCESS_ALREADY_ENABLED = 704
+
+
+@dataclass(slots=True)
+class Import:
+    device: int
+    shift: int  # from the exporter's addresses to ours
+    mappings: tuple[object, ...] = ()
+
+
+class _Opened:
+    """A cudaMalloc allocation of another process."""
+
+    def __init__(self, key: Key, device: int) -> None:
+        handle = cuda.driver().CUipcMemHandle()
+        ctypes.memmove(handle.getPtr(), key.handles[0], _driver.HANDLE_BYTES)
+        self.address = int(cuda.call("cuIpcOpenMemHandle", handle, _LAZY_PEER_ACCESS))
+        _driver.when_collected(self, _undo, device, "cuIpcCloseMemHandle", self.address)
+        self.size = key.chunks[0].size
+        base, size = cuda.call("cuMemGetAddressRange", self.address)
+        if self.address + self.size > int(base) + size:
+            raise UnreachableError(f"the key was altered: its allocation has only {size} bytes")
+
+
+def _undo(device: int, function: str, address: int, *args: int) -> None:
+    with cuda.context(device, address=address):
+        cuda.call(function, address, *args)
+
+
+class _Mapped:
+    """A chunk in a window."""
+
+
+class _Window:
+    """A mirror of the exporter's address reservation.
+
+    Buffers that share a chunk there then share its one mapping here.
+    """
+
+    def __init__(self, base: int, size: int, device: int) -> None:
+        self.address = int(cuda.call("cuMemAddressReserve", size, 0, 0, 0))
+        _driver.when_collected(self, _undo, device, "cuMemAddressFree", self.address, size)
+        self.size = size
+        self.shift = self.address - base
+        self._device = device
+        # A chunk stays listed until it is unmapped, which is after its reference has died.
+        self._chunks: dict[Chunk, weakref.ref[_Mapped]] = {}
+
+    def claim(self, chunks: tuple[Chunk, ...]) -> dict[Chunk, _Mapped] | None:
+        """Return those already mapped; None if they do not fit, or older memory is in the way."""
+        start, end = chunks[0].address, chunks[-1].end
+        if not self.address <= start + self.shift <= self.address + self.size - (end - start):
+            return None
+        wanted, found = set(chunks), {}
+        for chunk, reference in self._chunks.copy().items():
+            if chunk.address < end and start < chunk.address + chunk.size:
+                mapped = reference()
+                if mapped is None or chunk not in wanted:
+                    return None
+                found[chunk] = mapped
+        return found
+
+    def map(self, chunk: Chunk, handle: Any) -> _Mapped:
+        try:
+            _vmm.map_chunk(chunk.address + self.shift, chunk.size, handle, self._device)
+            mapped = _Mapped()
+            _driver.when_collected(mapped, self._unmap, chunk)
+            self._chunks[chunk] = weakref.ref(mapped)
+            return mapped
+        finally:
+            cuda.call("cuMemRelease", handle)
+
+    def _unmap(self, chunk: Chunk) -> None:
+        _undo(self._device, "cuMemUnmap", chunk.address + self.shift, chunk.size)
+        self._chunks.pop(chunk, None)
+
+
+class _Peer:
+    """What is mapped of one process for one GPU. A silent peer holds up only its own lock."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.opened: weakref.WeakValueDictionary[Chunk, _Opened] = weakref.WeakValueDictionary()
+        self.windows: weakref.WeakSet[_Window] = weakref.WeakSet()
+
+
+_peers: weakref.WeakValueDictionary[tuple[bytes, int], _Peer] = weakref.WeakValueDictionary()
+_peers_lock = threading.RLock()
+
+
+def is_imported(address: int) -> bool:
+    with _peers_lock:
+        known = list(_peers.values())
+    for peer in known:
+        with peer.lock:
+            ranges: list[_Opened | _Window] = [*peer.opened.values(), *peer.windows]
+        if any(0 <= address - each.address < each.size for each in ranges):
+            return True
+    return False
+
+
+def open_key(key: Key, device: int | None, fabric: bool | None) -> Import:
+    local = peers.is_local(key.origin)
+    if key.kind == _key.LEGACY or not key.handles:
+        peers.require_local(key.origin)
+    home = _driver.uuids().index(key.gpu) if key.gpu in _driver.uuids() else None
+    if device is None and home is None and local:
+        raise UnreachableError(
+            f"the memory is on GPU-{key.gpu.hex()}, which this process does not see; add it to "
+            "CUDA_VISIBLE_DEVICES, or pass device= to reach it as a peer"
+        )
+    with cuda.context(home if device is None else device) as device:
+        if home not in (None, device) and not cuda.call("cuDeviceCanAccessPeer", device, home):
+            raise UnreachableError(
+                f"the memory is on GPU {home}, to which GPU {device} has no peer access; "
+                f"attach it with device={home}"
+            )
+        if key.origin == peers.origin() and (key.kind == _key.LEGACY or home == device):
+            return _own(key, home, device)
+        with _peers_lock:
+            peer = _peers.setdefault((key.origin, device), _Peer())
+        try:
+            with peer.lock:
+                if key.kind == _key.LEGACY:
+                    return _open_legacy(peer, key, device)
+                by_fd = local and bool(key.ticket) and not (fabric and key.handles)
+                return _open_vmm(peer, key, device, by_fd)
+        except (DriverError, UnsupportedError) as error:
+            raise UnreachableError(
+                f"GPU {device} cannot map the exporter's memory ({error}): the exporter has freed "
+                "it or exited, or the two processes cannot reach each other's GPUs"
+            ) from error
+
+
+def _own(key: Key, home: int | None, device: int) -> Import:
+    """The driver refuses to open a process's own handle, and the address is good as it is."""
+    if any(_driver.buffer_id(chunk.address) != chunk.buffer_id for chunk in key.chunks):
+        raise StaleError(f"the key is stale: the memory at {key.chunks[0].address:#x} was freed")
+    for chunk in key.chunks:
+        if tuple(map(int, cuda.call("cuMemGetAddressRange", chunk.address))) != chunk[:2]:
+            raise UnreachableError("the key was altered: its allocation has another size")
+    if home != device:
+        owner = cuda.driver().CUcontext(_driver.attributes(key.chunks[0].address, "CONTEXT")[0])
+        try:
+            cuda.call("cuCtxEnablePeerAccess", owner, 0)
+        except DriverError as error:
+            if error.code != _PEER_ACCESS_ALREADY_ENABLED:
+                raise
+    return Import(device, 0)
+
+
+def _open_legacy(peer: _Peer, key: Key, device: int) -> Import:
+    (chunk,) = key.chunks
+    opened = peer.opened.get(chunk)
+    if opened is None:
+        opened = peer.opened[chunk] = _Opened(key, device)
+    return Import(device, opened.address - chunk.address, (peer, opened))
+
+
+def _open_vmm(peer: _Peer, key: Key, device: int, by_fd: bool) -> Import:
+    for window in list(peer.windows):
+        if (mapped := window.claim(key.chunks)) is not None:
+            break
+    else:
+        first, last, mapped = key.chunks[0], key.chunks[-1], {}
+        try:
+            window = _Window(*key.reservation, device)
+        except OutOfMemoryError:
+            window = _Window(first.address, last.end - first.address, device)
+        peer.windows.add(window)
+    try:
+        for index, chunk in enumerate(key.chunks):
+            if chunk not in mapped:
+                handle = _by_fd(key.ticket, index) if by_fd else _by_fabric(key.handles[index])
+                mapped[chunk] = window.map(chunk, handle)
+    except BaseException:
+        mapped.clear()  # or the traceback would keep them mapped
+        raise
+    return Import(device, window.shift, (peer, *mapped.values()))
+
+
+def _by_fd(ticket: bytes, index: int) -> Any:
+    fd = peers.fetch(ticket, index)
+    try:
+        return cuda.call("cuMemImportFromShareableHandle", fd, _vmm.handle_type(_vmm.FD))
+    finally:
+        os.close(fd)
+
+
+def _by_fabric(handle: bytes) -> Any:
+    data = ctypes.create_string_buffer(handle, _driver.HANDLE_BYTES)
+    try:
+        kind = _vmm.handle_type(_vmm.FABRIC)
+        return cuda.call("cuMemImportFromShareableHandle", ctypes.addressof(data), kind)
+    except (DriverError, UnsupportedError) as error:
+        raise UnreachableError(
+            f"the fabric handle does not open ({error}): its memory was freed, or this process "
+            f"is not on the exporter's channel; {_vmm.IMEX}"
+        ) from error

@@ -1,0 +1,124 @@
+"""Virtual memory management: our own allocations, and shareable handles for anyone's chunks."""
+
+import contextlib
+import ctypes
+from typing import Any
+
+from ucx_md import DriverError, Error, OutOfMemoryError, StaleError, UnsupportedError, cuda, limits
+from ucx_md_cuda_ipc import _driver
+from ucx_md_cuda_ipc._key import Chunk
+
+FD, FABRIC = 1, 8  # bits of CUmemAllocationHandleType
+IMEX = (
+    "fabric handles need an IMEX channel: a device in /dev/nvidia-caps-imex-channels that this "
+    "user can open, and across machines the nvidia-imex service"
+)
+
+_HANDLE_TYPES_OFFSET = 4  # of requestedHandleTypes in CUmemAllocationProp
+_OPERATING_SYSTEM = 304
+
+_refuses_fabric: set[int] = set()
+
+
+def handle_type(bit: int) -> Any:
+    return cuda.driver().CUmemAllocationHandleType(bit)
+
+
+def _locate(location: Any, device: int) -> None:
+    location.type = cuda.driver().CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    location.id = device
+
+
+def _properties(device: int, handle_types: int) -> Any:
+    driver = cuda.driver()
+    properties = driver.CUmemAllocationProp()
+    properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    _locate(properties.location, device)
+    # The bindings accept one member of the enumeration here, and the driver a mask.
+    ctypes.c_int.from_address(properties.getPtr() + _HANDLE_TYPES_OFFSET).value = handle_types
+    properties.allocFlags.gpuDirectRDMACapable = cuda.attribute(
+        "GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED", device
+    )
+    return properties
+
+
+def _create(length: int, device: int, handle_types: int) -> tuple[Any, int]:
+    properties = _properties(device, handle_types)
+    minimum = cuda.driver().CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+    size = length + -length % cuda.call("cuMemGetAllocationGranularity", properties, minimum)
+    if size > cuda.call("cuDeviceTotalMem", device):
+        raise OutOfMemoryError
+    return cuda.call("cuMemCreate", size, properties, 0), size
+
+
+def _create_shareable(length: int, device: int, fabric: bool | None) -> tuple[Any, int]:
+    # The device attribute says "supported" even with no IMEX channel: only trying tells.
+    if fabric or (fabric is None and device not in _refuses_fabric):
+        try:
+            return _create(length, device, FD | FABRIC)
+        except (DriverError, UnsupportedError) as error:
+            if fabric:
+                raise UnsupportedError(
+                    f"cuda_ipc cannot allocate with fabric=yes ({error}); {IMEX}"
+                ) from error
+            _refuses_fabric.add(device)
+    return _create(length, device, FD)
+
+
+def map_chunk(address: int, size: int, handle: Any, device: int) -> None:
+    """Map memory and let a GPU use it. The mapping keeps it alive once the handle is released."""
+    access = cuda.driver().CUmemAccessDesc()
+    _locate(access.location, device)
+    access.flags = cuda.driver().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    cuda.call("cuMemMap", address, size, 0, handle, 0)
+    try:
+        cuda.call("cuMemSetAccess", address, size, [access], 1)
+    except BaseException:
+        cuda.call("cuMemUnmap", address, size)
+        raise
+
+
+def allocate(
+    length: int, device: int | None, alignment: int, fabric: bool | None
+) -> tuple[int, int, int]:
+    """Return the address, size and device of new shareable memory."""
+    with cuda.context(device) as device, contextlib.ExitStack() as undo:
+        try:
+            handle, size = _create_shareable(length, device, fabric)
+        except OutOfMemoryError:
+            raise cuda.out_of_memory("a shared allocation", length, device) from None
+        try:
+            # With 0 the driver aligns to the granularity, which is no less than 64 KiB.
+            wanted = alignment if alignment > 65536 else 0
+            address = int(cuda.call("cuMemAddressReserve", size, wanted, 0, 0))
+            undo.callback(cuda.call, "cuMemAddressFree", address, size)
+            map_chunk(address, size, handle, device)
+            undo.pop_all()
+        finally:
+            cuda.call("cuMemRelease", handle)
+    return address, size, device
+
+
+def free(address: int, size: int, device: int) -> None:
+    # Unlike cuMemFree, cuMemUnmap does not wait for the kernels that use the memory.
+    with contextlib.suppress(Error):
+        _driver.drain(device)
+    with cuda.context(device):
+        cuda.call("cuMemUnmap", address, size)
+        cuda.call("cuMemAddressFree", address, size)
+
+
+def export(chunk: Chunk, device: int, bit: int) -> Any:
+    """Return a new descriptor, or the fabric handle, of a chunk that is still mapped."""
+    with cuda.context(device):
+        if _driver.buffer_id(chunk.address) != chunk.buffer_id:
+            raise StaleError(f"the GPU memory at {chunk.address:#x} was freed")
+        handle = cuda.call("cuMemRetainAllocationHandle", chunk.address)
+        try:
+            return cuda.call("cuMemExportToShareableHandle", handle, handle_type(bit), 0)
+        except DriverError as error:
+            if bit == FD and error.code == _OPERATING_SYSTEM:
+                raise limits.descriptors_exceeded("exporting GPU memory") from error
+            raise
+        finally:
+            cuda.call("cuMemRelease", handle)

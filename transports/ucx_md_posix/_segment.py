@@ -1,0 +1,122 @@
+"""Mappings of memfds. Each is unmapped when its last reference goes, so no lock is needed."""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+import threading
+import weakref
+from collections.abc import Callable
+
+from ucx_md import DriverError, Error, OutOfMemoryError, UnreachableError, limits, peers
+
+_PROT_NONE, _MAP_FIXED, _MAP_NORESERVE = 0, 0x10, 0x4000
+_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+_MOST_ALIGNMENT = 1 << 30
+
+# The mmap module cannot align a mapping, and keeps a second descriptor for each.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int] * 3 + [ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_size_t] * 2
+
+
+def _failure(error: OSError, size: int) -> Error:
+    operation = f"mapping {limits.format_size(size)} of shared host memory"
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        return limits.descriptors_exceeded(f"{operation} (one Pool serves many buffers)")
+    if error.errno in (errno.ENOMEM, errno.ENOSPC, errno.EFBIG):
+        return OutOfMemoryError(
+            f"{operation} failed: {error.strerror}; ask for less, or raise ulimit -v, ulimit -f "
+            "or vm.max_map_count",
+            requested=size,
+            limit="ram",
+        )
+    return DriverError(f"{operation} failed: {error.strerror}", code=error.errno)
+
+
+def _mmap(address: int, size: int, protection: int, flags: int, fd: int) -> int:
+    mapped: int = _libc.mmap(address, size, protection, flags, fd, 0)
+    if mapped == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return mapped
+
+
+def _when_collected(owner: object, undo: Callable[..., object], *args: int) -> None:
+    pid = os.getpid()
+    weakref.finalize(owner, lambda: os.getpid() == pid and undo(*args)).atexit = False
+
+
+class Segment:
+    def __init__(self, fd: int, size: int, alignment: int) -> None:
+        room = size + max(alignment - mmap.PAGESIZE, 0)
+        start = _mmap(0, room, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_NORESERVE, -1)
+        _when_collected(self, _libc.munmap, start, room)
+        self.address = start + -start % alignment
+        self.size = size
+        both = mmap.PROT_READ | mmap.PROT_WRITE
+        _mmap(self.address, size, both, mmap.MAP_SHARED | _MAP_FIXED, fd)
+
+
+class _File:
+    """A descriptor that stays open while a request for it is being served."""
+
+    def __init__(self) -> None:
+        self.fd = os.memfd_create("ucx_md", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        _when_collected(self, os.close, self.fd)
+
+    def duplicate(self, index: int) -> int:
+        return os.dup(self.fd)
+
+
+class OwnSegment(Segment):
+    def __init__(self, length: int, alignment: int) -> None:
+        size = length + -length % mmap.PAGESIZE
+        # The kernel would grant any size, and kill the process when the pages are touched.
+        limits.check_ram("a shared allocation", size)
+        self._offer: peers.Offer | None = None
+        self._offering = threading.Lock()
+        self._file: _File | None = None
+        try:
+            self._file = _File()
+            os.ftruncate(self._file.fd, size)
+            fcntl.fcntl(self._file.fd, fcntl.F_ADD_SEALS, _SEALS)
+            super().__init__(self._file.fd, size, alignment)
+        except OSError as error:
+            self._file = None
+            raise _failure(error, size) from None
+
+    def offer(self) -> bytes:
+        """Return the ticket for the memfd."""
+        with self._offering:
+            if self._offer is None:
+                assert self._file is not None
+                self._offer = peers.Offer(self._file.duplicate)
+            return self._offer.ticket
+
+    def withdraw(self) -> bytes:
+        """Let go of the memfd, and return the ticket that it had, if any."""
+        self._file = None
+        if self._offer is None:
+            return b""
+        self._offer.close()
+        return self._offer.ticket
+
+
+def import_segment(fd: int, base: int) -> Segment:
+    """Map a peer's memfd, as well aligned as it is at `base` there, and close the descriptor."""
+    size = 0
+    try:
+        with contextlib.suppress(OSError):
+            # Unsealed, the peer could cut it short and so kill this process with SIGBUS.
+            if fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+                size = os.fstat(fd).st_size
+        if not size:
+            raise UnreachableError("the exporter sent something other than a sealed memfd")
+        return Segment(fd, size, min(base & -base or 1, _MOST_ALIGNMENT))
+    except OSError as error:
+        raise _failure(error, size) from None
+    finally:
+        os.close(fd)

@@ -1,0 +1,15 @@
+"""Sharing between processes: `export`, `attach`, events and groups. Imported on first use."""
+
+from ucx_md._share import mappings
+from ucx_md._share.attaching import attach, attach_many
+from ucx_md._share.events import SharedEvent
+from ucx_md._share.exporting import export
+from ucx_md._share.groups import GroupViews, share
+
+__all__ = ["GroupViews", "SharedEvent", "attach", "attach_many", "export", "flush", "share"]
+
+
+def flush() -> None:
+    """Close every idle mapping."""
+    if mappings.current.existing is not None:
+        mappings.current.existing.flush()

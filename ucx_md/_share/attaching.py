@@ -1,0 +1,139 @@
+"""`attach` and `attach_many`: from a key to Buffers."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+from ucx_md import _discovery
+from ucx_md._buffer import Buffer
+from ucx_md._domain import MemoryDomain
+from ucx_md._errors import InvalidParamError, UnreachableError
+from ucx_md._share import keys, mappings, tickets
+from ucx_md._share.keys import Form, Key, Segment
+from ucx_md._share.links import Hold
+from ucx_md._types import MdFlag, MemoryType, Span, device_index
+
+if TYPE_CHECKING:
+    from ucx_md._context import Context
+
+_READERS = {
+    Form.BUFFER: "attach()",
+    Form.LIST: "attach_many()",
+    Form.DICT: "attach_many()",
+    Form.EVENT: "SharedEvent.attach()",
+}
+
+
+def read(key: object, reader: str) -> Key:
+    """Parse a key for a reader on this machine."""
+    parsed = keys.decode(key)
+    if _READERS[parsed.form] != reader:
+        raise InvalidParamError(f"this key is for {_READERS[parsed.form]}, not for {reader}")
+    tickets.require_local(parsed.ticket.origin)
+    return parsed
+
+
+def attach(
+    context: "Context", key: bytes, *, device: int | None = None, domains: Any = ()
+) -> Buffer:
+    return open_key(context, read(key, "attach()"), device, domains)[0]
+
+
+def attach_many(
+    context: "Context", key: bytes, *, device: int | None = None, domains: Any = ()
+) -> Any:
+    parsed = read(key, "attach_many()")
+    buffers = open_key(context, parsed, device, domains)
+    return dict(zip(parsed.names, buffers, strict=True)) if parsed.form == Form.DICT else buffers
+
+
+def open_key(context: "Context", key: Key, device: int | None, domains: Any) -> list[Buffer]:
+    """Return a key's Buffers. One from another machine holds nothing of its exporter's."""
+    context._check_open()
+    device = None if device is None else device_index(device)
+    cache = mappings.current()
+    local = tickets.is_local(key.ticket.origin)
+    attachment = mappings.Attachment(
+        Hold(key.ticket, cache.jobs.put) if local else None, _limits(context)
+    )
+    wholes: list[Buffer] = []
+    buffers: list[Buffer] = []
+    try:
+        if attachment.hold:
+            attachment.hold.acquire()
+        wholes += _map(context, attachment, key, device, domains)
+        layouts = [(shape, strides, *dtype, flag) for shape, strides, dtype, flag in key.layouts]
+        try:
+            for segment, layout, offset in keys.ITEM.iter_unpack(key.items):
+                buffers.append(wholes[segment]._layout(offset, *layouts[layout]))
+        except (IndexError, InvalidParamError):
+            raise keys.altered("a buffer lies outside its memory") from None
+        return buffers
+    except BaseException:
+        buffers.clear()
+        raise
+    finally:
+        wholes.clear()  # a traceback must keep nothing attached
+        cache.jobs.put((attachment, None))
+
+
+def _limits(context: "Context") -> mappings.Limits:
+    return mappings.Limits(*context._cache_limits())
+
+
+def _map(
+    context: "Context", attachment: mappings.Attachment, key: Key, device: int | None, domains: Any
+) -> list[Buffer]:
+    """Return each segment as flat bytes."""
+    domain_of = functools.cache(functools.partial(_domain, origin=key.ticket.origin))
+    filled = [segment for segment in key.segments if segment.length]
+    types = {segment.mem_type for segment in filled}
+    pinners = {each: list(context._resolve(domains, each)) for each in types}
+    wanted = [
+        (domain_of(each.domain, each.mem_type), each, _on(each.mem_type, device)) for each in filled
+    ]
+    claims = attachment.cache.claim(attachment, key.ticket.origin, wanted)
+    try:
+        moved = {}  # the exporter's ordinals, to ours
+        for index, segment in enumerate(filled):
+            mapping = claims[index].mapping
+            moved[segment.mem_type, segment.device] = mapping.device
+            if pinners[segment.mem_type]:
+                span = Span(mapping.address, segment.length, mem_type=segment.mem_type)
+                claims[index].pins = context.register(span, domains=pinners[segment.mem_type])
+                claims[index].domains = tuple(each.name for each in pinners[segment.mem_type])
+        claims.reverse()
+        return [
+            _whole(claims.pop(), each.mem_type) if each.length else _empty(each, device, moved)
+            for each in key.segments
+        ]
+    finally:
+        claims.clear()
+
+
+def _on(mem_type: MemoryType, device: int | None) -> int | None:
+    return None if mem_type is MemoryType.HOST else device
+
+
+def _whole(claim: mappings.Claim, mem_type: MemoryType) -> Buffer:
+    mapping = claim.mapping
+    device = _on(mem_type, mapping.device)
+    return Buffer._wrap(claim, mapping.address, mapping.length, mem_type, device)
+
+
+def _empty(segment: Segment, device: int | None, moved: dict[Any, int | None]) -> Buffer:
+    if device is None:
+        device = moved.get((segment.mem_type, segment.device), segment.device)
+    return Buffer._wrap(None, 0, 0, segment.mem_type, _on(segment.mem_type, device))
+
+
+def _domain(name: str, mem_type: MemoryType, *, origin: bytes) -> MemoryDomain:
+    try:
+        domain = _discovery.shared(name)
+    except InvalidParamError as error:
+        raise UnreachableError(f"the key needs the {name!r} domain: {error}") from error
+    domain._require(MdFlag.RKEY_PTR, "map a peer's memory")
+    if mem_type not in domain.attr.reg_mem_types | domain.attr.alloc_mem_types:
+        raise keys.altered(f"{name} has no {mem_type} memory")
+    if not domain.crosses_machines:
+        tickets.require_local(origin)
+    return domain

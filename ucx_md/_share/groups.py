@@ -1,0 +1,143 @@
+"""`share`, and the collective steps that it and multicast are made of."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from ucx_md import _core, _errors
+from ucx_md._buffer import Buffer
+from ucx_md._errors import Error, InvalidParamError, UnreachableError
+from ucx_md._share import attaching, exporting, keys, tickets
+
+if TYPE_CHECKING:
+    from ucx_md._context import Context
+
+T = TypeVar("T")
+
+
+class Group:
+    """An mpi4py communicator or a torch.distributed group."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self._torch: Any = sys.modules.get("torch.distributed")
+        if hasattr(group, "allgather") and hasattr(group, "Get_rank"):
+            if not group or group.Is_inter():
+                raise InvalidParamError("a group cannot be COMM_NULL or an intercommunicator")
+            self._torch = None
+            self.rank, self.size = int(group.Get_rank()), int(group.Get_size())
+        elif isinstance(group, getattr(self._torch, "ProcessGroup", ())):
+            self.rank, self.size = int(group.rank()), int(group.size())
+        else:
+            raise TypeError(
+                "a group is an mpi4py communicator, or a torch.distributed group that this rank "
+                f"is in (such as torch.distributed.group.WORLD), not {group!r}"
+            )
+
+    def _gather(self, value: object) -> list[Any]:
+        if self._torch is None:
+            return list(self._group.allgather(value))
+        values: list[Any] = [None] * self.size
+        self._torch.all_gather_object(values, value, group=self._group)
+        return values
+
+    def step(self, work: Callable[[], T] = lambda: None) -> list[T]:  # type: ignore[assignment]
+        """Run `work`, wait for every rank, and return each one's result.
+
+        If it raises on any rank, this raises on all, so none is left waiting in a later step.
+        """
+        try:
+            result = work()
+        except BaseException as error:
+            self._gather((type(error).__name__, str(error)))
+            raise
+        outcomes = self._gather((None, result))
+        for rank, (failure, detail) in enumerate(outcomes):
+            if failure is not None:
+                kind = getattr(_errors, failure, Error)
+                raise kind(f"rank {rank} failed with {failure}: {detail}")
+        return [result for _, result in outcomes]
+
+
+class GroupViews(list[Buffer]):
+    """A view of each rank's buffer, by rank."""
+
+    _group: Group | None = None
+    _export: exporting.Export | None = None
+
+    def close(self) -> None:
+        """Close the views. Every rank must call this, or none.
+
+        On one machine it is enough to drop them. Across machines a rank cannot see its peers
+        detach, and keeps its buffer until this is called.
+        """
+        group, self._group = self._group, None
+        if group is not None:
+            try:
+                group.step(self._finish_work)
+                group.step(self._close_views)
+            finally:
+                self._release()
+
+    def _finish_work(self) -> None:
+        open_views = (view for view in self if view.length and not view._closed)
+        for domain, device in {(v._keeper.mapping.domain, v.device) for v in open_views}:
+            domain.synchronize(device)
+
+    def _close_views(self) -> None:
+        for view in reversed(self):
+            view.close()
+
+    def _release(self) -> None:
+        self._close_views()
+        if self._export is not None:
+            self._export.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        # A rank that is raising cannot count on the others to come to a barrier.
+        if kind is None:
+            self.close()
+        else:
+            self._close_views()
+
+
+def share(context: "Context", buffer: object, group: object) -> GroupViews:
+    """Serve `ucx_md.share` and `Context.share`."""
+    ranks, views = Group(group), GroupViews()
+
+    def offer() -> bytes:
+        context._check_open()
+        views._export = exporting.Export(_core.inspect(buffer))
+        views._export.synchronize()
+        return views._export.key
+
+    def attach() -> None:
+        parsed = [keys.decode(key) for key in offered]
+        device = parsed[ranks.rank].segments[0].device
+        for key in parsed:
+            views.append(_attach(context, key, device))
+
+    try:
+        offered = ranks.step(offer)
+        ranks.step(attach)
+    except BaseException:
+        views._release()
+        raise
+    views._group = ranks
+    if all(tickets.is_local(keys.decode(key).ticket.origin) for key in offered):
+        assert views._export is not None
+        views._export.close()  # every rank's hold now keeps the buffer
+    return views
+
+
+def _attach(context: "Context", key: keys.Key, device: int | None) -> Buffer:
+    """Map for this rank's own GPU if that can reach the memory, else for the one it is on."""
+    if device is not None and tickets.is_local(key.ticket.origin):
+        with contextlib.suppress(UnreachableError):
+            return attaching.open_key(context, key, device, ())[0]
+        device = None
+    return attaching.open_key(context, key, device, ())[0]

@@ -1,0 +1,155 @@
+"""The payload of an export key. docs/key-format.md has the layout."""
+
+import enum
+import json
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ucx_md import _dtypes, _envelope
+from ucx_md._errors import InvalidParamError, UnsupportedError
+from ucx_md._share.tickets import Ticket
+from ucx_md._types import TYPE_CODES, MemoryType
+
+_HEAD = struct.Struct("<BIIIII")  # form, then the length of each section
+_SEGMENT = struct.Struct("<QQiBBI")  # address, length, device, type, lengths of name and data
+_LAYOUT = struct.Struct("<BBBB")  # DLPack's code and bits, read-only?, dimensions
+ITEM = struct.Struct("<IIQ")  # segment, layout, offset of element 0
+
+_TYPES = tuple(MemoryType)
+_NAME_TYPES = {str, int}
+
+
+class Form(enum.IntEnum):
+    BUFFER = 1
+    LIST = 2
+    DICT = 3
+    EVENT = 4
+
+
+class Segment(NamedTuple):
+    """A range of the exporter's, and what its domain packed. An empty one has no domain."""
+
+    address: int
+    length: int
+    device: int | None
+    mem_type: MemoryType
+    domain: str
+    data: bytes
+
+
+Layout = tuple[tuple[int, ...], tuple[int, ...], tuple[int, int], bool]
+"""Shape, strides, DLPack's dtype, and whether it is read-only."""
+
+
+class Key(NamedTuple):
+    form: Form
+    ticket: Ticket
+    segments: Sequence[Segment]
+    layouts: Sequence[Layout] = ()
+    items: bytes = b""
+    names: Sequence[object] = ()
+
+
+def encode(key: Key) -> bytes:
+    if not _NAME_TYPES.issuperset(map(type, key.names)):
+        for name in key.names:
+            if not isinstance(name, str | int) or isinstance(name, bool):
+                raise InvalidParamError(f"export takes names that are str or int, not {name!r}")
+    sections = (
+        key.ticket.pack(),
+        b"".join(map(_pack_segment, key.segments)),
+        b"".join(map(_pack_layout, key.layouts)),
+        key.items,
+        json.dumps(list(key.names), separators=(",", ":")).encode(),
+    )
+    head = _HEAD.pack(key.form, *map(len, sections))
+    return _envelope.seal(_envelope.Kind.EXPORT, b"".join((head, *sections)))
+
+
+def _pack_segment(segment: Segment) -> bytes:
+    address, length, device, mem_type, domain, data = segment
+    name, ordinal = domain.encode(), -1 if device is None else device
+    head = _SEGMENT.pack(address, length, ordinal, TYPE_CODES[mem_type], len(name), len(data))
+    return head + name + data
+
+
+def _pack_layout(layout: Layout) -> bytes:
+    shape, strides, dtype, readonly = layout
+    head = _LAYOUT.pack(*dtype, readonly, len(shape))
+    return head + struct.pack(f"<{2 * len(shape)}q", *shape, *strides)
+
+
+def altered(how: str) -> InvalidParamError:
+    return InvalidParamError(f"the key was altered: {how}")
+
+
+def decode(key: object) -> Key:
+    """Parse a key. That each item lies inside its segment is checked when it is viewed."""
+    payload = _envelope.unseal(_envelope.Kind.EXPORT, key)
+    try:
+        code, *sizes = _HEAD.unpack_from(payload)
+        sections, at = [], _HEAD.size
+        for size in sizes:
+            sections.append(payload[at : at + size])
+            at += size
+        if at != len(payload) or len(sections[3]) % ITEM.size:
+            raise altered("its sections have the wrong lengths")
+        if code not in tuple(Form):
+            raise _later(f"a form ({code})")
+        ticket, segments, layouts, items, names = sections
+        form, count = Form(code), len(items) // ITEM.size
+        if form == Form.BUFFER and count != 1:
+            raise altered(f"it has {count} buffers in the place of one")
+        listed = _names(names, count if form == Form.DICT else 0)
+        return Key(
+            form, Ticket.unpack(ticket), _segments(segments), _layouts(layouts), items, listed
+        )
+    except struct.error:
+        raise altered("a record is cut short") from None
+
+
+def _later(what: str) -> UnsupportedError:
+    return UnsupportedError(f"the key has {what} of a later format; upgrade ucx_md in this process")
+
+
+def _segments(section: bytes) -> list[Segment]:
+    segments, at = [], 0
+    while at < len(section):
+        address, length, device, code, name_size, data_size = _SEGMENT.unpack_from(section, at)
+        name_at = at + _SEGMENT.size
+        data_at = name_at + name_size
+        at = data_at + data_size
+        if code >= len(_TYPES):
+            raise _later(f"a memory type ({code})")
+        if at > len(section) or address + length >= 2**64 or length >= 2**63:
+            raise altered("a segment is malformed")
+        name = section[name_at:data_at].decode(errors="replace")
+        ordinal = None if device < 0 else device
+        segments.append(Segment(address, length, ordinal, _TYPES[code], name, section[data_at:at]))
+    return segments
+
+
+def _layouts(section: bytes) -> list[Layout]:
+    layouts, at = [], 0
+    while at < len(section):
+        code, bits, readonly, ndim = _LAYOUT.unpack_from(section, at)
+        numbers = struct.unpack_from(f"<{2 * ndim}q", section, at + _LAYOUT.size)
+        at += _LAYOUT.size + 16 * ndim
+        try:
+            _dtypes.resolve((code, bits))
+        except InvalidParamError:
+            raise _later(f"a dtype ({code}, {bits})") from None
+        layouts.append((numbers[:ndim], numbers[ndim:], (code, bits), bool(readonly)))
+    return layouts
+
+
+def _names(section: bytes, count: int) -> list[object]:
+    try:
+        names = json.loads(section.decode("ascii"))
+    except (ValueError, RecursionError):
+        raise altered("its names are malformed") from None
+    well_typed = isinstance(names, list) and _NAME_TYPES.issuperset(map(type, names))
+    if not well_typed or not len(names) == len(set(names)) == count:
+        raise altered("its names do not match its buffers")
+    return list(names)

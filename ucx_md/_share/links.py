@@ -1,0 +1,163 @@
+"""The importer's side of the socket: holds on an exporter's memory, and its descriptors."""
+
+import itertools
+import os
+import select
+import socket
+import struct
+import threading
+from collections.abc import Callable
+
+from ucx_md import limits
+from ucx_md._errors import Error, StaleError, UnreachableError
+from ucx_md._share import sockets, station, tickets
+from ucx_md._share.sockets import Say
+
+_links: station.PerProcess[dict[bytes, "_Link"]] = station.PerProcess(dict)
+_numbers = itertools.count()
+
+
+def _stale() -> Error:
+    return StaleError(
+        "the key is stale: its exporter has closed the export or freed the memory; "
+        "keep the export open until the key has been attached"
+    )
+
+
+class Remote:
+    """An export of another process. `on_end` runs on the station's thread when it is over."""
+
+    def __init__(self, on_end: Callable[["Remote"], None]) -> None:
+        self.open = True
+        self._on_end = on_end
+
+    def end(self) -> None:
+        self.open = False
+        self._on_end(self)
+
+
+class Hold:
+    """A claim that makes the exporter keep its memory, until `release` or this process's death."""
+
+    remote: Remote
+
+    def __init__(self, ticket: tickets.Ticket, on_end: Callable[[Remote], None]) -> None:
+        self.ticket = ticket
+        self.on_end = on_end
+        self.number = next(_numbers)
+        self._station = station.current()
+        self._link: _Link | None = None
+        self._error: Error | None = None
+        self._answered = threading.Lock()
+        self._answered.acquire()
+
+    def acquire(self) -> None:
+        """Ask the exporter. Call `release` even if this raises."""
+        self._station.call(self._ask)
+        if not self._answered.acquire(timeout=sockets.TIMEOUT):
+            raise sockets.silence()
+        if self._error is not None:
+            raise self._error
+
+    def _ask(self) -> None:
+        try:
+            self._link = _links().get(self.ticket.origin) or _Link(self.ticket)
+        except Error as error:
+            self.answer(error)
+        else:
+            self._link.ask(self)
+
+    def answer(self, error: Error | None) -> None:
+        self._error = error
+        self._answered.release()
+
+    def release(self) -> None:
+        self._station.call(lambda: self._link and self._link.drop(self))
+
+
+class _Link(station.Channel):
+    """The one connection to an exporter. It lasts while anything of it is held or still open."""
+
+    def __init__(self, ticket: tickets.Ticket) -> None:
+        super().__init__(sockets.connect(ticket))
+        self._origin = ticket.origin
+        self._asked: dict[int, Hold] = {}
+        self._held: set[int] = set()
+        self._remotes: dict[bytes, Remote] = {}
+        _links()[self._origin] = self
+
+    def ask(self, hold: Hold) -> None:
+        self._asked[hold.number] = hold
+        self.send(Say.HOLD, hold.ticket.secret, hold.number)
+
+    def drop(self, hold: Hold) -> None:
+        if self._asked.pop(hold.number, None) or hold.number in self._held:
+            self._held.discard(hold.number)
+            self.send(Say.DROP, hold.ticket.secret, hold.number)
+            self._close_if_unused()
+
+    def received(self, what: int, secret: bytes, number: int) -> None:
+        if what == Say.CLOSED:
+            if secret in self._remotes:
+                self._remotes.pop(secret).end()
+        elif what not in (Say.GRANTED, Say.STALE):
+            self.close()
+        elif hold := self._asked.pop(number, None):
+            if what == Say.GRANTED:
+                self._held.add(number)
+                hold.remote = self._remotes.setdefault(secret, Remote(hold.on_end))
+            hold.answer(None if what == Say.GRANTED else _stale())
+        self._close_if_unused()
+
+    def _close_if_unused(self) -> None:
+        if not (self._asked or self._held or self._remotes):
+            self.close()
+
+    def close(self) -> None:
+        if self.open:
+            del _links()[self._origin]
+        super().close()
+        self._held.clear()
+        while self._asked:
+            self._asked.popitem()[1].answer(sockets.hang_up())
+        while self._remotes:
+            self._remotes.popitem()[1].end()
+
+
+def fetch(ticket: bytes, index: int = 0) -> int:
+    """Return a descriptor of another process's `Offer`. The caller closes it.
+
+    Raises `StaleError` if the offer was closed, and `UnreachableError` if its process is gone,
+    is another user's, or stays silent for five seconds.
+    """
+    parsed = tickets.Ticket.unpack(ticket)
+    with sockets.connect(parsed) as connection:
+        waiting = select.poll()
+        waiting.register(connection, select.POLLIN)
+        try:
+            request = sockets.MESSAGE.pack(Say.FETCH, parsed.secret, index)
+            connection.send(request, socket.MSG_NOSIGNAL)
+            if not waiting.poll(sockets.TIMEOUT * 1000):
+                raise sockets.silence()
+            message, control, flags, _ = connection.recvmsg(
+                sockets.LONGEST_MESSAGE, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC
+            )
+        except OSError as error:
+            raise sockets.hang_up() from error
+    fds = [
+        int(fd)
+        for _, kind, data in control
+        if kind == socket.SCM_RIGHTS
+        for (fd,) in struct.iter_unpack("i", data)
+    ]
+    what = message[0] if len(message) >= sockets.MESSAGE.size else None
+    if what == Say.GRANTED and len(fds) == 1:
+        return fds[0]
+    for fd in fds:
+        os.close(fd)
+    if what == Say.GRANTED and flags & socket.MSG_CTRUNC:
+        raise limits.descriptors_exceeded("attach")
+    if what == Say.FAILED:
+        text = message[sockets.MESSAGE.size :].decode(errors="replace")
+        raise UnreachableError(f"the exporter could not pass a descriptor: {text}")
+    raise _stale() if what == Say.STALE else sockets.hang_up()

@@ -1,0 +1,248 @@
+"""The importer's cache of mappings, and the thread that detaches what is no longer viewed."""
+
+import atexit
+import contextlib
+import math
+import os
+import queue
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ucx_md import _core
+from ucx_md._domain import MemoryDomain
+from ucx_md._errors import DriverError, Error, OutOfMemoryError, UnreachableError
+from ucx_md._share import station
+from ucx_md._share.keys import Segment
+from ucx_md._share.links import Hold, Remote
+from ucx_md._types import Span
+
+# How long an idle mapping outlives its export, in case the next step exports the same memory.
+GRACE = 0.25
+
+
+class Limits(NamedTuple):
+    regions: int
+    nbytes: int
+
+
+class Mapping:
+    """A segment that its domain has unpacked."""
+
+    def __init__(
+        self, name: object, domain: MemoryDomain, segment: Segment, device: int | None
+    ) -> None:
+        self.name = name
+        self.domain = domain
+        self.length = segment.length
+        self.users = 0
+        self.exports: set[Remote] = set()  # the open ones that it was attached through
+        span = Span(segment.address, segment.length, mem_type=segment.mem_type, device=device)
+        self._lease = _core.Lease(domain)
+        self._handle = domain.unpack(segment.data, span)
+        try:
+            self.address = domain.pointer(self._handle, segment.address)
+            found = domain.device_of(self._handle)
+            self.device = next((d for d in (found, device, segment.device) if d is not None), None)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self.domain.release(self._handle)
+        self._lease.close()
+
+
+class Attachment:
+    """One attached key. Its hold ends when the last of its parts has been given back."""
+
+    def __init__(self, hold: Hold | None, limits: Limits) -> None:
+        self.hold = hold
+        self.limits = limits
+        self.parts = 1  # the attach itself, while it runs
+        self.cache = current()
+
+
+class Claim:
+    """The keeper of a mapping's Buffers."""
+
+    __slots__ = ("_attachment", "_generation", "domains", "mapping", "pins")
+
+    def __init__(self, attachment: Attachment, mapping: Mapping) -> None:
+        self._attachment = attachment
+        self._generation = _core.generation()
+        self.mapping = mapping
+        self.pins: object = None
+        self.domains: tuple[str, ...] = ()
+
+    def __del__(self, core: Any = _core) -> None:
+        if not core.is_finalizing() and self._generation == core.generation():
+            self.pins = None
+            self._attachment.cache.jobs.put((self._attachment, self.mapping))
+
+
+class Cache:
+    """Every mapping of this process. The lock is never held over a call to a domain."""
+
+    def __init__(self) -> None:
+        # A part that is given back, or an export that has ended. Finalizers may put.
+        self.jobs: queue.SimpleQueue[tuple[Attachment, Mapping | None] | Remote]
+        self.jobs = queue.SimpleQueue()
+        self.mappings: dict[object, Mapping] = {}
+        self.idle: dict[Mapping, None] = {}  # longest idle first
+        self.nbytes = 0
+        self._orphans: dict[Mapping, float] = {}  # idle with no open export, and until when
+        self._by_export: dict[Remote, set[Mapping]] = {}
+        self._lock = threading.RLock()
+        self._working = threading.RLock()
+        self._pid = os.getpid()
+        atexit.register(self._stop)
+        threading.Thread(target=self._run, name="ucx_md-detach", daemon=True).start()
+
+    def claim(
+        self,
+        attachment: Attachment,
+        origin: bytes,
+        wanted: Sequence[tuple[MemoryDomain, Segment, int | None]],
+    ) -> list[Claim]:
+        """Map each segment for a device, unless it is mapped."""
+        names = [(origin, segment, device) for _, segment, device in wanted]
+        with self._lock:
+            found = [self.mappings.get(name) for name in names]
+            claims = [mapping and self._use(attachment, mapping) for mapping in found]
+        if None in found:
+            # The exporter may have freed these, and reused their addresses for the new ones.
+            self._drop(self._orphans)
+        try:
+            for index, (domain, segment, device) in enumerate(wanted):
+                if claims[index] is None:
+                    opened = self._open(names[index], domain, segment, device)
+                    claims[index] = self._add(attachment, opened)
+        except BaseException:
+            claims.clear()  # or the traceback would keep them
+            raise
+        if None in found:
+            self._trim(attachment.limits)
+        return [claim for claim in claims if claim]
+
+    def _open(
+        self, name: object, domain: MemoryDomain, segment: Segment, device: int | None
+    ) -> Mapping:
+        try:
+            return Mapping(name, domain, segment, device)
+        except (DriverError, OutOfMemoryError, UnreachableError) as error:
+            # A driver may refuse an address that an idle mapping of freed memory still has.
+            from_driver = not isinstance(error, UnreachableError) or error.__cause__
+            if not from_driver or not self.flush():
+                raise
+        return Mapping(name, domain, segment, device)
+
+    def _add(self, attachment: Attachment, opened: Mapping) -> Claim:
+        with self._lock:
+            mapping = self.mappings.setdefault(opened.name, opened)
+            self.nbytes += opened.length if mapping is opened else 0
+            claim = self._use(attachment, mapping)
+        if mapping is not opened:
+            opened.close()
+        return claim
+
+    def _use(self, attachment: Attachment, mapping: Mapping) -> Claim:
+        claim = Claim(attachment, mapping)
+        mapping.users += 1
+        attachment.parts += 1
+        self.idle.pop(mapping, None)
+        self._orphans.pop(mapping, None)
+        if attachment.hold and (export := attachment.hold.remote).open:
+            mapping.exports.add(export)
+            self._by_export.setdefault(export, set()).add(mapping)
+        return claim
+
+    def flush(self) -> bool:
+        """Close every idle mapping, and tell whether there was one."""
+        return self._drop(self.idle)
+
+    def _drop(self, among: "dict[Mapping, None] | dict[Mapping, float]") -> bool:
+        with self._lock:
+            removed = [self._remove(mapping) for mapping in list(among)]
+        _close(removed)
+        return bool(removed)
+
+    def _trim(self, limits: Limits) -> None:
+        removed = []
+        with self._lock:
+            while self.idle and (
+                len(self.mappings) > limits.regions or self.nbytes > limits.nbytes
+            ):
+                removed.append(self._remove(next(iter(self.idle))))
+        _close(removed)
+
+    def _remove(self, mapping: Mapping) -> Mapping:
+        del self.mappings[mapping.name], self.idle[mapping]
+        self._orphans.pop(mapping, None)
+        self.nbytes -= mapping.length
+        for export in mapping.exports:
+            self._by_export[export].discard(mapping)
+        return mapping
+
+    def _run(self) -> None:
+        while True:
+            station.guarded(self._work)
+
+    def _work(self) -> None:
+        with self._lock:
+            wait = next(iter(self._orphans.values()), math.inf) - time.monotonic()
+        jobs = []
+        with contextlib.suppress(queue.Empty):
+            jobs.append(self.jobs.get(timeout=None if wait == math.inf else max(wait, 0)))
+            while True:
+                jobs.append(self.jobs.get_nowait())
+        with self._working:
+            self._give_back([job for job in jobs if isinstance(job, tuple)])
+            now = time.monotonic()
+            with self._lock:
+                for export in (job for job in jobs if isinstance(job, Remote)):
+                    for mapping in self._by_export.pop(export, ()):
+                        mapping.exports.discard(export)
+                        self._note_if_orphan(mapping)
+                late = [self._remove(m) for m, end in list(self._orphans.items()) if end <= now]
+            _close(late)
+
+    def _give_back(self, parts: list[tuple[Attachment, Mapping | None]]) -> None:
+        # Kernels that read a view may still be queued when it dies, and the exporter must not
+        # reuse the memory under them.
+        for domain, device in {(m.domain, m.device) for _, m in parts if m}:
+            with contextlib.suppress(Error):  # after a fault, nothing runs any more
+                domain.drain(device)
+        ended = []
+        with self._lock:
+            for attachment, mapping in parts:
+                attachment.parts -= 1
+                if not attachment.parts and attachment.hold:
+                    ended.append(attachment.hold)
+                if mapping:
+                    mapping.users -= 1
+                    if not mapping.users:
+                        self.idle[mapping] = None
+                        self._note_if_orphan(mapping)
+        for limits in {attachment.limits for attachment, _ in parts}:
+            self._trim(limits)
+        for hold in ended:
+            hold.release()
+
+    def _note_if_orphan(self, mapping: Mapping) -> None:
+        if not mapping.users and not mapping.exports:
+            self._orphans[mapping] = time.monotonic() + GRACE
+
+    def _stop(self) -> None:
+        # The driver must not be torn down while this cache's thread is inside it.
+        if os.getpid() == self._pid:
+            self._working.acquire(timeout=5)
+
+
+def _close(mappings: list[Mapping]) -> None:
+    for mapping in mappings:
+        station.guarded(mapping.close)
+
+
+current = station.PerProcess(Cache)

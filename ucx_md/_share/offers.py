@@ -1,0 +1,191 @@
+"""The exporter's side of the socket: what is on offer, and who holds it."""
+
+import atexit
+import contextlib
+import functools
+import os
+import select
+import socket
+import struct
+import threading
+from collections.abc import Callable
+
+from ucx_md import _janitor
+from ucx_md._errors import StaleError
+from ucx_md._share import sockets, station, tickets
+from ucx_md._share.sockets import Say
+
+_MOST_STRANGERS = 64
+_LONGEST_OUTBOX = 1024
+
+
+class Entry:
+    """Something on offer. `kept` lives until the offer has closed and its last hold has ended."""
+
+    def __init__(
+        self,
+        produce: Callable[[int], int] | None = None,
+        *,
+        kept: object = None,
+        is_fresh: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self._server = _current()
+        self._secret = os.urandom(16)
+        self.ticket = tickets.origin() + self._secret + self._server.listen()
+        self.produce = produce
+        self.kept = kept
+        self.is_fresh = is_fresh
+        self.watchers: set[_Visitor] = set()
+        self._server.entries[self._secret] = self
+
+    def close(self) -> None:
+        """Refuse new requests. It takes no lock, and does nothing in a forked child."""
+        if self._server is _current.existing and self._server.entries.pop(self._secret, None):
+            # Not `self`: unless it is held, what is kept goes now, on the caller's thread.
+            watchers, secret = self.watchers, self._secret
+            if watchers:
+                self._server.station.call(lambda: _announce(watchers, secret))
+
+
+def _announce(watchers: set["_Visitor"], secret: bytes) -> None:
+    while watchers:
+        visitor = watchers.pop()
+        visitor.watched.pop(secret, None)
+        visitor.send(Say.CLOSED, secret)
+
+
+def _let_go(entries: list[Entry]) -> None:
+    """Freeing an owner may wait for the GPU, and the other importers must not wait with it."""
+
+    def release() -> bool:
+        entries.clear()
+        return True
+
+    _janitor.later(release)
+
+
+class _Visitor(station.Channel):
+    """An importer's connection. Its holds end with it."""
+
+    def __init__(self, server: "_Server", connection: socket.socket) -> None:
+        super().__init__(connection)
+        self._server = server
+        self._holds: dict[int, Entry] = {}
+        self.watched: dict[bytes, set[_Visitor]] = {}
+
+    def listens(self) -> bool:
+        return len(self._outbox) < _LONGEST_OUTBOX
+
+    def received(self, what: int, secret: bytes, number: int) -> None:
+        if what == Say.HOLD and number not in self._holds:
+            self._hold(secret, number)
+        elif what == Say.DROP:
+            self._drop(number)
+        elif what == Say.FETCH:
+            self._fetch(secret, number)
+        else:
+            self.close()
+
+    def _hold(self, secret: bytes, number: int) -> None:
+        entry = self._server.entries.get(secret)
+        if entry is not None and entry.is_fresh():
+            # Watch first, then look again: a close in between would announce itself to nobody.
+            entry.watchers.add(self)
+            self.watched[secret] = entry.watchers
+            if secret in self._server.entries:
+                self._holds[number] = entry
+                self._server.strangers.pop(self, None)
+                return self.send(Say.GRANTED, secret, number)
+        return self.send(Say.STALE, secret, number)
+
+    def _drop(self, number: int) -> None:
+        if number in self._holds:
+            if self._holds[number]._secret in self._server.entries:
+                del self._holds[number]
+            else:
+                _let_go([self._holds.pop(number)])
+
+    def _fetch(self, secret: bytes, index: int) -> None:
+        entry = self._server.entries.get(secret)
+        if entry is None or entry.produce is None:
+            return self.send(Say.STALE, secret, index)
+        try:
+            fd = entry.produce(index)
+        except StaleError:
+            return self.send(Say.STALE, secret, index)
+        except Exception as error:
+            return self.send(Say.FAILED, secret, index, str(error).encode(errors="replace"))
+        try:
+            self._socket.sendmsg(
+                [sockets.MESSAGE.pack(Say.GRANTED, secret, index)],
+                [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", fd))],
+                socket.MSG_NOSIGNAL,
+            )
+        except OSError:
+            self.close()
+        finally:
+            os.close(fd)
+        return None
+
+    def close(self) -> None:
+        super().close()
+        self._server.strangers.pop(self, None)
+        while self.watched:
+            self.watched.popitem()[1].discard(self)
+        if self._holds:
+            _let_go([self._holds.pop(number) for number in list(self._holds)])
+
+
+class _Server:
+    def __init__(self) -> None:
+        self.station = station.current()
+        self.entries: dict[bytes, Entry] = {}
+        # Connections that hold nothing yet, oldest first. They may not stay, nor pile up.
+        self.strangers: dict[_Visitor, None] = {}
+        self._listeners: dict[bytes, socket.socket] = {}
+        self._lock = threading.RLock()
+        atexit.register(self._remove_files)
+
+    def listen(self) -> bytes:
+        """Listen in the folder that is chosen now, and return it."""
+        folder = sockets.chosen_folder()
+        with self._lock:
+            if folder not in self._listeners:
+                self._listeners[folder] = listener = sockets.listen(folder)
+                self.station.call(lambda: self._welcome(listener))
+        return folder
+
+    def _welcome(self, listener: socket.socket) -> None:
+        self.station.watch(listener.fileno(), select.POLLIN, lambda: self._accept(listener))
+
+    def _accept(self, listener: socket.socket) -> None:
+        try:
+            connection = sockets.accept(listener)
+        except BlockingIOError:
+            return
+        except OSError:
+            # Out of descriptors. The listener stays readable, so watching it would spin.
+            self.station.forget(listener.fileno())
+            self.station.after(0.05, lambda: self._welcome(listener))
+            return
+        if sockets.peer_user(connection) != os.geteuid():
+            connection.close()
+            return
+        if len(self.strangers) >= _MOST_STRANGERS:
+            next(iter(self.strangers)).close()
+        visitor = _Visitor(self, connection)
+        self.strangers[visitor] = None
+        self.station.after(2 * sockets.TIMEOUT, functools.partial(self._dismiss, visitor))
+
+    def _dismiss(self, visitor: _Visitor) -> None:
+        if visitor in self.strangers:
+            visitor.close()
+
+    def _remove_files(self) -> None:
+        if self is _current.existing:
+            for folder in filter(None, self._listeners):
+                with contextlib.suppress(OSError):
+                    os.unlink(os.path.join(folder, sockets.name_of(tickets.origin())))
+
+
+_current = station.PerProcess(_Server)

@@ -1,0 +1,188 @@
+"""The Unix sockets between exporters and importers: names, listening, connecting, messages."""
+
+import contextlib
+import enum
+import errno
+import os
+import socket
+import stat
+import struct
+import threading
+import weakref
+from collections.abc import Iterator
+
+from ucx_md import limits, options
+from ucx_md._errors import Error, InvalidParamError, UnreachableError
+from ucx_md._share import tickets
+
+TIMEOUT = 5.0
+MESSAGE = struct.Struct("<B16sQ")  # what, the offer's secret, a number; FAILED adds text
+LONGEST_MESSAGE = 1024
+
+_PREFIX = b"ucx_md-"
+_CREDENTIALS = struct.Struct("iII")
+
+
+class Say(enum.IntEnum):
+    HOLD = 1  # keep the offer's memory alive, under this number
+    DROP = 2  # end that hold
+    FETCH = 3  # send the descriptor with this index
+    GRANTED = 4
+    STALE = 5  # the offer is not open
+    FAILED = 6
+    CLOSED = 7  # unasked: an offer that was held has closed
+
+
+# A copy of a socket in a forked child would hide its parent's death from the peer. The lock
+# keeps a fork out of the moment between making a socket and listing it.
+_open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_making = threading.RLock()
+
+
+def _after_fork() -> None:
+    global _making
+    _making = threading.RLock()
+    for each in list(_open):
+        each.close()
+
+
+os.register_at_fork(
+    before=lambda: _making.acquire(),
+    after_in_parent=lambda: _making.release(),
+    after_in_child=_after_fork,
+)
+
+
+def _new() -> socket.socket:
+    with _making:
+        made = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        _open.add(made)
+    made.setblocking(False)
+    return made
+
+
+def accept(listener: socket.socket) -> socket.socket:
+    with _making:
+        made = listener.accept()[0]
+        _open.add(made)
+    made.setblocking(False)
+    return made
+
+
+def peer_user(connection: socket.socket) -> int:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return int(_CREDENTIALS.unpack(credentials)[1])
+
+
+def chosen_folder() -> bytes:
+    """Return the folder that the user chose for sockets, or nothing."""
+    return options.resolve(
+        "socket_dir", None, lambda _, path: os.fsencode(os.path.abspath(str(path))), b""
+    )
+
+
+def name_of(origin: bytes) -> bytes:
+    return _PREFIX + origin.hex().encode()
+
+
+@contextlib.contextmanager
+def _inside(folder: bytes) -> Iterator[bytes]:
+    """Give a prefix for addresses in a folder, whose own path may exceed their 108 bytes."""
+    if not folder:
+        yield b"\0"
+        return
+    fd = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield b"/proc/self/fd/%d/" % fd
+    finally:
+        os.close(fd)
+
+
+def _sweep(prefix: bytes) -> None:
+    """Remove the sockets of killed processes. A shared volume may hold other machines' too."""
+    ours = name_of(tickets.origin()[:16])
+    for path in (prefix + name for name in os.listdir(prefix) if name.startswith(ours)):
+        with contextlib.suppress(OSError), _new() as probe:
+            status = os.lstat(path)
+            mine = stat.S_ISSOCK(status.st_mode) and status.st_uid == os.geteuid()
+            if mine and probe.connect_ex(path) == errno.ECONNREFUSED:
+                os.unlink(path)
+
+
+@contextlib.contextmanager
+def naming_limits(operation: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise limits.descriptors_exceeded(operation) from error
+        raise
+
+
+def listen(folder: bytes) -> socket.socket:
+    name = name_of(tickets.origin())
+    try:
+        with naming_limits("export"), _inside(folder) as prefix, contextlib.ExitStack() as undo:
+            listener = undo.enter_context(_new())
+            # A file takes its name only once it listens, or another's sweep would remove it.
+            first = prefix + (b"." if folder else b"") + name
+            listener.bind(first)
+            listener.listen(socket.SOMAXCONN)
+            if folder:
+                undo.callback(os.unlink, first)
+                os.chmod(first, 0o600)
+                _sweep(prefix)
+                os.rename(first, prefix + name)
+            undo.pop_all()
+            return listener
+    except OSError as error:
+        place = repr(os.fsdecode(folder)) if folder else "the abstract namespace"
+        raise InvalidParamError(
+            f"export cannot make a socket in {place}: {error.strerror}; "
+            "set UCXMD_SOCKET_DIR to a folder that exists and is writable"
+        ) from error
+
+
+def connect(ticket: tickets.Ticket) -> socket.socket:
+    """Connect to an exporter of this user's, without waiting."""
+    tickets.require_local(ticket.origin)
+    reason = None
+    # Containers may mount one volume at different paths.
+    elsewhere = chosen_folder() if ticket.folder else b""
+    for folder in dict.fromkeys((ticket.folder, elsewhere or ticket.folder)):
+        try:
+            with naming_limits("attach"), _inside(folder) as prefix, contextlib.ExitStack() as undo:
+                connection = undo.enter_context(_new())
+                connection.connect(prefix + name_of(ticket.origin))
+                if (user := peer_user(connection)) != os.geteuid():
+                    raise _other_user(f"runs as user {user}")
+                undo.pop_all()
+                return connection
+        except PermissionError as error:
+            raise _other_user("has a socket that this user may not open") from error
+        except BlockingIOError:
+            raise silence() from None
+        except OSError as error:
+            reason = error.strerror
+    raise UnreachableError(
+        f"the exporter cannot be reached ({reason}): it has exited, or it runs in another "
+        "container, in which case set UCXMD_SOCKET_DIR on both sides to a shared volume"
+    )
+
+
+def _other_user(fact: str) -> Error:
+    return UnreachableError(
+        f"the exporter {fact}; memory is shared only between processes of the same user, and "
+        f"this one's is {os.geteuid()}"
+    )
+
+
+def silence() -> Error:
+    return UnreachableError(
+        f"the exporter did not answer within {TIMEOUT:g} s: it is stopped, or one of its threads "
+        "holds the interpreter lock; try again"
+    )
+
+
+def hang_up() -> Error:
+    return UnreachableError("the exporter exited, or broke off, before it had answered")

@@ -1,0 +1,161 @@
+"""The thread that serves all of a process's connections. It never waits for a peer."""
+
+import collections
+import contextlib
+import heapq
+import itertools
+import os
+import select
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from ucx_md._share import sockets
+
+T = TypeVar("T")
+
+
+class PerProcess(Generic[T]):
+    """One object a process, made on first use. A forked child keeps its parent's, untouched."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        self._lock = threading.RLock()
+        self._inherited: list[T | None] = []
+        self.existing: T | None = None
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        self._inherited.append(self.existing)
+        self._lock, self.existing = threading.RLock(), None
+
+    def __call__(self) -> T:
+        if self.existing is None:
+            with self._lock:
+                if self.existing is None:
+                    self.existing = self._make()
+        return self.existing
+
+
+def guarded(work: Callable[[], object]) -> None:
+    """Run one job of a background thread, which must outlive the job's failure."""
+    try:
+        work()
+    except Exception as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+
+
+class Station:
+    """Only `call` may be used from other threads."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._calls: collections.deque[Callable[[], object]] = collections.deque()
+        self._timers: list[tuple[float, int, Callable[[], object]]] = []
+        self._order = itertools.count()
+        self._handlers: dict[int, Callable[[], object]] = {}
+        self._poll = select.poll()
+        with sockets.naming_limits("sharing"):
+            self._wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self.watch(self._wake, select.POLLIN, self._run_calls)
+        threading.Thread(target=self._run, name="ucx_md-peers", daemon=True).start()
+
+    def call(self, work: Callable[[], object]) -> None:
+        """Run something on the station's thread, in order. It takes no lock: finalizers use it."""
+        if os.getpid() == self._pid:
+            self._calls.append(work)
+            os.eventfd_write(self._wake, 1)
+
+    def after(self, seconds: float, work: Callable[[], object]) -> None:
+        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), work))
+
+    def watch(self, fd: int, events: int, handler: Callable[[], object]) -> None:
+        self._poll.register(fd, events)
+        self._handlers[fd] = handler
+
+    def forget(self, fd: int) -> None:
+        self._poll.unregister(fd)
+        del self._handlers[fd]
+
+    def _run_calls(self) -> None:
+        os.eventfd_read(self._wake)
+        while self._calls:
+            guarded(self._calls.popleft())
+
+    def _run(self) -> None:
+        while True:
+            wait = max(self._timers[0][0] - time.monotonic(), 0) * 1000 if self._timers else None
+            for fd, _ in self._poll.poll(wait):
+                if fd in self._handlers:
+                    guarded(self._handlers[fd])
+            while self._timers and self._timers[0][0] <= time.monotonic():
+                guarded(heapq.heappop(self._timers)[2])
+
+
+current = PerProcess(Station)
+
+
+class Channel:
+    """A connection, used on the station's thread alone. What the peer cannot take yet is queued."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.station = current()
+        self.open = True
+        self._socket = connection
+        self._outbox: collections.deque[bytes] = collections.deque()
+        self._events = 0
+        self._watch()
+
+    def received(self, what: int, secret: bytes, number: int) -> None:
+        raise NotImplementedError
+
+    def listens(self) -> bool:
+        return True
+
+    def _watch(self) -> None:
+        events = select.POLLIN * self.listens() | select.POLLOUT * bool(self._outbox)
+        if events != self._events:
+            self._events = events
+            self.station.watch(self._socket.fileno(), events, self._ready)
+
+    def send(self, what: sockets.Say, secret: bytes, number: int = 0, text: bytes = b"") -> None:
+        if self.open:
+            message = sockets.MESSAGE.pack(what, secret, number) + text
+            self._outbox.append(message[: sockets.LONGEST_MESSAGE])
+            self._flush()
+
+    def _flush(self) -> None:
+        try:
+            with contextlib.suppress(BlockingIOError):
+                while self._outbox:
+                    self._socket.send(self._outbox[0], socket.MSG_NOSIGNAL)
+                    self._outbox.popleft()
+        except OSError:
+            self.close()
+        else:
+            self._watch()
+
+    def _ready(self) -> None:
+        self._flush()
+        if not self.open or not self.listens():
+            return
+        try:
+            # With no room for control data, the kernel discards any descriptor that came along.
+            message = self._socket.recv(sockets.LONGEST_MESSAGE)
+        except BlockingIOError:
+            return
+        except OSError:
+            message = b""
+        if len(message) == sockets.MESSAGE.size:
+            self.received(*sockets.MESSAGE.unpack(message))
+        else:
+            self.close()
+
+    def close(self) -> None:
+        if self.open:
+            self.open = False
+            self.station.forget(self._socket.fileno())
+            self._socket.close()

@@ -1,0 +1,5 @@
+"""What has not run on hardware. Anything here may change or go in any release."""
+
+from ucx_md.experimental._multicast import Multicast, multicast
+
+__all__ = ["Multicast", "multicast"]

@@ -1,0 +1,194 @@
+"""NVLink multicast: one address whose writes reach a copy on every rank's GPU."""
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Iterator
+from typing import Any, Self
+
+import ucx_md
+from ucx_md import _core, cuda, peers
+from ucx_md._buffer import Buffer
+from ucx_md._errors import DriverError, Error, InvalidParamError, UnsupportedError
+from ucx_md._share.groups import Group
+from ucx_md._types import MemoryType
+from ucx_md.options import parse_size
+
+_FD, _FABRIC = 1, 8  # CUmemAllocationHandleType
+_HANDLE_BYTES, _UUID_BYTES = 64, 16
+_NEEDS = "multicast needs GPUs from Hopper on, joined by NVSwitch, with the fabric manager running"
+_NEEDS_IMEX = "; across machines it also needs fabric handles, and so an IMEX channel"
+
+
+class Multicast:
+    """This rank's `buffer`, and the multicast `address`. It unpacks as that pair.
+
+    The address is for kernels that store with `multimem`. It is valid while the buffer, or any
+    view of it, lives.
+    """
+
+    def __init__(self, buffer: Buffer, address: int, group: Group) -> None:
+        self.buffer = buffer
+        self.address = address
+        self._group: Group | None = group
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.buffer, self.address))
+
+    def close(self) -> None:
+        """Wait until no rank is writing, then close the buffer. Every rank must call this."""
+        group, self._group = self._group, None
+        if group is not None:
+            with contextlib.closing(self.buffer):
+                group.step(self._finish_work)
+
+    def _finish_work(self) -> None:
+        with cuda.context(self.buffer.device):
+            cuda.call("cuCtxSynchronize")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        # A rank that is raising cannot count on the others to come to a barrier.
+        if kind is None:
+            self.close()
+        else:
+            self.buffer.close()
+
+
+class _Member:
+    """One rank's part of the object. Its methods are the steps, with a barrier after each."""
+
+    def __init__(self) -> None:
+        self._undo: list[tuple[Any, ...]] = []  # driver calls, to be made last first
+        self._pid = os.getpid()
+        self._memory: Buffer | None = None
+        self.offer: peers.Offer | None = None
+
+    def introduce(self, nbytes: int | str, device: int | None) -> tuple[int, bytes, bytes]:
+        self.nbytes = parse_size("nbytes", nbytes)
+        if not 0 < self.nbytes < 2**63:
+            raise InvalidParamError(f"multicast cannot allocate {self.nbytes} bytes")
+        with cuda.context(device) as self.device:
+            if not cuda.attribute("MULTICAST_SUPPORTED", self.device):
+                raise UnsupportedError(f"GPU {self.device} does not support multicast; {_NEEDS}")
+        uuid = cuda.call("cuDeviceGetUuid", self.device)
+        return self.nbytes, ctypes.string_at(uuid.getPtr(), _UUID_BYTES), peers.origin()
+
+    def create(self, ranks: int, kind: int, leads: bool) -> bytes:
+        """Return, on the leader, what the others import the object by."""
+        driver = cuda.driver()
+        self._kind = driver.CUmemAllocationHandleType(kind)
+        properties = driver.CUmulticastObjectProp()
+        properties.numDevices, properties.handleTypes = ranks, kind
+        properties.size = self.nbytes
+        best = driver.CUmulticastGranularity_flags.CU_MULTICAST_GRANULARITY_RECOMMENDED
+        with self._explained():
+            self._granularity = cuda.call("cuMulticastGetGranularity", properties, best)
+            self._size = properties.size = self.nbytes + -self.nbytes % self._granularity
+            if not leads:
+                return b""
+            self._take(cuda.call("cuMulticastCreate", properties))
+            if kind == _FD:
+                self.offer = peers.Offer(lambda _: int(self._export()))
+                return self.offer.ticket
+            handle = self._export()
+            return ctypes.string_at(handle.getPtr(), _HANDLE_BYTES)
+
+    def _export(self) -> Any:
+        with cuda.context(self.device):
+            return cuda.call("cuMemExportToShareableHandle", self._object, self._kind, 0)
+
+    def _take(self, handle: Any) -> None:
+        self._object = handle
+        self._undo.append(("cuMemRelease", handle))
+
+    def join(self, shareable: bytes, leads: bool) -> None:
+        with self._explained(), contextlib.ExitStack() as stack:
+            if not leads:
+                if self._kind == _FD:
+                    source = peers.fetch(shareable)
+                    stack.callback(os.close, source)
+                else:
+                    data = ctypes.create_string_buffer(shareable, _HANDLE_BYTES)
+                    source = ctypes.addressof(data)
+                self._take(cuda.call("cuMemImportFromShareableHandle", source, self._kind))
+            cuda.call("cuMulticastAddDevice", self._object, self.device)
+
+    def bind(self) -> None:
+        """Binding waits for the whole team, and so would hang had any rank not joined."""
+        size, driver = self._size, cuda.driver()
+        self._memory = ucx_md.alloc(
+            size,
+            mem_type=MemoryType.CUDA,
+            device=self.device,
+            alignment=self._granularity,
+            shared=True,
+            domains=(),
+        )
+        access = driver.CUmemAccessDesc()
+        access.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        access.location.id = self.device
+        access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        self.local = self._memory.address
+        with self._explained():
+            cuda.call("cuMulticastBindAddr", self._object, 0, self.local, size, 0)
+            self._undo.append(("cuMulticastUnbind", self._object, self.device, 0, size))
+            self.address = int(cuda.call("cuMemAddressReserve", size, self._granularity, 0, 0))
+            self._undo.append(("cuMemAddressFree", self.address, size))
+            cuda.call("cuMemMap", self.address, size, 0, self._object, 0)
+            self._undo.append(("cuMemUnmap", self.address, size))
+            cuda.call("cuMemSetAccess", self.address, size, [access], 1)
+            # Freed first, because cuMemFree waits for the kernels that may still be writing.
+            self._undo.append(("cuMemFree", cuda.call("cuMemAlloc", 1)))
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            with cuda.context(self.device):
+                yield
+        except (DriverError, UnsupportedError) as error:
+            raise UnsupportedError(
+                f"{error}; {_NEEDS}{_NEEDS_IMEX * (self._kind == _FABRIC)}"
+            ) from error
+
+    def release(self) -> None:
+        while self._undo:
+            call = self._undo.pop()
+            with contextlib.suppress(Error), cuda.context(self.device):
+                cuda.call(*call)
+        self._memory = None
+
+    def __del__(self, core: Any = _core) -> None:
+        if not core.is_finalizing() and self._pid == os.getpid():
+            self.release()
+
+
+def multicast(nbytes: int | str, group: object, *, device: int | None = None) -> Multicast:
+    """Allocate `nbytes` on each rank's GPU, behind one multicast address. Every rank calls this.
+
+    `group` is an mpi4py communicator or a torch.distributed group with one GPU a rank. `device`
+    defaults to the thread's current GPU. If any rank fails, all raise.
+    """
+    ranks, member = Group(group), _Member()
+    leads = ranks.rank == 0
+    try:
+        introductions = ranks.step(lambda: member.introduce(nbytes, device))
+        sizes, gpus, origins = zip(*introductions, strict=True)
+        if len(set(sizes)) > 1:
+            raise InvalidParamError(f"multicast needs one size on every rank, not {list(sizes)}")
+        kind = _FD if all(map(peers.is_local, origins)) else _FABRIC
+        shareable = ranks.step(lambda: member.create(ranks.size, kind, leads))[0]
+        if len(set(gpus)) < len(gpus):
+            raise InvalidParamError("multicast needs a GPU of its own for each rank; pass device=")
+        ranks.step(lambda: member.join(shareable, leads))
+        ranks.step(member.bind)
+    except BaseException:
+        member.release()
+        raise
+    finally:
+        if member.offer is not None:
+            member.offer.close()
+    buffer = Buffer._wrap(member, member.local, member.nbytes, MemoryType.CUDA, member.device)
+    return Multicast(buffer, member.address, ranks)
