@@ -130,12 +130,12 @@ class TestOnTheDouble(Mapped):
         assert gdr.page_size == pin.info().page_size == (resource.getpagesize() if dmabuf else PAGE)
         assert pin.info().mapping_type is MappingType.WRITE_COMBINING
         pin.unmap()
-        for call in (
-            lambda: gdr.pin(pin.address, PAGE, force_pcie=True) if not dmabuf else pin.map(3),
-            lambda: pin.map(MappingType.CACHING),
-        ):
-            with pytest.raises(pygdrcopy.Error, match="2.5" if variant.minor < 5 else "error"):
-                call()
+        refusal = r"libgdrapi 2\.5" if variant.minor < 5 else "error (22|95)"
+        with pytest.raises(pygdrcopy.Error, match=refusal):
+            pin.map(MappingType.CACHING)
+        if not dmabuf:
+            with pytest.raises(pygdrcopy.Error, match=refusal):
+                gdr.pin(pin.address, PAGE, force_pcie=True)
         assert pin.info().mapping_type is None
 
     def test_collection_releases_everything(self, gpu, library, variant):

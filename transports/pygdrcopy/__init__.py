@@ -141,6 +141,8 @@ class Pin:
         if not self._pin:
             raise MemoryError(f"cannot {operation}: out of host memory")
         if status := lib.shim_pin_buffer(self._pin, gdr._context, address, length, force_pcie):
+            if status > 0 and gdr.driver_version is None:
+                raise Error(status, f"cannot {operation}: errno or CUresult {status}")
             raise _failure(status, f"{operation} in this GDRCopy context")
 
     def info(self) -> PinInfo:

@@ -29,7 +29,7 @@ def _parse_pcie(name: str, value: object) -> tuple[bool, ...]:
         raise ucx_md.InvalidParamError(f"{name}={value!r}: use yes, no, try or auto") from None
 
 
-def _parse_path(name: str, value: object) -> str | None:
+def _parse_path(name: str, value: object) -> str:
     if not isinstance(value, str | os.PathLike):
         raise ucx_md.InvalidParamError(f"{name}={value!r}: use the path of libgdrapi.so.2")
     return os.fsdecode(value)
@@ -116,9 +116,8 @@ class GdrCopyDomain(ucx_md.MemoryDomain):
                     undo.pop_all()
                     return pin
             except pygdrcopy.Error as error:
-                if force_pcie == self._pcie[-1]:
-                    raise self._explain(error, address, length, device) from error
-        raise AssertionError("there is always a last way to try")
+                failure = error
+        raise self._explain(failure, address, length, device) from failure
 
     def _explain(
         self, error: pygdrcopy.Error, address: int, length: int, device: int
@@ -131,12 +130,18 @@ class GdrCopyDomain(ucx_md.MemoryDomain):
         exhausted = error.errno == errno.ENOMEM or (dmabuf and error.errno == _CUDA_OUT_OF_MEMORY)
         if exhausted or (free is not None and free < length):
             return limits.exceeded(operation, "bar1", length, free, total)
-        advice = (
-            "use_pcie=yes needs a coherent platform and gdrdrv 2.5; use try"
-            if self._pcie == (True,)
-            else "the GPU must support GPUDirect RDMA, and the memory must come from cudaMalloc, "
-            "or from cuMemCreate with gpuDirectRDMACapable"
-        )
+        if dmabuf and cuda.identify(address, 1) is None:
+            advice = (
+                "dma-buf cannot export a page that starts between small allocations; "
+                "put the data in an allocation of 2 MiB or more"
+            )
+        elif self._pcie == (True,):
+            advice = "use_pcie=yes needs a coherent platform and gdrdrv 2.5; use try"
+        else:
+            advice = (
+                "the GPU must support GPUDirect RDMA, and the memory must come from cudaMalloc, "
+                "or from cuMemCreate with gpuDirectRDMACapable"
+            )
         return ucx_md.DriverError(f"gdr_copy {error}; {advice}", code=error.errno)
 
     def unpin(self, handle: Pins) -> None:

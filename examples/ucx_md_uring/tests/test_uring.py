@@ -1,0 +1,45 @@
+"""The conformance suite on the installed plugin, and what is special to io_uring."""
+
+import mmap
+
+import pytest
+import ucx_md
+import ucx_md.testing
+
+from ucx_md_uring import UringDomain
+
+
+class TestUring(ucx_md.testing.DomainTests):
+    domains = ("uring",)
+
+    def read_back(self, domain: ucx_md.MemoryDomain, registration: ucx_md.Registration) -> bytes:
+        assert isinstance(domain, UringDomain)
+        (region,) = registration.regions(domain)
+        return domain.read(region, registration.address, registration.length)
+
+    def test_the_kernel_keeps_the_pages_that_it_pinned(self, domain: UringDomain) -> None:
+        pages = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+        pages[:3] = b"old"
+        span = ucx_md.Span(ucx_md.query(pages).address, len(pages))
+        # The hook itself, because the core would notice the loss and drop the pin.
+        slot = domain.pin(span, ucx_md.Access.READ)
+        region = ucx_md.Region(span.address, span.length, slot)
+        pages.madvise(mmap.MADV_DONTNEED)
+        pages[:3] = b"new"
+        assert domain.read(region, region.address, 3) == b"old"
+        with pytest.raises(ucx_md.InvalidParamError, match="outside"):
+            domain.read(region, region.address + 1, mmap.PAGESIZE)
+        domain.unpin(slot)
+
+    def test_read_only_memory_is_refused(self, domain: UringDomain) -> None:
+        pages = mmap.mmap(-1, mmap.PAGESIZE, prot=mmap.PROT_READ)
+        with pytest.raises(ucx_md.UnsupportedError, match="only writable memory"):
+            ucx_md.register(pages, domains=[domain])
+
+    @pytest.mark.usefixtures("domain")
+    def test_a_full_table_makes_room_from_idle_regions_only(self) -> None:
+        first, second = (mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE) for _ in range(2))
+        with UringDomain(slots=1) as domain, ucx_md.Context(domains=[domain]) as context:
+            with context.register(first), pytest.raises(ucx_md.OutOfMemoryError, match="1 slots"):
+                context.register(second)
+            context.register(second).close()

@@ -1,0 +1,105 @@
+"""Memory of each type to test with. Host and CUDA memory owe nothing to the domain under test."""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+from collections.abc import Callable, Collection
+
+import pytest
+
+import ucx_md
+from ucx_md import MemoryType, Span, cuda
+from ucx_md._types import CUDA_TYPES
+
+_CUDA_ALIGNMENT = 256
+_ATTACH_GLOBAL = 1
+
+
+def part(span: Span, offset: int, length: int) -> Span:
+    return Span(span.address + offset, length, mem_type=span.mem_type, device=span.device)
+
+
+def _cuda_free(address: int) -> None:
+    with cuda.context(0):
+        cuda.call("cuMemFree", address)
+
+
+def _copy(dst: Span, src: Span) -> None:
+    types = {dst.mem_type, src.mem_type}
+    if types == {MemoryType.HOST}:
+        ctypes.memmove(dst.address, src.address, src.length)
+    elif types & CUDA_TYPES:
+        with cuda.context(0):
+            cuda.call("cuMemcpy", dst.address, src.address, src.length)
+            cuda.call("cuCtxSynchronize")
+    else:
+        ucx_md.copy(dst, src)
+
+
+def _host(buffer: ctypes.Array[ctypes.c_char]) -> Span:
+    return Span(ctypes.addressof(buffer), len(buffer), mem_type=MemoryType.HOST)
+
+
+def read(span: Span) -> bytes:
+    buffer = ctypes.create_string_buffer(span.length)
+    _copy(_host(buffer), span)
+    return buffer.raw
+
+
+def write(span: Span, data: bytes) -> None:
+    buffer = ctypes.create_string_buffer(data, span.length)
+    _copy(span, _host(buffer))
+
+
+class Memory:
+    """Allocates at the domain's `reg_alignment`. Other types than host and CUDA come from it."""
+
+    def __init__(self, domain: ucx_md.MemoryDomain) -> None:
+        self._domain = domain
+        self._undo: dict[int, Callable[[], None]] = {}
+
+    def types(self, wanted: Collection[MemoryType], what: str) -> list[MemoryType]:
+        """Return the types among `wanted` that can be had here, or skip the test."""
+        own = self._domain.attr.alloc_mem_types | {MemoryType.HOST}
+        if CUDA_TYPES.intersection(wanted):
+            with contextlib.suppress(ucx_md.NoDeviceError):
+                cuda.driver()
+                own |= CUDA_TYPES
+        found = sorted(own.intersection(wanted))
+        if not found:
+            pytest.skip(f"no memory here that {self._domain.name} can {what}")
+        return found
+
+    def allocate(self, length: int, mem_type: MemoryType = MemoryType.HOST) -> Span:
+        """Return at least `length` bytes, with both ends aligned."""
+        alignment = self._domain.attr.reg_alignment
+        length = ucx_md.align_ptr_range(0, length, alignment)[1]
+        undo: Callable[[], None]
+        if mem_type is MemoryType.HOST:
+            pages = mmap.mmap(-1, length + alignment - 1, flags=mmap.MAP_PRIVATE)
+            # A driver may charge a whole huge page to the locked-memory limit.
+            with contextlib.suppress(OSError):
+                pages.madvise(mmap.MADV_NOHUGEPAGE)
+            base, undo = ctypes.addressof(ctypes.c_char.from_buffer(pages)), pages.close
+        elif mem_type in CUDA_TYPES:
+            size = length + max(alignment - _CUDA_ALIGNMENT, 0)
+            with cuda.context(0):
+                if mem_type is MemoryType.CUDA:
+                    base = int(cuda.call("cuMemAlloc", size))
+                else:
+                    base = int(cuda.call("cuMemAllocManaged", size, _ATTACH_GLOBAL))
+            undo = functools.partial(_cuda_free, base)
+        else:
+            memh = self._domain.mem_alloc(length, mem_type=mem_type)
+            base, undo = memh.address, functools.partial(self._domain.mem_free, memh)
+        address = (base + alignment - 1) & -alignment
+        self._undo[address] = undo
+        return Span(address, length, mem_type=mem_type)
+
+    def free(self, span: Span) -> None:
+        self._undo.pop(span.address)()
+
+    def close(self) -> None:
+        while self._undo:
+            self._undo.popitem()[1]()

@@ -1,0 +1,290 @@
+"""The portable cases of UCX's test/gtest/uct/test_md.cc, under their upstream names.
+
+Upstream's 128 MiB buffers are 4 MiB here, to fit an 8 MiB locked-memory limit, and its loops
+have a time limit.
+"""
+
+import mmap
+import os
+import random
+import resource
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pytest
+
+import ucx_md
+from ucx_md import Access, MdFlag, MemoryDomain, MemoryType, Span
+from ucx_md._domain import MemoryHandle
+from ucx_md.testing._base import (
+    KIB,
+    MIB,
+    Base,
+    fill,
+    in_child,
+    reg_types,
+    require,
+    require_host,
+    rounds,
+)
+from ucx_md.testing._memory import Memory, part, read
+
+_ALL = ~Access(0)
+
+
+def _span(memh: MemoryHandle, mem_type: MemoryType) -> Span:
+    return Span(memh.address, memh.length, mem_type=mem_type)
+
+
+def _large(domain: MemoryDomain, limit: int) -> int:
+    return min(4 * MIB, limit & -domain.attr.reg_alignment)
+
+
+def _regions(
+    domain: MemoryDomain, memory: Memory, length: int
+) -> Iterator[tuple[MemoryHandle, MemoryType, Callable[[MemoryHandle], None]]]:
+    """Yield a handle of each type and origin, with the call that releases it."""
+    attr = domain.attr
+    for mem_type in memory.types(attr.reg_mem_types | attr.alloc_mem_types, "register or allocate"):
+        if MdFlag.ALLOC in attr.flags and mem_type in attr.alloc_mem_types:
+            size = min(length, _large(domain, attr.max_alloc))
+            yield domain.mem_alloc(size, mem_type=mem_type), mem_type, domain.mem_free
+        if MdFlag.REG in attr.flags and mem_type in attr.reg_mem_types:
+            span = memory.allocate(min(length, _large(domain, attr.max_reg)), mem_type)
+            yield domain.mem_reg(span.address, span.length, _ALL), mem_type, domain.mem_dereg
+            memory.free(span)
+
+
+class UctCases(Base):
+    def test_rkey_ptr(self, domain: MemoryDomain, memory: Memory) -> None:
+        require(domain, MdFlag.RKEY_PTR)
+        keys = []
+        for memh, mem_type, release in _regions(domain, memory, 4 * MIB):
+            keys.append(domain.rkey_unpack(domain.mkey_pack(memh)))
+            ours = _span(memh, mem_type)
+            theirs = Span(domain.rkey_ptr(keys[-1], memh.address), memh.length, mem_type=mem_type)
+            assert domain.rkey_ptr(keys[-1], memh.address + 7) == theirs.address + 7
+            assert fill(ours) == read(theirs)
+            assert fill(theirs) == read(ours)
+            release(memh)
+        # As upstream does: only once the memory is gone.
+        for rkey in keys:
+            domain.rkey_release(rkey)
+
+    def test_alloc(self, domain: MemoryDomain) -> None:
+        require(domain, MdFlag.ALLOC)
+        sizes = random.Random(1)
+        for mem_type in sorted(domain.attr.alloc_mem_types):
+            outcomes = []
+            for _ in rounds(300, 0.5):
+                size = sizes.randrange(1, 63356)
+                try:
+                    memh = domain.mem_alloc(size, mem_type=mem_type)
+                except ucx_md.OutOfMemoryError:
+                    outcomes.append(False)
+                    continue
+                outcomes.append(True)
+                assert memh.address
+                assert memh.length >= size
+                if mem_type is MemoryType.HOST:
+                    span = part(_span(memh, mem_type), 0, size)
+                    assert fill(span) == read(span)
+                if domain.attr.rkey_packed_size:
+                    assert domain.mkey_pack(memh)
+                domain.mem_free(memh)
+            assert outcomes.count(False) < len(outcomes) / 2
+
+    def test_mem_type_detect_mds(self, domain: MemoryDomain, memory: Memory) -> None:
+        slices = random.Random(2)
+        for mem_type in memory.types(domain.attr.detect_mem_types, "detect"):
+            span = memory.allocate(KIB, mem_type)
+            whole = domain.mem_query(span.address, span.length)
+            assert whole.mem_type is mem_type
+            for _ in rounds(300, 0.5):
+                address = span.address + slices.randrange(KIB)
+                length = slices.randint(1, span.address + KIB - address)
+                info = domain.mem_query(address, length)
+                assert (info.mem_type, info.address, info.length) == (mem_type, address, length)
+                end = info.base_address + info.alloc_length
+                assert info.base_address <= address < address + length <= end
+                if mem_type is MemoryType.CUDA:
+                    assert info.base_address == whole.base_address <= span.address
+                    assert info.alloc_length == whole.alloc_length >= span.length
+
+    def test_mem_query(self, domain: MemoryDomain, memory: Memory) -> None:
+        assert domain.attr.reg_alignment > 0
+        detected = domain.attr.detect_mem_types
+        for mem_type in memory.types(detected, "detect") if detected else ():
+            span = memory.allocate(4 * KIB, mem_type)
+            info = domain.mem_query(span.address, span.length)
+            assert info.mem_type is mem_type
+            assert info.device is not None or mem_type is not MemoryType.CUDA
+
+    def test_reg(self, domain: MemoryDomain, memory: Memory) -> None:
+        sizes = random.Random(3)
+        for mem_type in reg_types(domain, memory):
+            for _ in rounds(300, 0.5):
+                size = sizes.randrange(1, min(64 * KIB, _large(domain, domain.attr.max_reg) + 1))
+                span = memory.allocate(size, mem_type)
+                data = fill(span)
+                memh = domain.mem_reg(span.address, span.length, _ALL)
+                assert (memh.address, memh.length) == (span.address, span.length)
+                assert read(span) == data
+                domain.mem_dereg(memh)
+                assert read(span) == data
+                memory.free(span)
+
+    def test_reg_perf(self, domain: MemoryDomain, memory: Memory) -> None:
+        for mem_type in reg_types(domain, memory):
+            for size in (4 * KIB << doubling for doubling in range(11)):
+                span = memory.allocate(min(size, _large(domain, domain.attr.max_reg)), mem_type)
+                for _ in rounds(10000, 0.01):
+                    memh = domain.mem_reg(span.address, span.length, _ALL)
+                    assert memh.length == span.length
+                    domain.mem_dereg(memh)
+                memory.free(span)
+
+    def test_reg_advise(self, domain: MemoryDomain, memory: Memory) -> None:
+        require(domain, MdFlag.ADVISE)
+        for mem_type in reg_types(domain, memory):
+            span = memory.allocate(_large(domain, domain.attr.max_reg), mem_type)
+            data = fill(span)
+            memh = domain.mem_reg(span.address, span.length, _ALL)
+            domain.mem_advise(memh, span.address + 7, min(32 * KIB, span.length - 7))
+            domain.mem_dereg(memh)
+            assert read(span) == data
+
+    def test_alloc_advise(self, domain: MemoryDomain, memory: Memory) -> None:
+        require(domain, MdFlag.ALLOC | MdFlag.ADVISE)
+        attr = domain.attr
+        for mem_type in memory.types(attr.alloc_mem_types & attr.access_mem_types, "access"):
+            memh = domain.mem_alloc(_large(domain, attr.max_alloc), mem_type=mem_type)
+            domain.mem_advise(memh, memh.address + 7, min(32 * KIB, memh.length - 7))
+            assert fill(_span(memh, mem_type)) == read(_span(memh, mem_type))
+            domain.mem_free(memh)
+
+    def test_reg_multi_thread(self, domain: MemoryDomain, memory: Memory) -> None:
+        require_host(domain)
+        sizes, stop = random.Random(4), threading.Event()
+
+        def churn() -> None:
+            while not stop.wait(1e-4):
+                held = [bytearray(1 << power) for power in range(20)]
+                held.clear()
+
+        thread = threading.Thread(target=churn)
+        thread.start()
+        try:
+            for _ in rounds(10000, 0.2):
+                buffer = bytearray(sizes.randint(1, 64 * KIB))
+                with ucx_md.register(buffer, domains=[domain]) as registration:
+                    assert registration.valid
+        finally:
+            stop.set()
+            thread.join()
+
+    def test_reg_bad_arg(self, domain: MemoryDomain, memory: Memory) -> None:
+        require_host(domain)
+        span = memory.allocate(mmap.PAGESIZE)
+        for address, length in ((0, 0), (0, span.length), (span.address, 0), (span.address, -1)):
+            with pytest.raises(ucx_md.InvalidParamError):
+                domain.mem_reg(address, length)
+
+    def test_dereg_bad_arg(self, domain: MemoryDomain, memory: Memory) -> None:
+        require_host(domain)
+        span = memory.allocate(mmap.PAGESIZE)
+        nothing: Any = None
+        for access in (Access.REMOTE_READ | Access.REMOTE_WRITE, Access.REMOTE_ATOMIC):
+            memh = domain.mem_reg(span.address, span.length, Access.READ | access)
+            with pytest.raises(ucx_md.InvalidParamError):
+                domain.mem_dereg(nothing)
+            with pytest.raises(ucx_md.InvalidParamError):
+                domain.mem_free(memh)
+            domain.mem_dereg(memh)
+            with pytest.raises(ucx_md.InvalidParamError):
+                domain.mem_dereg(memh)
+
+    def test_rkey_compare_params_check(self, domain: MemoryDomain, memory: Memory) -> None:
+        require(domain, MdFlag.NEED_RKEY)
+        nothing: Any = None
+        for memh, _, release in _regions(domain, memory, mmap.PAGESIZE):
+            rkey = domain.rkey_unpack(domain.mkey_pack(memh))
+            for pair in ((rkey, nothing), (nothing, rkey)):
+                with pytest.raises(ucx_md.InvalidParamError):
+                    domain.rkey_compare(*pair)
+            domain.rkey_release(rkey)
+            with pytest.raises(ucx_md.InvalidParamError):
+                domain.rkey_compare(rkey, rkey)
+            release(memh)
+
+    def test_rkey_compare(self, domain: MemoryDomain, memory: Memory) -> None:
+        require(domain, MdFlag.NEED_RKEY)
+        for mem_type in reg_types(domain, memory):
+            span = memory.allocate(mmap.PAGESIZE, mem_type)
+            handles = [domain.mem_reg(span.address, span.length, _ALL) for _ in range(2)]
+            first, second = (domain.rkey_unpack(domain.mkey_pack(memh)) for memh in handles)
+            assert domain.rkey_compare(first, first) == 0
+            assert domain.rkey_compare(first, second) == -domain.rkey_compare(second, first)
+            for rkey, memh in zip((first, second), handles, strict=True):
+                domain.rkey_release(rkey)
+                domain.mem_dereg(memh)
+
+    def test_fork(self, domain: MemoryDomain, memory: Memory) -> None:
+        require_host(domain)
+        span = part(memory.allocate(mmap.PAGESIZE), 0, 100)
+        data = fill(span)
+        ucx_md.register(span, domains=[domain]).close()
+
+        def child() -> None:
+            assert read(span) == data
+
+        in_child(child)
+        data = fill(span)
+        with ucx_md.register(span, domains=[domain]) as registration:
+            assert self.read_back(domain, registration) == data
+
+    def test_md_open(self, domain: MemoryDomain, domain_name: str) -> None:
+        soft, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+        if hard == 0:
+            pytest.skip("the locked-memory limit cannot be set")
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (1, hard))
+        try:
+            with self.open_domain(domain_name) as limited:
+                assert limited.attr.flags == domain.attr.flags
+        finally:
+            resource.setrlimit(resource.RLIMIT_MEMLOCK, (soft, hard))
+
+    def test_mem_query_dmabuf(self, domain: MemoryDomain, memory: Memory) -> None:
+        attr = domain.attr
+        memory.types(attr.dmabuf_mem_types & attr.access_mem_types, "export as a dma-buf")
+        for mem_type in memory.types(attr.access_mem_types, "access"):
+            # Small GPU allocations need not start a page.
+            span = memory.allocate(2 * MIB, mem_type)
+            if mem_type not in attr.dmabuf_mem_types:
+                with pytest.raises((ucx_md.UnsupportedError, ucx_md.InvalidParamError)):
+                    domain.mem_query(span.address, mmap.PAGESIZE, dmabuf=True)
+                continue
+            for offset in (0, 128):
+                info = domain.mem_query(span.address + offset, mmap.PAGESIZE - offset, dmabuf=True)
+                os.close(info.dmabuf_fd)
+                assert (info.mem_type, info.dmabuf_offset) == (mem_type, offset)
+                assert info.base_address <= info.address == span.address + offset
+
+    def test_sparse_regions(self, domain: MemoryDomain, memory: Memory) -> None:
+        """No region spans CUDA allocations here, so one call registers the survivors apart."""
+        require(domain, MdFlag.REG)
+        attr = domain.attr
+        memory.types(attr.reg_mem_types & attr.cache_mem_types & {MemoryType.CUDA}, "cache")
+        spans = [memory.allocate(64 * KIB, MemoryType.CUDA) for _ in range(5)]
+        memory.free(spans.pop(4))
+        memory.free(spans.pop(2))
+        with ucx_md.register_many(spans, domains=[domain]):
+            for span in spans:
+                data = fill(span)
+                with ucx_md.register(span, domains=[domain]) as registration:
+                    assert self.read_back(domain, registration) == data
+                if attr.rkey_packed_size:
+                    memh = domain.mem_reg(span.address, span.length)
+                    assert domain.mkey_pack(memh)
+                    domain.mem_dereg(memh)
