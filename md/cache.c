@@ -270,6 +270,24 @@ md_region *md_cache_find(const md_request *request, md_hold *hold)
     return region;
 }
 
+static bool is_open_exclusive(md_node *node, void *unused)
+{
+    (void)unused;
+    return REGION(node)->exclusive && REGION(node)->state == MD_LIVE && REGION(node)->holders;
+}
+
+uintptr_t md_cache_keep(uintptr_t start, uintptr_t end, md_hold *hold)
+{
+    LOCKED {
+        md_region *region = REGION(md_tree_walk(tree, start, end, is_open_exclusive, NULL));
+        if (region) {
+            attach(&(md_request){.used_start = start, .used_end = end}, region, hold);
+            end = region->node.end;
+        }
+    }
+    return end;
+}
+
 /* Misses. */
 
 static void add(const md_request *request, md_region *region, md_hold *hold)
@@ -477,6 +495,11 @@ size_t md_cache_evict(const md_cache *cache, const void *domain)
     eviction which = {cache, domain, false, 0};
     md_cache_walk(0, UINTPTR_MAX, evict_matching, &which);
     return which.evicted;
+}
+
+void md_cache_evict_range(uintptr_t start, uintptr_t end)
+{
+    md_cache_walk(start, end, evict_matching, &(eviction){0});
 }
 
 void md_cache_retire(md_cache *cache, const void *domain)

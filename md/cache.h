@@ -115,12 +115,16 @@ void md_cache_commit(md_region *region, unsigned access);
 /* Takes a region out of the table, with any holds: after its unpin, or its failed pin. */
 void md_cache_forget(md_region *region);
 
+/* Holds the first open exclusive region in a range. Returns its end, or else the range's. */
+uintptr_t md_cache_keep(uintptr_t start, uintptr_t end, md_hold *hold);
+
 md_region *md_hold_region(const md_hold *hold);
 void md_cache_release(md_hold *hold);
 /* The region's pages in a range are gone: nothing finds it again, and holds there are stale. */
 void md_cache_expire(md_region *region, uintptr_t start, uintptr_t end);
 /* Evicts the idle regions of a cache and a domain; NULL means any. Returns how many. */
 size_t md_cache_evict(const md_cache *cache, const void *domain);
+void md_cache_evict_range(uintptr_t start, uintptr_t end);
 /* Keeps nothing idle from now on, for those same regions. */
 void md_cache_retire(md_cache *cache, const void *domain);
 

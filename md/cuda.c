@@ -1,6 +1,7 @@
 #include "cuda.h"
 
 #include <dlfcn.h>
+#include <link.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -14,10 +15,11 @@ enum {
     DEVICE_ORDINAL = 9,
     RANGE_START = 11,
     RANGE_SIZE = 12,
+    ACCESS_FLAGS = 16,
     MAPPING_SIZE = 18,
     MAPPING_START = 19,
 };
-enum { HOST_MEMORY = 1, CAPTURE_RELAXED = 2 };
+enum { HOST_MEMORY = 1, READ_ONLY = 1, CAPTURE_RELAXED = 2 };
 
 md_driver md_cuda;
 
@@ -49,10 +51,27 @@ static const char *load(int flags)
 
 const char *md_cuda_load(void) { return load(0); }
 
+static int count_loads(struct dl_phdr_info *info, size_t size, void *loads)
+{
+    (void)size;
+    *(unsigned long long *)loads = info->dlpi_adds;
+    return 1;
+}
+
+/* Looking searches the file system, so look only if some library has been loaded since. */
+static bool already_loaded(void)
+{
+    static atomic_ullong looked_at;
+    unsigned long long loads = 0;
+    if (!loaded && dl_iterate_phdr(count_loads, &loads) && loads != looked_at && load(RTLD_NOLOAD))
+        looked_at = loads;
+    return loaded;
+}
+
 bool md_cuda_running(void)
 {
     int count;
-    if (!running && !inherited && !load(RTLD_NOLOAD) && !md_cuda.device_count(&count))
+    if (!running && !inherited && already_loaded() && !md_cuda.device_count(&count))
         running = true;
     return running;
 }
@@ -72,19 +91,22 @@ const char *md_cuda_status_name(int status)
 
 int md_cuda_pointer(uintptr_t address, md_pointer *found)
 {
-    unsigned type = 0, managed = 0;
+    unsigned type = 0, managed = 0, access = 0;
     uintptr_t size = 0, mapping = 0, mapping_size = 0;
     *found = (md_pointer){0};
     int keys[] = {CONTEXT,        MEMORY_TYPE, DEVICE_POINTER, BUFFER_ID,     IS_MANAGED,
-                  DEVICE_ORDINAL, RANGE_START, RANGE_SIZE,     MAPPING_START, MAPPING_SIZE};
+                  DEVICE_ORDINAL, RANGE_START, RANGE_SIZE,     MAPPING_START, MAPPING_SIZE,
+                  ACCESS_FLAGS};
     void *values[] = {&found->context, &type,         &found->mapped_at, &found->id, &managed,
-                      &found->device,  &found->start, &size,             &mapping,   &mapping_size};
+                      &found->device,  &found->start, &size,             &mapping,   &mapping_size,
+                      &access};
     int status = md_cuda.pointer_attributes(sizeof keys / sizeof *keys, keys, values, address);
     if (status || !type) {
         *found = (md_pointer){0};
         return status;
     }
     found->known = true;
+    found->read_only = access == READ_ONLY;
     found->managed = managed;
     found->on_device = managed || type != HOST_MEMORY;
     found->end = found->start + size;

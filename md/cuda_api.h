@@ -7,6 +7,7 @@
 typedef struct {
     bool known; /* device, managed or pinned host memory */
     bool on_device, managed;
+    bool read_only; /* for the GPU */
     int device;
     uintptr_t context;    /* 0 for VMM and pool memory */
     uintptr_t start, end; /* the allocation, registration or VMM chunk */

@@ -88,6 +88,12 @@ int md_maps_query(uintptr_t start, uintptr_t end, md_mapped *mapped)
     return status;
 }
 
+bool md_maps_exist(uintptr_t address)
+{
+    unsigned char resident;
+    return !mincore((void *)(address & -(uintptr_t)getpagesize()), 1, &resident) || errno != ENOMEM;
+}
+
 uintptr_t md_maps_absent(uintptr_t start, uintptr_t end)
 {
     unsigned char resident[4096];

@@ -12,6 +12,9 @@ typedef struct {
 /* 1 if the whole range is mapped, 0 if it has a hole, -1 if /proc does not tell. */
 int md_maps_query(uintptr_t start, uintptr_t end, md_mapped *mapped);
 
+/* Whether anything is mapped at an address. Cheaper than a query. */
+bool md_maps_exist(uintptr_t address);
+
 /* How many bytes of a range are not in RAM. Holes count as nothing. */
 uintptr_t md_maps_absent(uintptr_t start, uintptr_t end);
 

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from ucx_md._blocks import copy_blocks
 from ucx_md._buffer import Buffer
 from ucx_md._calls import (
     alloc,
@@ -15,6 +16,7 @@ from ucx_md._calls import (
     stats,
 )
 from ucx_md._context import Context
+from ucx_md._copy import copy
 from ucx_md._discovery import domains, open_domain
 from ucx_md._domain import MemoryDomain, MemoryHandle, RemoteKey
 from ucx_md._errors import (
@@ -31,6 +33,7 @@ from ucx_md._inspect import query
 from ucx_md._pool import Pool, PoolStats
 from ucx_md._ranges import align_ptr_range
 from ucx_md._registration import Registration, RegistrationSet
+from ucx_md._transfer import Transfer
 from ucx_md._types import (
     Access,
     DomainInfo,
@@ -85,12 +88,15 @@ __all__ = [
     "Span",
     "StaleError",
     "Stats",
+    "Transfer",
     "UnreachableError",
     "UnsupportedError",
     "align_ptr_range",
     "alloc",
     "attach",
     "attach_many",
+    "copy",
+    "copy_blocks",
     "domains",
     "flush",
     "open_domain",

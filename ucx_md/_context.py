@@ -4,11 +4,12 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
-from ucx_md import _core, _inspect, _selection, options
+from ucx_md import _blocks, _copy, _core, _inspect, _selection, options
 from ucx_md._domain import MemoryDomain
 from ucx_md._errors import InvalidParamError
 from ucx_md._registration import MEMORY_TYPES, Registration, RegistrationSet
 from ucx_md._selection import Domains
+from ucx_md._transfer import Transfer
 from ucx_md._types import Access, MemInfo, MemoryType, RegionInfo, Span, Stats
 
 if TYPE_CHECKING:
@@ -137,6 +138,16 @@ class Context(_core.Context):
         from ucx_md._pool import Pool
 
         return Pool(nbytes, context=self, **options)
+
+    def copy(self, dst: object, src: object, *, stream: object = None) -> Transfer:
+        """See `ucx_md.copy`."""
+        self._check_open()
+        return _copy.copy(dst, src, stream=stream)
+
+    def copy_blocks(self, dst: object, src: object, **arguments: Any) -> Transfer:
+        """See `ucx_md.copy_blocks`."""
+        self._check_open()
+        return _blocks.copy_blocks(dst, src, **arguments)
 
     def attach(self, key: bytes, *, device: int | None = None, domains: Domains = ()) -> "Buffer":
         """See `ucx_md.attach`."""

@@ -18,6 +18,9 @@ def is_finalizing() -> bool: ...
 def with_room(function: Callable[..., _T], *args: object) -> _T:
     """Call; on `OutOfMemoryError`, release every idle region and, if any was, call again."""
 
+def evict(start: int, end: int, /) -> None:
+    """Unpin the idle regions, of any context, that overlap a range. Safe in a finalizer."""
+
 class View:
     """A buffer's memory, kept alive for as long as this object is."""
 
@@ -133,6 +136,17 @@ class Lease:
 
     def __new__(cls, domain: Domain, /) -> Self: ...
     def close(self) -> None: ...
+
+class Transit:
+    """Keeps views alive and the exclusive pins under them in place, stale pins removed."""
+
+    def __new__(cls, *views: View) -> Self: ...
+    def close(self) -> None: ...
+
+def read_indices(source: tuple[object, ...] | View, signed: bool, /) -> tuple[bytes, int, int]:
+    """Return the indices as int64, with the lowest and the highest."""
+
+def find_repeat(indices: bytes, highest: int, /) -> int | None: ...
 
 class CudaScope:
     def __new__(cls, device: int, address: int, /) -> Self: ...

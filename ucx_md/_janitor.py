@@ -14,6 +14,7 @@ _DUTY = 200  # it rests this many times as long as its last round took
 
 _checks: deque[Callable[[], bool]] = deque()
 _running = _thread.allocate_lock()
+_polling = _thread.RLock()
 _stopping = False
 _thread_id = 0
 _delay = _SOONEST
@@ -35,7 +36,15 @@ def later(check: Callable[[], bool]) -> None:
 
 
 def poll() -> None:
-    """Run each waiting check once, on this thread."""
+    """Run each waiting check once, on this thread. Not for finalizers."""
+    with _polling:
+        _poll()
+    # The janitor may have seen no check, while this thread had the last one in hand.
+    if _checks and _thread.get_ident() != _thread_id:
+        _core.wake_janitor()
+
+
+def _poll() -> None:
     for _ in range(len(_checks)):
         try:
             check = _checks.popleft()
@@ -50,9 +59,6 @@ def poll() -> None:
         finally:
             if not done:
                 _checks.append(check)
-    # The janitor may have seen no check, while this thread had the last one in hand.
-    if _checks and _thread.get_ident() != _thread_id:
-        _core.wake_janitor()
 
 
 def _sweep() -> bool:
@@ -98,9 +104,9 @@ _inherited: list[object] = []
 
 
 def _after_fork() -> None:
-    global _checks, _running
+    global _checks, _polling, _running
     _inherited.append(_checks)  # never run, and never collected
-    _checks, _running = deque(), _thread.allocate_lock()
+    _checks, _polling, _running = deque(), _thread.RLock(), _thread.allocate_lock()
 
 
 os.register_at_fork(after_in_child=_after_fork)

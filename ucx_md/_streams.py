@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from ucx_md._errors import InvalidParamError
+from ucx_md._md import lib
 from ucx_md._ranges import unsigned
 
 
@@ -20,4 +22,8 @@ def handle(stream: Any) -> int:
             raise TypeError(
                 f"stream must be a torch, CuPy or cuda.core stream, or its handle, not {stream!r}"
             )
-    return unsigned("stream", stream)
+        return unsigned("stream", stream)
+    # A handle is a pointer, which the driver would follow wherever it leads.
+    if unsigned("stream", stream) > 2 and not lib.md_maps_exist(stream):
+        raise InvalidParamError(f"stream={stream} is no CUDA stream's handle")
+    return stream

@@ -76,7 +76,8 @@ int md_reap_now(void);
 int md_finish_unpins(void);
 /* Calls; while that runs out of memory and idle regions can be released, again. */
 PyObject *md_call_with_room(PyObject *function, PyObject *args, const md_domain *domain);
-/* An exclusive pin redirects every copy in its range: waits until no stale one covers a view. */
+/* An exclusive pin redirects every copy in its range: waits until no stale one covers a view.
+ * 1 if there was any such pin, stale or not, else 0 or -1. */
 int md_drop_stale_pins(const md_view *view);
 int md_region_init(PyObject *module);
 
@@ -166,6 +167,8 @@ Py_ssize_t md_plan(const md_holder *holder, const md_domain *domain, md_view *co
 /* Registers such views in a domain, or changes nothing. */
 int md_acquire(md_holder *holder, md_domain *domain, md_view *const *views, Py_ssize_t count);
 
-/* scope.c */
+/* scope.c, indices.c and transit.c */
 
 int md_scope_init(PyObject *module);
+int md_indices_init(PyObject *module);
+int md_transit_init(PyObject *module);

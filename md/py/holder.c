@@ -116,7 +116,7 @@ static bool gather(md_node *node, void *argument)
     for (md_link *link = region->holds.next; link != &region->holds; link = link->next) {
         const md_hold *hold = MD_CONTAINER(link, md_hold, link);
         md_holder *holder = hold->holder;
-        if (holder == list->self || holder->audit == list->stamp ||
+        if (!holder || holder == list->self || holder->audit == list->stamp ||
             (list->owner && hold->owner.object == list->owner))
             continue;
         holder->audit = list->stamp;

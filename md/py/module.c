@@ -1,7 +1,7 @@
 /* The module `ucx_md._core`. It shares a file with cffi's `ucx_md._md`, and so its state. */
 #include "core.h"
 
-#include "cuda.h"
+#include "copy.h"
 
 #include <unistd.h>
 
@@ -77,6 +77,7 @@ static void after_fork(void)
     md_cache_reset();
     md_watcher_after_fork();
     md_cuda_after_fork();
+    md_crew_after_fork();
     md_holders_after_fork();
     md_janitor_after_fork();
 }
@@ -119,6 +120,7 @@ PyMODINIT_FUNC PyInit__core(void)
     static int (*const parts[])(PyObject *) = {
         md_view_init,    md_inspect_init, md_domain_init, md_region_init, md_context_init,
         md_holder_init,  md_janitor_init, md_scope_init,  md_buffer_init, md_pool_init,
+        md_indices_init, md_transit_init,
     };
     if (md_mem_types)
         return PyErr_Format(PyExc_ImportError, "ucx_md can be loaded only once in a process");

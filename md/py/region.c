@@ -175,6 +175,15 @@ static PyObject *with_room(PyObject *Py_UNUSED(module), PyObject *args)
     return result;
 }
 
+static PyObject *evict(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    unsigned long start, end;
+    if (!PyArg_ParseTuple(args, "kk", &start, &end))
+        return NULL;
+    md_cache_evict_range(start, end);
+    return md_reap() ? NULL : Py_NewRef(Py_None);
+}
+
 static bool is_exclusive(md_node *node, void *Py_UNUSED(argument))
 {
     return ((md_region *)node)->exclusive;
@@ -188,11 +197,15 @@ int md_drop_stale_pins(const md_view *view)
     while (!md_cache_settle())
         if (md_pause())
             return -1;
-    return md_audit(start, end, view->owner, NULL) || await_unpins(start, end, true) ? -1 : 0;
+    return md_audit(start, end, view->owner, NULL) || await_unpins(start, end, true) ? -1 : 1;
 }
 
 int md_region_init(PyObject *module)
 {
-    static PyMethodDef functions[] = {{"with_room", with_room, METH_VARARGS, NULL}, {0}};
+    static PyMethodDef functions[] = {
+        {"with_room", with_room, METH_VARARGS, NULL},
+        {"evict", evict, METH_VARARGS, NULL},
+        {0},
+    };
     return PyModule_AddFunctions(module, functions);
 }

@@ -1,0 +1,317 @@
+/* Choosing each pair's path, and keeping the stream's order on all of them. */
+#include "copy.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    PIPELINE_FLOOR = 2 << 20, /* below this the driver's own staging is as quick */
+    ENGINE_RUN = 2 << 20,     /* from this length on, a call for each run costs next to nothing */
+    CAPTURE_IMPLICIT = 906,
+    NO_TIMING = 2,
+};
+
+typedef struct {
+    md_order *order;
+    md_handle stream;
+    md_scope scope;
+    md_site *site;
+    md_list *list; /* being filled */
+    uint64_t listed, length;
+    bool over_link;
+} copier;
+
+static uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
+
+void md_copy_configure(const char *kernel, unsigned threads)
+{
+    const char *none = NULL;
+    char *kept = strdup(kernel);
+    if (!atomic_compare_exchange_strong(&md_kernel_text, &none, kept))
+        free(kept);
+    md_thread_limit = (unsigned)least(threads, MD_MAX_THREADS);
+}
+
+static int need_site(copier *self)
+{
+    return self->site ? 0 : md_site_find(self->scope.context, &self->site);
+}
+
+/* The kernel. */
+
+static int launch_listed(copier *self, int status)
+{
+    md_list *list = self->list;
+    if (!list)
+        return status;
+    self->list = NULL;
+    if (!status)
+        status = md_site_launch(self->site, list->items, self->listed, self->length,
+                                self->over_link, self->stream);
+    int returned = md_site_return_list(self->site, list, self->stream);
+    return status ? status : returned;
+}
+
+static int by_kernel(copier *self, const md_pair *pair)
+{
+    bool over_link = pair->dst.host || pair->src.host;
+    self->order->paths |= MD_KERNEL;
+    for (uint64_t i = 0; i < pair->count;) {
+        int status = 0;
+        if (self->listed == MD_LIST_ITEMS || self->length != pair->length || self->over_link != over_link)
+            status = launch_listed(self, 0);
+        if (!status && !self->list) {
+            status = md_site_take_list(self->site, &self->list);
+            self->order->staging = 1 << 20;
+            self->listed = 0;
+        }
+        if (status)
+            return status;
+        self->length = pair->length;
+        self->over_link = over_link;
+        for (; i < pair->count && self->listed < MD_LIST_ITEMS; i++)
+            self->list->items[self->listed++] = (md_item){md_block(&pair->dst, i), md_block(&pair->src, i)};
+    }
+    return 0;
+}
+
+/* Whether all of a side is pinned host memory or on a GPU, and whether our kernel reaches it. */
+typedef struct {
+    bool pinned, reachable;
+} placement;
+
+static placement place(const copier *self, const md_pair *pair, const md_side *side)
+{
+    uintptr_t start, end;
+    md_pointer found;
+    bool reachable = true;
+    md_side_range(pair, side, &start, &end);
+    for (; start < end; start = found.end) {
+        if (md_cuda_pointer(start, &found) || !found.known || (found.read_only && side == &pair->dst))
+            return (placement){!side->host, false};
+        reachable &= found.mapped_at == start;
+        if (found.on_device && !found.managed)
+            reachable &= found.device == self->scope.device &&
+                         (!found.context || found.context == (uintptr_t)self->scope.context);
+    }
+    return (placement){true, reachable};
+}
+
+/* The CPU. */
+
+static int by_pipeline(copier *self, const md_pair *pair, bool kernel)
+{
+    int status = need_site(self);
+    if (!status)
+        status = md_cuda.stream_finish(self->stream);
+    self->order->paths |= MD_STAGED;
+    return status ? status
+                  : md_stage(pair, self->site, self->scope.context, kernel, &self->order->staging);
+}
+
+static void run_on_host(void *pair)
+{
+    /* The job that has the threads may be queued behind this very call. */
+    md_copy_on_host(pair, false);
+    free(pair);
+}
+
+static int by_cpu(copier *self, const md_pair *pair)
+{
+    self->order->paths |= MD_MEMMOVE;
+    if (!self->order->queued || !place(self, pair, &pair->dst).pinned ||
+        !place(self, pair, &pair->src).pinned) {
+        int status = md_cuda.stream_finish(self->stream);
+        if (!status)
+            md_copy_on_host(pair, true);
+        return status;
+    }
+    /* The driver's own copy between two pinned ranges would block the caller. */
+    size_t list = pair->dst.blocks || pair->src.blocks ? pair->count * sizeof(int64_t) : 0;
+    md_pair *kept = malloc(sizeof *kept + 2 * list);
+    if (!kept)
+        return MD_NO_MEMORY;
+    *kept = *pair;
+    if (pair->dst.blocks)
+        kept->dst.blocks = memcpy(kept + 1, pair->dst.blocks, list);
+    if (pair->src.blocks)
+        kept->src.blocks = memcpy((char *)(kept + 1) + list, pair->src.blocks, list);
+    int status = md_cuda.host_function(self->stream, run_on_host, kept);
+    if (status)
+        free(kept);
+    return status;
+}
+
+/* The copy engines. The driver refuses a copy that starts in a pin and runs past its end. */
+
+static int by_engine(copier *self, const md_pair *pair, uintptr_t dst, uintptr_t src, uint64_t length)
+{
+    for (bool retried = false; length;) {
+        uintptr_t host = pair->dst.host ? dst : pair->src.host ? src : 0;
+        md_pointer found = {0};
+        int status = host ? md_cuda_pointer(host, &found) : 0;
+        bool pageable = host && !found.known, forbidden = found.read_only && pair->dst.host;
+        uint64_t step = found.known ? least(found.end - host, length) : length;
+        if (!status && (forbidden || retried || (pageable && step >= PIPELINE_FLOOR))) {
+            md_pair rest = {{dst, 0, NULL, pair->dst.host}, {src, 0, NULL, pair->src.host}, step, 1};
+            status = by_pipeline(self, &rest, false);
+        } else if (!status) {
+            /* The driver may read pageable memory at once, whatever is queued before it. */
+            if (pageable && self->order->queued)
+                status = md_cuda.stream_finish(self->stream);
+            if (!status)
+                status = md_cuda.copy(dst, src, step, self->stream);
+            /* Another thread has moved a pin's edge since we asked. */
+            if (status == MD_CUDA_INVALID_VALUE && host) {
+                retried = true;
+                continue;
+            }
+            self->order->paths |= pageable ? MD_DRIVER_STAGED : MD_DIRECT;
+        }
+        if (status)
+            return status;
+        dst += step;
+        src += step;
+        length -= step;
+    }
+    return 0;
+}
+
+/* How many blocks from `first` on follow one another on both sides. */
+static uint64_t run_from(const md_pair *pair, uint64_t first)
+{
+    uint64_t i = first + 1;
+    while (i < pair->count && md_block(&pair->dst, i) == md_block(&pair->dst, i - 1) + pair->length &&
+           md_block(&pair->src, i) == md_block(&pair->src, i - 1) + pair->length)
+        i++;
+    return i - first;
+}
+
+static bool has_long_runs(const md_pair *pair)
+{
+    uint64_t allowed = 1 + pair->length * pair->count / ENGINE_RUN;
+    for (uint64_t i = 0; i < pair->count; i += run_from(pair, i))
+        if (!allowed--)
+            return false;
+    return true;
+}
+
+static int copy_pair(copier *self, const md_pair *pair)
+{
+    if (pair->dst.host && pair->src.host)
+        return by_cpu(self, pair);
+    bool scattered = !has_long_runs(pair);
+    int status = scattered ? need_site(self) : 0;
+    if (scattered && !status) {
+        placement dst = place(self, pair, &pair->dst), src = place(self, pair, &pair->src);
+        if (!dst.pinned || !src.pinned)
+            return by_pipeline(self, pair, (dst.reachable || src.reachable) && md_site_has_kernel(self->site));
+        if (dst.reachable && src.reachable && md_site_has_kernel(self->site))
+            return by_kernel(self, pair);
+    }
+    for (uint64_t i = 0, run; i < pair->count && !status; i += run) {
+        run = run_from(pair, i);
+        status = by_engine(self, pair, md_block(&pair->dst, i), md_block(&pair->src, i), run * pair->length);
+    }
+    return status;
+}
+
+/* Streams. */
+
+/* Enters a stream's context. The default streams, 0 to 2, belong to that of `place`. */
+static int enter(md_handle stream, uintptr_t place, md_scope *scope)
+{
+    md_pointer found = {0};
+    md_handle context = NULL;
+    int status = (uintptr_t)stream > 2 ? md_cuda.stream_context(stream, &context)
+                 : place               ? md_cuda_pointer(place, &found) : 0;
+    if (status || (status = md_cuda_enter(found.on_device ? found.device : -1,
+                                          context ? context : (md_handle)found.context, scope)))
+        return status;
+    int capturing = 0;
+    status = md_cuda.stream_capturing(stream, &capturing);
+    if (status || capturing)
+        md_cuda_leave(scope);
+    return capturing || status == CAPTURE_IMPLICIT ? MD_CAPTURING : status;
+}
+
+int md_stream_finish(uintptr_t stream, uintptr_t place)
+{
+    md_scope scope;
+    int status = enter((md_handle)stream, place, &scope);
+    if (status)
+        return status;
+    status = md_cuda.stream_finish((md_handle)stream);
+    md_cuda_leave(&scope);
+    return status;
+}
+
+static int mark_end(copier *self)
+{
+    md_handle event;
+    int status = md_cuda.event_create(&event, NO_TIMING);
+    if (status)
+        return status;
+    self->order->context = (uintptr_t)self->scope.context;
+    self->order->event = (uintptr_t)event;
+    return md_cuda.event_record(event, self->stream);
+}
+
+/* Between host buffers CUDA matters only if one is pinned, so that a stream may be using it. */
+static bool involves_cuda(const md_pair *pairs, uint64_t count, const md_order *order)
+{
+    md_pointer dst, src;
+    if (order->queued || order->place)
+        return true;
+    for (uint64_t i = 0; i < count && md_cuda_running(); i++)
+        if (!md_cuda_pointer(pairs[i].dst.base, &dst) && !md_cuda_pointer(pairs[i].src.base, &src) &&
+            (dst.known || src.known))
+            return true;
+    return false;
+}
+
+int md_copy(const md_pair *pairs, uint64_t count, md_order *order)
+{
+    if (!involves_cuda(pairs, count, order)) {
+        for (uint64_t i = 0; i < count; i++)
+            md_copy_on_host(&pairs[i], true);
+        order->paths = count ? MD_MEMMOVE : 0;
+        return 0;
+    }
+    copier self = {.order = order, .stream = (md_handle)order->stream};
+    int status = enter(self.stream, order->place, &self.scope);
+    if (status)
+        return status;
+    for (uint64_t i = 0; i < count && !status; i++)
+        status = copy_pair(&self, &pairs[i]);
+    status = launch_listed(&self, status);
+    if (!status && order->queued)
+        status = mark_end(&self);
+    if (status || !order->queued) {
+        int finished = md_cuda.stream_finish(self.stream);
+        status = status ? status : finished;
+    }
+    md_cuda_leave(&self.scope);
+    return status;
+}
+
+int md_order_poll(const md_order *order, bool wait)
+{
+    md_scope scope;
+    int status = md_cuda_enter(-1, (md_handle)order->context, &scope);
+    if (status)
+        return status;
+    status = (wait ? md_cuda.event_finish : md_cuda.event_query)((md_handle)order->event);
+    md_cuda_leave(&scope);
+    return status;
+}
+
+void md_order_free(md_order *order)
+{
+    md_scope scope;
+    if (order->event && md_cuda_running() && !md_cuda_enter(-1, (md_handle)order->context, &scope)) {
+        md_cuda.event_destroy((md_handle)order->event);
+        md_cuda_leave(&scope);
+    }
+    order->event = 0;
+}

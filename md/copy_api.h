@@ -1,0 +1,47 @@
+/* The copy engine, as Python calls it. Statuses are the driver's, or the negative ones here. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum { MD_CAPTURING = -1, MD_NO_STAGING = -2, MD_NO_MEMORY = -3 };
+enum { MD_MEMMOVE = 1, MD_DIRECT = 2, MD_DRIVER_STAGED = 4, MD_STAGED = 8, MD_KERNEL = 16 };
+
+typedef struct {
+    uintptr_t base;
+    uint64_t stride;
+    const int64_t *blocks; /* NULL stands for 0, 1, 2 and so on */
+    bool host;
+} md_side;
+
+/* `count` blocks of `length` bytes. */
+typedef struct {
+    md_side dst, src;
+    uint64_t length, count;
+} md_pair;
+
+typedef struct {
+    uintptr_t stream;
+    bool queued;       /* the caller's stream: return when the work is queued, not done */
+    uintptr_t place;   /* an address on the GPU whose default stream is meant, or 0 */
+    unsigned paths;    /* out: those that were taken */
+    uint64_t staging;  /* out: what could not be allocated */
+    uintptr_t context, event; /* out, if queued */
+} md_order;
+
+/* `kernel` is PTX. */
+void md_copy_configure(const char *kernel, unsigned threads);
+/* Leaves nothing in flight if it fails. */
+int md_copy(const md_pair *pairs, uint64_t count, md_order *order);
+/* Waits for a stream's work so far. */
+int md_stream_finish(uintptr_t stream, uintptr_t place);
+/* 0 once the work is done; 600 if it is not, and `wait` is false. */
+int md_order_poll(const md_order *order, bool wait);
+void md_order_free(md_order *order);
+
+enum { MD_DISJOINT, MD_READS_WRITTEN, MD_WRITES_TWICE };
+/* The worst way in which the blocks overlap, or MD_NO_MEMORY. */
+int md_find_overlap(const md_pair *pairs, uint64_t count);
+
+typedef struct { unsigned chunk, floor, grid, stores_up, stores_down, share, block; } md_tuning;
+extern md_tuning md_tune;

@@ -1,0 +1,224 @@
+"""Handing checked copies to the engine in md/, and following them to their end."""
+
+import atexit
+import contextlib
+import functools
+import os
+import weakref
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from ucx_md import _core, _discovery, _janitor, _streams, cuda, limits, options
+from ucx_md._errors import InvalidParamError, StaleError, UnsupportedError
+from ucx_md._md import ffi, lib
+from ucx_md._types import CUDA_TYPES, MdFlag, MemoryType, Span
+
+Side: TypeAlias = tuple[int, int, Any, bool]
+"""An md_side: address, stride, indices or NULL, and whether it is host memory."""
+Pair: TypeAlias = tuple[Side, Side, int, int]
+"""An md_pair: destination, source, bytes in a block, and blocks."""
+
+_HOST = MemoryType.HOST
+_NOT_READY = 600
+_MAX_THREADS = 12  # more do not raise the rate of one link
+_PATHS = {
+    lib.MD_MEMMOVE: "memmove",
+    lib.MD_DIRECT: "direct",
+    lib.MD_DRIVER_STAGED: "driver-staged",
+    lib.MD_STAGED: "staged",
+    lib.MD_KERNEL: "kernel",
+}
+
+
+class Transfer:
+    """A copy that is complete, or queued on a stream. It need not be kept or waited for."""
+
+    __slots__ = ("__weakref__", "_generation", "_order", "_path", "_status", "_transit")
+    _generation: int
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._order: Any = None
+        self._transit: _core.Transit | None = None
+        self._status = 0
+
+    @property
+    def path(self) -> str:
+        """How the bytes went, such as "direct", "staged" or "kernel"; several join with "+"."""
+        return self._path
+
+    def done(self) -> bool:
+        """Tell whether the copy has run. Raises if it failed."""
+        done = self._poll()
+        cuda.check("a queued copy", self._status)
+        return done
+
+    def wait(self) -> None:
+        """Return when the copy has run. Raises if it failed."""
+        self._poll(wait=True)
+        cuda.check("a queued copy", self._status)
+
+    def _poll(self, wait: bool = False) -> bool:
+        order, transit = self._order, self._transit
+        if order is None or transit is None:
+            return True
+        if self._generation != _core.generation():
+            raise StaleError("this copy was queued by the parent process")
+        status = lib.md_order_poll(order, wait)
+        if status == _NOT_READY:
+            return False
+        self._status, self._order = status, None
+        transit.close()
+        return True
+
+    def __repr__(self) -> str:
+        return f"<Transfer by {self._path}: {'done' if self._order is None else 'queued'}>"
+
+
+_queued: "weakref.WeakSet[Transfer]" = weakref.WeakSet()
+
+
+@atexit.register
+def _finish_queued() -> None:
+    """The interpreter is about to free buffers that a stream may still use."""
+    for transfer in list(_queued):
+        with contextlib.suppress(StaleError):
+            transfer._poll(wait=True)
+
+
+@functools.cache
+def _configure() -> None:
+    threads = options.resolve("copy_threads", None, options.parse_count, 0)
+    with open(os.path.join(os.path.dirname(__file__), "copy_blocks.ptx"), "rb") as file:
+        kernel = file.read()
+    lib.md_copy_configure(kernel, min(threads or min(limits.usable_cpus(), _MAX_THREADS), 1024))
+
+
+@functools.cache
+def _path(bits: int) -> str:
+    return "+".join(name for bit, name in _PATHS.items() if bits & bit) or "none"
+
+
+def _check(operation: str, status: int, staging: int = 0) -> None:
+    if status == lib.MD_CAPTURING:
+        raise UnsupportedError(
+            f"{operation} cannot run while its stream is capturing a graph, which would replay it "
+            "after its buffers are gone; copy before or after the capture, or on another stream"
+        )
+    if status in (lib.MD_NO_STAGING, lib.MD_NO_MEMORY):
+        raise limits.ram_exceeded(f"allocating pinned staging for {operation}", staging)
+    cuda.check(operation, status)
+
+
+def overlap(operation: str, pairs: Any, on_host: bool) -> bool:
+    """Tell whether a host copy reads bytes that it writes. Raise for any other overlap."""
+    found = lib.md_find_overlap(pairs, len(pairs))
+    if found == lib.MD_WRITES_TWICE:
+        raise InvalidParamError(f"{operation}: two destinations overlap")
+    if found == lib.MD_READS_WRITTEN and not on_host:
+        raise InvalidParamError(
+            f"{operation}: a source overlaps a destination, so the result would depend on the "
+            "GPU's timing; go through a temporary buffer"
+        )
+    _check(operation, min(found, 0))
+    return bool(found)
+
+
+def submit(
+    operation: str, views: Sequence[_core.View], pairs: Sequence[Pair], stream: object
+) -> Transfer:
+    """Copy `pairs`, which lie in `views`: each destination's, then its source's."""
+    handle = None if stream is None else _streams.handle(stream)
+    producers: dict[tuple[int | None, int], int] = {}
+    for view in views:
+        mem_type = view.mem_type
+        if mem_type is not _HOST and view.length:
+            if mem_type not in CUDA_TYPES:
+                return _by_plugin(operation, views, pairs, handle)
+            producers[view.device, 0 if handle is not None else view.stream or 0] = view.address
+    if not pairs:
+        return Transfer("none")
+    if (producers or handle is not None) and not lib.md_cuda_running():
+        cuda.driver()
+    _configure()
+    packed = ffi.new("md_pair[]", pairs)
+    # The ranges of one plain pair need no search, and on the host memmove serves them.
+    (dst, *_), (src, *_), length, count = pairs[0]
+    plain = len(pairs) == count == 1 and (not producers or abs(dst - src) >= length)
+    if not plain and overlap(operation, packed, not producers):
+        return _through_temporary(operation, views, pairs, handle)
+    (_, own), place = producers.popitem() if producers else ((None, 0), 0)
+    if handle is None:
+        for (_, other), address in producers.items():
+            _check(operation, lib.md_stream_finish(other, address))
+    order = ffi.new("md_order *", (own, False, place) if handle is None else (handle, True, place))
+    transit = _core.Transit(*views)
+    if handle is not None:
+        return _queue(operation, packed, ffi.gc(order, lib.md_order_free), transit)
+    try:
+        status = lib.md_copy(packed, len(pairs), order)
+    finally:
+        transit.close()
+    if status:
+        _check(operation, status, order.staging)
+    return Transfer(_path(order.paths))
+
+
+def _queue(operation: str, packed: Any, order: Any, transit: _core.Transit) -> Transfer:
+    try:
+        _check(operation, lib.md_copy(packed, len(packed), order), order.staging)
+        transfer = Transfer(_path(order.paths))
+        transfer._generation = _core.generation()
+        transfer._order, transfer._transit = order, transit
+        _queued.add(transfer)
+        _janitor.later(transfer._poll)
+    except BaseException:
+        if order.event:
+            lib.md_order_poll(order, True)
+        transit.close()
+        raise
+    return transfer
+
+
+def _through_temporary(
+    operation: str, views: Sequence[_core.View], pairs: Sequence[Pair], handle: int | None
+) -> Transfer:
+    """Read every source before writing any destination."""
+    total = sum(length * count for _, _, length, count in pairs)
+    limits.check_ram(f"{operation} between overlapping blocks", total)
+    temporary = _core.inspect(bytearray(total))
+    gather: list[Pair] = []
+    scatter: list[Pair] = []
+    address = temporary.address
+    for dst, src, length, count in pairs:
+        gather.append(((address, length, ffi.NULL, True), src, length, count))
+        scatter.append((dst, (address, length, ffi.NULL, True), length, count))
+        address += length * count
+    submit(operation, (*views, temporary), gather, handle)
+    return submit(operation, (*views, temporary), scatter, handle)
+
+
+def _by_plugin(
+    operation: str, views: Sequence[_core.View], pairs: Sequence[Pair], handle: int | None
+) -> Transfer:
+    types = {view.mem_type for view in views}
+    named = " and ".join(sorted(types))
+    domain = _discovery.first(
+        lambda attr: MdFlag.MEMTYPE_COPY in attr.flags and types <= attr.access_mem_types
+    )
+    if domain is None:
+        raise UnsupportedError(f"{operation}: no installed domain copies {named} memory")
+    if handle is not None:
+        raise UnsupportedError(f"{operation}: {named} memory takes no CUDA stream; leave it out")
+    overlap(operation, ffi.new("md_pair[]", pairs), on_host=False)
+
+    def block(side: Side, index: int, length: int) -> Span:
+        base, stride, indices, _ = side
+        view = next(each for each in views if 0 <= base - each.address < each.length)
+        address = base + stride * (indices[index] if indices else index)
+        return Span(address, length, mem_type=view.mem_type, device=view.device)
+
+    for dst, src, length, count in pairs:
+        for index in range(count):
+            domain.copy(block(dst, index, length), block(src, index, length))
+    return Transfer(domain.name)
