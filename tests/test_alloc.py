@@ -195,6 +195,16 @@ def test_only_exclusive_domains_are_pinned_in_chunks():
     assert chunked.unpinned_while_mapped + whole.unpinned_while_mapped == [True] * 4
 
 
+@pytest.mark.parametrize("mem_type", ["host", "cuda"])
+def test_nothing_stays_in_the_cache_once_the_memory_is_freed(mem_type):
+    asked, later = (Recorder(cache_mem_types={"host", "cuda"}) for _ in range(2))
+    with ucx_md.alloc("1M", mem_type=mem_type, domains=[asked]) as buffer:
+        ucx_md.register(buffer.view(8, "uint8", 5000), domains=[later]).close()
+    assert not asked.pins | later.pins
+    if mem_type == "host":
+        assert asked.unpinned_while_mapped + later.unpinned_while_mapped == [True, True]
+
+
 def test_a_domains_largest_pin_makes_seams_too():
     assert ucx_md.alloc("2M", domains=[Recorder(max_reg=MIB)]).seams == (MIB,)
 

@@ -121,6 +121,12 @@ def test_the_tighter_of_ram_and_cgroup_is_named(machine):
     assert (caught.value.limit, caught.value.available) == ("ram", 60 * GIB)
 
 
+def test_a_drivers_refusal_names_the_tighter_limit(machine):
+    assert limits.ram_exceeded("a test", GIB).limit == "ram"
+    machine(v2() | v2_memory("", GIB, 0))
+    assert limits.ram_exceeded("a test", GIB).limit == "cgroup"
+
+
 def test_memory_that_runs_out_part_way_stops_an_allocation(machine):
     machine(v2() | v2_memory("", GIB, 0))
 

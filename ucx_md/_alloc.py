@@ -1,6 +1,7 @@
 """`alloc`: memory that is aligned, resident and registered, or else nothing at all."""
 
 import contextlib
+import functools
 import mmap
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -38,6 +39,10 @@ class Allocation:
         self._generation = _core.generation()
         self.domains = tuple(domain.name for domain in domains)
         self.seams: list[int] = []  # addresses
+
+    def cover(self, address: int, length: int) -> None:
+        """Have what the cache keeps idle in a range unpinned before that memory is freed."""
+        self.undo.append(functools.partial(_core.evict, address, address + length))
 
     def release(self) -> None:
         with contextlib.ExitStack() as steps:  # last first, and one failure stops no other
@@ -163,6 +168,7 @@ class Request:
         memory = self._source()._allocate(length, self._mem_type, self._device, self.alignment)
         keeper.undo.append(memory._close)
         address, device = memory.address, memory._span.device
+        keeper.cover(address, length)
         self._register(keeper, address, length, device, self._domains)
         if self._progress is not None:
             self._progress(nbytes, nbytes)
@@ -187,6 +193,7 @@ class Request:
             address = memory.address
         else:
             address = pages.map(alignment, keeper.undo)
+        keeper.cover(address, length)
         if not self._inherit:
             pages.withhold(address, keeper.undo)
         pages.advise(address)
