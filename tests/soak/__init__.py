@@ -1,0 +1,1 @@
+"""The parts of the soak test. `member` is each of its two processes."""

@@ -1,0 +1,81 @@
+"""Failures of the driver, which strike whichever thread calls it next."""
+
+import random
+
+import ucx_md
+import ucx_md_host
+from doubles import sim_cuda
+from ucx_md import cuda
+
+OUT_OF_MEMORY, UNKNOWN = 2, 999
+
+# Only calls that acquire something: nobody can recover from a release that fails.
+_ALLOCATING = ("cuMemAlloc", "cuMemCreate", "cuMemHostRegister")
+_OTHERS = (
+    "cuIpcGetMemHandle",
+    "cuIpcOpenMemHandle",
+    "cuMemAddressReserve",
+    "cuMemExportToShareableHandle",
+    "cuMemImportFromShareableHandle",
+    "cuMemMap",
+    "cuMemSetAccess",
+)
+_FROM_C = ("cuMemcpyAsync", "cuEventCreate")
+
+_armed: dict[str, int] = {}
+injected: list[str] = []
+survived: list[str] = []
+
+
+def _strike(function: str) -> None:
+    if status := _armed.pop(function, 0):
+        raise cuda.failure(function, status)
+
+
+class FlakyHost(ucx_md_host.HostDomain):
+    name = "flaky"
+
+    def pin(self, span, access):
+        _strike("mlock")
+        return super().pin(span, access)
+
+
+def install() -> None:
+    """The real driver takes no orders, so fail the calls on their way to it."""
+    call = cuda.call
+
+    def failing(function, *args):
+        _strike(function)
+        return call(function, *args)
+
+    if not sim_cuda.active():
+        cuda.call = failing
+
+
+def inject(rng: random.Random) -> None:
+    function = rng.choice(("mlock", *_ALLOCATING, *_OTHERS, *_FROM_C * sim_cuda.active()))
+    full = function in _ALLOCATING and rng.random() < 0.5
+    status = OUT_OF_MEMORY if full else UNKNOWN
+    injected.append(function)
+    if sim_cuda.active() and function != "mlock":
+        sim_cuda.fail(function, status)
+    else:
+        _armed[function] = status
+
+
+def clear() -> None:
+    _armed.clear()
+    if sim_cuda.active():
+        sim_cuda.clear_failures()
+
+
+def persist(function, *args, **keywords):
+    """Call until no injected failure is in the way. There may be no more errors than those."""
+    while True:
+        try:
+            return function(*args, **keywords)
+        except ucx_md.Error as error:
+            ours = isinstance(error, ucx_md.OutOfMemoryError) or "CUDA_ERROR_UNKNOWN" in str(error)
+            if not ours or len(survived) >= len(injected):
+                raise
+            survived.append(function.__name__)

@@ -1,0 +1,47 @@
+"""What a process holds."""
+
+import ctypes
+import gc
+import os
+
+import ucx_md
+from doubles import sim_cuda
+from ucx_md import _procfs, cuda
+
+# Allocators keep some pages of their own. Every other gauge must come back exactly.
+_SLACK = {"resident bytes": 16 << 20}
+
+
+def _gpu_bytes() -> int:
+    if sim_cuda.active():
+        return sim_cuda.device_bytes_used()
+    # This counts every process on the GPU, so read it only while both members rest.
+    with cuda.context(0):
+        free, total = cuda.call("cuMemGetInfo")
+    return total - free
+
+
+def read() -> dict[str, int]:
+    gc.collect()
+    ucx_md.flush()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+    status = _procfs.table("/proc/self/status")
+    return {
+        "resident bytes": status["VmRSS"] << 10,
+        "locked bytes": status["VmLck"] << 10,
+        "pinned bytes": status["VmPin"] << 10,
+        "descriptors": len(os.listdir("/proc/self/fd")),
+        "threads": status["Threads"],
+        "GPU bytes": _gpu_bytes(),
+        "regions": ucx_md.stats().regions,
+        "CUDA host pins": len(sim_cuda.host_pins()) if sim_cuda.active() else 0,
+    }
+
+
+def growth(before: dict[str, int], after: dict[str, int]) -> dict[str, int]:
+    return {
+        name: after[name] - before[name]
+        for name in before
+        if after[name] - before[name] > _SLACK.get(name, 0)
+    }
