@@ -34,7 +34,7 @@ def emit(name: str, header: Path, folder: Path) -> list[Path]:
 
 class BuildExt(build_ext):
     def build_extension(self, ext: Extension) -> None:
-        header = Path(ext.sources[0])
+        header = Path(*ext.sources)
         sources = emit(ext.name, header, Path(self.build_temp))
         super().build_extension(
             Extension(

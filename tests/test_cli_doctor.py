@@ -92,7 +92,7 @@ def test_every_check_runs_and_every_available_domain_moves_bytes():
     assert report["machine"]["gpus"]
 
 
-def test_only_a_required_domain_decides_the_status(tmp_path):
+def test_plugins_that_refuse_crash_or_garble_are_found_out(tmp_path):
     names = "Sound", "Refusing", "Crashing", "Garbling"
     (tmp_path / "patients.py").write_text(PLUGINS)
     info = tmp_path / "patients-1.dist-info"
@@ -101,22 +101,20 @@ def test_only_a_required_domain_decides_the_status(tmp_path):
     entries = "".join(f"{name.lower()} = patients:{name}\n" for name in names)
     (info / "entry_points.txt").write_text(f"[ucx_md.domains]\n{entries}")
 
-    result = command.ucx_md("doctor", "--require", "sound", path=tmp_path, **command.NO_GPU)
+    required = "--require", "sound,refusing,cuda_copy,nonesuch"
+    result = command.ucx_md("doctor", *required, status=1, path=tmp_path, **command.NO_GPU)
     assert "  ok   sound         registered 1 MiB of host memory" in result.stdout
     assert "  FAIL refusing      the card said no\n" in result.stdout
     assert "  FAIL crashing      its process was killed" in result.stdout
     assert "wrong bytes after a read by another process" in result.stdout
-    assert result.stdout.endswith("Failures: 3.\n") and not result.stderr
-
-    required = "--require", "sound,refusing,cuda_copy,nonesuch"
-    result = command.ucx_md("doctor", *required, status=1, path=tmp_path, **command.NO_GPU)
+    assert result.stdout.endswith("Failures: 3.\n")
     refusing, absent, unknown = result.stderr.splitlines()
     assert refusing == "ucx-md: ERROR: refusing is required, but does not work: the card said no"
     assert "cuda_copy is required, but does not work: unavailable: " in absent
     assert "no such domain; this machine has host, cuda_copy" in unknown
 
 
-def test_bad_options_and_sizes_are_findings():
+def test_failures_that_were_not_required_leave_the_status_alone():
     variables = {"UCXMD_MAXBYTES": "1G", "UCXMD_HUGE_PAGES": "big", "UCXMD_WATCHER": "off"}
     result = command.ucx_md("doctor", "--size", "900T", **variables, **command.NO_GPU)
     assert "FAIL options       UCXMD_MAXBYTES='1G' is not an option" in result.stdout

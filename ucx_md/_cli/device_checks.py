@@ -98,8 +98,8 @@ def _gpu_direct() -> Iterator[Finding]:
         yield Finding("peermem", "ok", "nvidia-peermem is loaded")
     else:
         detail = "nvidia-peermem is not loaded; RDMA needs it for GPU memory without dma-buf"
-        advice = "as root: modprobe nvidia-peermem" if lacking else None
-        yield Finding("peermem", "warn" if needed else "note", detail, advice)
+        load = "as root: modprobe nvidia-peermem" if lacking else None
+        yield Finding("peermem", "warn" if needed else "note", detail, load)
 
 
 def _imex() -> Iterator[Finding]:
