@@ -184,6 +184,15 @@ def test_the_reason_is_the_bindings(tmp_path, monkeypatch):
     assert [row.skipped for row in bench.rows(True)] == [str(caught.value)] * 2
 
 
+@pytest.mark.sim_gpu
+def test_a_missing_module_is_the_reason(tmp_path, monkeypatch):
+    monkeypatch.setenv("SIM_GDRAPI_MODULE", "0")
+    for name in ("_NODE", "_MODULE"):
+        monkeypatch.setattr(f"pygdrcopy._errors.{name}", str(tmp_path / "absent"))
+    with pytest.raises(ucx_md.NoDeviceError, match="kernel module is not loaded"):
+        ucx_md.open_domain("gdr_copy")
+
+
 @pytest.mark.parametrize(
     ("option", "value", "message"), [("use_pcie", "often", "try or auto"), ("library", 3, "path")]
 )

@@ -171,7 +171,8 @@ int shim_pin_buffer(shim_pin *pin, shim_context *context, uint64_t address, size
     int status = SHIM_CLOSED;
     pthread_mutex_lock(&control);
     if (context->gdr && force_pcie)
-        status = library->pin_buffer_v2(context->gdr, address, length, PIN_FORCE_PCIE, &pin->handle);
+        status = library->pin_buffer_v2(context->gdr, address, length, PIN_FORCE_PCIE,
+                                        &pin->handle);
     else if (context->gdr)
         status = library->pin_buffer(context->gdr, address, length, 0, 0, &pin->handle);
     if (!status) {
@@ -273,7 +274,7 @@ static int begin_copy(shim_pin *pin, size_t offset, size_t length)
     if (pin->generation != generation)
         return SHIM_FORKED;
     pthread_rwlock_rdlock(&pin->lock);
-    int status = !pin->context                                          ? SHIM_CLOSED
+    int status = !pin->context                                           ? SHIM_CLOSED
                  : offset > pin->length || length > pin->length - offset ? SHIM_OUT_OF_BOUNDS
                  : !pin->mapping                                         ? SHIM_NOT_MAPPED
                  : revoked(pin)                                          ? SHIM_REVOKED

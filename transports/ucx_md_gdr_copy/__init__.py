@@ -16,13 +16,14 @@ Pins = tuple[pygdrcopy.Pin, ...]
 
 _ALLOCATION_ALIGNMENT = 256
 _CUDA_OUT_OF_MEMORY = 2
+_AUTO: tuple[bool, ...] = (False,)
 
 
 def _parse_pcie(name: str, value: object) -> tuple[bool, ...]:
     """Return the values of `force_pcie` to try, in order."""
     word = str(value).strip().lower()
     if word in ("try", "auto"):
-        return (True, False) if word == "try" else (False,)
+        return (True, False) if word == "try" else _AUTO
     try:
         return (options.parse_bool(name, value),)
     except ucx_md.InvalidParamError:
@@ -50,7 +51,7 @@ class GdrCopyDomain(ucx_md.MemoryDomain):
         use_pcie: bool | str | None = None,
         library: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._pcie = options.resolve("use_pcie", use_pcie, _parse_pcie, (False,), domain="gdr_copy")
+        self._pcie = options.resolve("use_pcie", use_pcie, _parse_pcie, _AUTO, domain="gdr_copy")
         path = options.resolve("library", library, _parse_path, None, domain="gdr_copy")
         try:
             self._gdr = pygdrcopy.Gdr(path)
@@ -156,14 +157,14 @@ class GdrCopyDomain(ucx_md.MemoryDomain):
         try:
             for pin, offset, part in _split(handle, address, into):
                 pin.read_into(offset, part)
-        except pygdrcopy.Error as error:
+        except (pygdrcopy.Error, ValueError) as error:
             raise _translate(error) from error
 
     def cpu_write(self, handle: Pins, address: int, data: memoryview) -> None:
         try:
             for pin, offset, part in _split(handle, address, data):
                 pin.write(offset, part)
-        except pygdrcopy.Error as error:
+        except (pygdrcopy.Error, ValueError) as error:
             raise _translate(error) from error
 
 
@@ -206,7 +207,7 @@ def _split(
             parts.append((pin, offset, part))
             done += len(part)
     if done < len(data):
-        raise ucx_md.InvalidParamError(f"there was no GPU allocation at {address + done:#x} to map")
+        raise ValueError(f"found no GPU allocation to map at {address + done:#x}")
     return parts
 
 
@@ -218,7 +219,10 @@ def _out_of_descriptors() -> bool:
     return False
 
 
-def _translate(error: pygdrcopy.Error) -> ucx_md.Error:
+def _translate(error: pygdrcopy.Error | ValueError) -> ucx_md.Error:
+    # Such as a pin that another thread has just closed.
+    if not isinstance(error, pygdrcopy.Error):
+        return ucx_md.InvalidParamError(f"gdr_copy {error}")
     if error.errno == errno.ESTALE:
         return ucx_md.StaleError(f"gdr_copy {error}")
     return ucx_md.DriverError(f"gdr_copy {error}", code=error.errno)

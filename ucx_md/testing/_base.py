@@ -28,9 +28,9 @@ def rounds(most: int, seconds: float) -> Iterator[int]:
             return
 
 
-def fill(span: Span) -> bytes:
+def fill(domain: MemoryDomain, span: Span) -> bytes:
     data = random.randbytes(span.length)
-    write(span, data)
+    write(domain, span, data)
     return data
 
 
@@ -82,7 +82,9 @@ class Base:
         """Return a registration's bytes, through the domain's pin if its driver has a way."""
         if registration.mem_type is MemoryType.HOST or domain._defines("cpu_read"):
             return registration.read(0, registration.length)
-        return read(Span(registration.address, registration.length, mem_type=registration.mem_type))
+        return read(
+            domain, Span(registration.address, registration.length, mem_type=registration.mem_type)
+        )
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if isinstance(self.domains, str) or not self.domains:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 import pytest
 
 import ucx_md
-from ucx_md import MemoryType, Span, cuda
+from ucx_md import MemoryDomain, MemoryType, Span, cuda
 from ucx_md._types import CUDA_TYPES
 
 _CUDA_ALIGNMENT = 256
@@ -25,7 +25,7 @@ def _cuda_free(address: int) -> None:
         cuda.call("cuMemFree", address)
 
 
-def _copy(dst: Span, src: Span) -> None:
+def _copy(domain: MemoryDomain, dst: Span, src: Span) -> None:
     types = {dst.mem_type, src.mem_type}
     if types == {MemoryType.HOST}:
         ctypes.memmove(dst.address, src.address, src.length)
@@ -34,28 +34,28 @@ def _copy(dst: Span, src: Span) -> None:
             cuda.call("cuMemcpy", dst.address, src.address, src.length)
             cuda.call("cuCtxSynchronize")
     else:
-        ucx_md.copy(dst, src)
+        domain.copy(dst, src)
 
 
 def _host(buffer: ctypes.Array[ctypes.c_char]) -> Span:
     return Span(ctypes.addressof(buffer), len(buffer), mem_type=MemoryType.HOST)
 
 
-def read(span: Span) -> bytes:
+def read(domain: MemoryDomain, span: Span) -> bytes:
     buffer = ctypes.create_string_buffer(span.length)
-    _copy(_host(buffer), span)
+    _copy(domain, _host(buffer), span)
     return buffer.raw
 
 
-def write(span: Span, data: bytes) -> None:
+def write(domain: MemoryDomain, span: Span, data: bytes) -> None:
     buffer = ctypes.create_string_buffer(data, span.length)
-    _copy(span, _host(buffer))
+    _copy(domain, span, _host(buffer))
 
 
 class Memory:
     """Allocates at the domain's `reg_alignment`. Other types than host and CUDA come from it."""
 
-    def __init__(self, domain: ucx_md.MemoryDomain) -> None:
+    def __init__(self, domain: MemoryDomain) -> None:
         self._domain = domain
         self._undo: dict[int, Callable[[], None]] = {}
 
@@ -91,8 +91,9 @@ class Memory:
                     base = int(cuda.call("cuMemAllocManaged", size, _ATTACH_GLOBAL))
             undo = functools.partial(_cuda_free, base)
         else:
-            memh = self._domain.mem_alloc(length, mem_type=mem_type)
-            base, undo = memh.address, functools.partial(self._domain.mem_free, memh)
+            # Not mem_alloc, which would pin it too.
+            memh = self._domain._allocate(length, mem_type, None, max(alignment, mmap.PAGESIZE))
+            base, undo = memh.address, memh._close
         address = (base + alignment - 1) & -alignment
         self._undo[address] = undo
         return Span(address, length, mem_type=mem_type)

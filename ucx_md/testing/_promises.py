@@ -54,7 +54,7 @@ class Promises(Base):
             assert ledger.holds(region.handle)
             covered = region.address + region.length
         assert covered >= span.address + span.length
-        assert self.read_back(domain, registration) == read(span)
+        assert self.read_back(domain, registration) == read(domain, span)
 
     def test_the_attributes_agree_with_the_hooks(self, domain: MemoryDomain) -> None:
         attr = domain.attr
@@ -86,7 +86,7 @@ class Promises(Base):
                 with contextlib.ExitStack() as stack:
                     held = [stack.enter_context(context.register(span)) for span in spans]
                     for closed, index in enumerate(order):
-                        fill(whole)
+                        fill(domain, whole)
                         for each in order[closed:]:
                             self._check(domain, ledger, held[each])
                         held[index].close()
@@ -100,7 +100,7 @@ class Promises(Base):
         alignment, page = domain.attr.reg_alignment, _page(domain)
         for mem_type in reg_types(domain, memory):
             whole = memory.allocate(4 * page, mem_type)
-            fill(whole)
+            fill(domain, whole)
             for offset, length in ((page, page), (page + 16, 1), (2 * page - 16, 32)):
                 span = part(whole, offset, length)
                 ledger.spans.clear()
@@ -146,7 +146,7 @@ class Promises(Base):
     ) -> None:
         for mem_type in reg_types(domain, memory):
             whole = memory.allocate(4 * _page(domain), mem_type)
-            fill(whole)
+            fill(domain, whole)
             with context.register(whole):
                 ledger.spans.clear()
                 with context.register(part(whole, _page(domain) + 3, 100)) as view:
@@ -159,7 +159,7 @@ class Promises(Base):
         for mem_type in reg_types(domain, memory):
             for _ in range(5):
                 span = memory.allocate(2 * _page(domain), mem_type)
-                fill(span)
+                fill(domain, span)
                 ledger.spans.clear()
                 with context.register(span) as registration:
                     self._check(domain, ledger, registration)
@@ -184,7 +184,7 @@ class Promises(Base):
             span = memory.allocate(_page(domain), mem_type)
             with context.register(span) as registration:
                 in_child(child)
-                fill(span)
+                fill(domain, span)
                 self._check(domain, ledger, registration)
 
     def test_threads_register_at_once(
@@ -202,7 +202,7 @@ class Promises(Base):
 
         for mem_type in reg_types(domain, memory):
             whole = memory.allocate(8 * _page(domain), mem_type)
-            fill(whole)
+            fill(domain, whole)
             with ThreadPoolExecutor(4) as threads:
                 list(threads.map(work, [whole] * 4, range(4)))
 
@@ -210,7 +210,7 @@ class Promises(Base):
         self, domain: MemoryDomain, ledger: Ledger, memory: Memory
     ) -> None:
         span = memory.allocate(_page(domain), reg_types(domain, memory)[0])
-        fill(span)
+        fill(domain, span)
         with ucx_md.register(span, domains=[domain]) as registration:
             domain.close()
             domain.close()

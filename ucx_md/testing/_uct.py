@@ -65,8 +65,8 @@ class UctCases(Base):
             ours = _span(memh, mem_type)
             theirs = Span(domain.rkey_ptr(keys[-1], memh.address), memh.length, mem_type=mem_type)
             assert domain.rkey_ptr(keys[-1], memh.address + 7) == theirs.address + 7
-            assert fill(ours) == read(theirs)
-            assert fill(theirs) == read(ours)
+            assert fill(domain, ours) == read(domain, theirs)
+            assert fill(domain, theirs) == read(domain, ours)
             release(memh)
         # As upstream does: only once the memory is gone.
         for rkey in keys:
@@ -89,7 +89,7 @@ class UctCases(Base):
                 assert memh.length >= size
                 if mem_type is MemoryType.HOST:
                     span = part(_span(memh, mem_type), 0, size)
-                    assert fill(span) == read(span)
+                    assert fill(domain, span) == read(domain, span)
                 if domain.attr.rkey_packed_size:
                     assert domain.mkey_pack(memh)
                 domain.mem_free(memh)
@@ -127,12 +127,12 @@ class UctCases(Base):
             for _ in rounds(300, 0.5):
                 size = sizes.randrange(1, min(64 * KIB, _large(domain, domain.attr.max_reg) + 1))
                 span = memory.allocate(size, mem_type)
-                data = fill(span)
+                data = fill(domain, span)
                 memh = domain.mem_reg(span.address, span.length, _ALL)
                 assert (memh.address, memh.length) == (span.address, span.length)
-                assert read(span) == data
+                assert read(domain, span) == data
                 domain.mem_dereg(memh)
-                assert read(span) == data
+                assert read(domain, span) == data
                 memory.free(span)
 
     def test_reg_perf(self, domain: MemoryDomain, memory: Memory) -> None:
@@ -149,11 +149,11 @@ class UctCases(Base):
         require(domain, MdFlag.ADVISE)
         for mem_type in reg_types(domain, memory):
             span = memory.allocate(_large(domain, domain.attr.max_reg), mem_type)
-            data = fill(span)
+            data = fill(domain, span)
             memh = domain.mem_reg(span.address, span.length, _ALL)
             domain.mem_advise(memh, span.address + 7, min(32 * KIB, span.length - 7))
             domain.mem_dereg(memh)
-            assert read(span) == data
+            assert read(domain, span) == data
 
     def test_alloc_advise(self, domain: MemoryDomain, memory: Memory) -> None:
         require(domain, MdFlag.ALLOC | MdFlag.ADVISE)
@@ -161,7 +161,7 @@ class UctCases(Base):
         for mem_type in memory.types(attr.alloc_mem_types & attr.access_mem_types, "access"):
             memh = domain.mem_alloc(_large(domain, attr.max_alloc), mem_type=mem_type)
             domain.mem_advise(memh, memh.address + 7, min(32 * KIB, memh.length - 7))
-            assert fill(_span(memh, mem_type)) == read(_span(memh, mem_type))
+            assert fill(domain, _span(memh, mem_type)) == read(domain, _span(memh, mem_type))
             domain.mem_free(memh)
 
     def test_reg_multi_thread(self, domain: MemoryDomain, memory: Memory) -> None:
@@ -233,14 +233,14 @@ class UctCases(Base):
     def test_fork(self, domain: MemoryDomain, memory: Memory) -> None:
         require_host(domain)
         span = part(memory.allocate(mmap.PAGESIZE), 0, 100)
-        data = fill(span)
+        data = fill(domain, span)
         ucx_md.register(span, domains=[domain]).close()
 
         def child() -> None:
-            assert read(span) == data
+            assert read(domain, span) == data
 
         in_child(child)
-        data = fill(span)
+        data = fill(domain, span)
         with ucx_md.register(span, domains=[domain]) as registration:
             assert self.read_back(domain, registration) == data
 
@@ -281,7 +281,7 @@ class UctCases(Base):
         memory.free(spans.pop(2))
         with ucx_md.register_many(spans, domains=[domain]):
             for span in spans:
-                data = fill(span)
+                data = fill(domain, span)
                 with ucx_md.register(span, domains=[domain]) as registration:
                     assert self.read_back(domain, registration) == data
                 if attr.rkey_packed_size:

@@ -1,6 +1,7 @@
 """The conformance suite on the installed plugin, and what is special to io_uring."""
 
 import mmap
+import resource
 
 import pytest
 import ucx_md
@@ -43,3 +44,16 @@ class TestUring(ucx_md.testing.DomainTests):
             with context.register(first), pytest.raises(ucx_md.OutOfMemoryError, match="1 slots"):
                 context.register(second)
             context.register(second).close()
+
+    def test_the_locked_memory_limit_is_named(self, domain: UringDomain) -> None:
+        pages = mmap.mmap(-1, 4 << 20, flags=mmap.MAP_PRIVATE)
+        before = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (mmap.PAGESIZE, before[1]))
+        try:
+            ucx_md.register(pages, domains=[domain]).close()
+        except ucx_md.OutOfMemoryError as error:
+            assert (error.limit, error.requested) == ("memlock", len(pages))
+        else:
+            pytest.skip("CAP_IPC_LOCK lifts the limit")
+        finally:
+            resource.setrlimit(resource.RLIMIT_MEMLOCK, before)
