@@ -1,0 +1,90 @@
+"""The `nixl` domain: registrations in a NIXL agent of the user's."""
+
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import ucx_md
+from ucx_md import Access, MemoryType
+from ucx_md_nixl._table import Entry, table_of
+
+__all__ = ["NixlDomain"]
+
+_SEGMENTS = {MemoryType.HOST: "DRAM", MemoryType.CUDA: "VRAM"}
+_AGENT = ("backend_mems", "get_reg_descs", "register_memory", "deregister_memory")
+
+
+class NixlDomain(ucx_md.MemoryDomain):
+    """Registers memory with every backend of `agent`, a `nixl_agent`, and keeps that alive.
+
+    NIXL has no access rights, and `close()` does not revoke what a peer already knows.
+    """
+
+    name = "nixl"
+    # Releasing a region early would protect nothing, as NIXL does not revoke.
+    cache_remote = True
+
+    def __init__(self, *, agent: Any = None) -> None:
+        if agent is None:
+            raise ucx_md.NoDeviceError(
+                'it wraps an agent of yours: ucx_md.open_domain("nixl", agent=nixl_agent(...))'
+            )
+        if not all(hasattr(agent, name) for name in _AGENT):
+            raise ucx_md.InvalidParamError(f"agent={agent!r}: use a nixl.nixl_agent")
+        offered = {segment for each in agent.backend_mems.values() for segment in each}
+        self._types = frozenset(t for t, name in _SEGMENTS.items() if f"{name}_SEG" in offered)
+        if not self._types:
+            raise ucx_md.NoDeviceError(
+                "the NIXL agent has no backend that registers memory; create one first, such as UCX"
+            )
+        self._table = table_of(agent)
+
+    def describe(self) -> ucx_md.MdAttr:
+        return ucx_md.MdAttr(
+            flags=ucx_md.MdFlag.REG | ucx_md.MdFlag.NEED_MEMH,
+            reg_mem_types=self._types,
+            cache_mem_types=self._types,
+        )
+
+    @property
+    def lock(self) -> AbstractContextManager[None]:
+        """Keeps this package's calls out of the agent during a `with` block. It nests.
+
+        A region may be released on any thread, so hold it around calls of your own, unless the
+        agent was made with a `sync_mode` that locks.
+        """
+        if self._table.pid != os.getpid():
+            raise ucx_md.UnsupportedError(
+                "the NIXL agent is the parent process's; make one in this process, "
+                "and open a domain on that"
+            )
+        return self._table
+
+    def pin(self, span: ucx_md.Span, access: Access) -> Entry:
+        return self.pin_many([(span, access)])[0]
+
+    def pin_many(self, requests: Sequence[tuple[ucx_md.Span, Access]]) -> list[Entry]:
+        entries = [_entry(span) for span, _ in requests]
+        with self.lock:
+            try:
+                self._table.add(entries)
+            except Exception as error:
+                segment, _, start, end = entries[0]
+                others = f" and {len(entries) - 1} more ranges" if len(entries) > 1 else ""
+                raise ucx_md.DriverError(
+                    f"NIXL cannot register {end - start} bytes of {segment} at {start:#x}{others}: "
+                    f"{error}; its log has the cause, such as ulimit -l or a UCX without CUDA"
+                ) from error
+        return entries
+
+    def unpin(self, handle: Entry) -> None:
+        self._table.remove([handle])
+
+    def unpin_many(self, handles: Sequence[Entry]) -> None:
+        self._table.remove(handles)
+
+
+def _entry(span: ucx_md.Span) -> Entry:
+    segment = _SEGMENTS[span.mem_type or MemoryType.HOST]
+    return Entry(segment, span.device or 0, span.address, span.address + span.length)
