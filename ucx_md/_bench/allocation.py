@@ -98,17 +98,17 @@ def _check_ends(buffer: ucx_md.Buffer, gpu: bool) -> None:
 
 def _time_alloc(size: int, gpu: bool) -> tuple[float, str]:
     """Return the seconds for `alloc`, and a note on where they went."""
+    allocate = functools.partial(ucx_md.alloc, size, domains=None if gpu else ())
+    with allocate() as buffer:  # a virtual machine's first touch of its RAM is slow
+        huge = buffer.huge_page_bytes / size
+        _check_ends(buffer, gpu)
     start = time.perf_counter()
     with ucx_md.alloc(size, domains=()) as plain:
         faulted = time.perf_counter()
-        phases = f"first try: faulting {faulted - start:.3f} s"
+        phases = f"faulting {faulted - start:.3f} s"
         if gpu:
             with ucx_md.register(plain, extent="exact"):
                 phases += f", pinning {time.perf_counter() - faulted:.3f} s"
-    allocate = functools.partial(ucx_md.alloc, size, domains=None if gpu else ())
-    with allocate() as buffer:
-        huge = buffer.huge_page_bytes / size
-        _check_ends(buffer, gpu)
     (seconds,) = medians(lambda: _seconds_to(allocate), rounds=3, warmup=0)
     return seconds, f"{phases}; {limits.usable_cpus()} threads, {huge:.0%} on huge pages"
 
