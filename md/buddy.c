@@ -25,11 +25,13 @@ enum { WALK_NODES = 4 * 64 };
 
 static uint64_t larger(uint64_t a, uint64_t b) { return a > b ? a : b; }
 
-static node free_block(uint64_t start, uint64_t size) {
+static node free_block(uint64_t start, uint64_t size)
+{
     return (node){size, size, size, 0, start ? __builtin_ctzll(start) : 63};
 }
 
-static bool reserve(md_buddy *buddy) {
+static bool reserve(md_buddy *buddy)
+{
     if (buddy->capacity - buddy->count >= WALK_NODES)
         return true;
     if (buddy->capacity > UINT32_MAX / 2)
@@ -42,7 +44,8 @@ static bool reserve(md_buddy *buddy) {
     return true;
 }
 
-static void split(md_buddy *buddy, node *block, uint64_t start, uint64_t half) {
+static void split(md_buddy *buddy, node *block, uint64_t start, uint64_t half)
+{
     if (buddy->spare) {
         block->halves = buddy->spare;
         buddy->spare = buddy->nodes[buddy->spare].halves;
@@ -57,7 +60,8 @@ static void split(md_buddy *buddy, node *block, uint64_t start, uint64_t half) {
 /* Marks the part of a block that lies between `from` and `to`. Taken blocks never merge, so
  * freeing finds the very blocks that were taken, and splits none. */
 static void mark(md_buddy *buddy, node *block, uint64_t start, uint64_t size, uint64_t from,
-                 uint64_t to, bool taken) {
+                 uint64_t to, bool taken)
+{
     if (from <= start && start + size <= to) {
         *block = taken ? (node){0} : free_block(start, size);
         return;
@@ -83,7 +87,8 @@ static void mark(md_buddy *buddy, node *block, uint64_t start, uint64_t size, ui
 
 /* The lowest fit inside a block. It backs up only from a row that alignment makes too short. */
 static uint64_t find(const node *nodes, const node *block, uint64_t start, uint64_t size,
-                     uint64_t count, uint64_t alignment) {
+                     uint64_t count, uint64_t alignment)
+{
     while (block->longest >= count && (uint64_t)1 << block->grain >= alignment) {
         if (block->head >= count && !(start & (alignment - 1)))
             return start;
@@ -106,7 +111,8 @@ static uint64_t find(const node *nodes, const node *block, uint64_t start, uint6
     return NOWHERE;
 }
 
-md_buddy *md_buddy_create(uint64_t start, uint64_t end) {
+md_buddy *md_buddy_create(uint64_t start, uint64_t end)
+{
     md_buddy *buddy = malloc(sizeof *buddy);
     node *nodes = malloc(sizeof(node) * 2 * WALK_NODES);
     if (!buddy || !nodes) {
@@ -127,13 +133,15 @@ md_buddy *md_buddy_create(uint64_t start, uint64_t end) {
     return buddy;
 }
 
-void md_buddy_destroy(md_buddy *buddy) {
+void md_buddy_destroy(md_buddy *buddy)
+{
     if (buddy)
         free(buddy->nodes);
     free(buddy);
 }
 
-int md_buddy_take(md_buddy *buddy, uint64_t count, uint64_t alignment, uint64_t *start) {
+int md_buddy_take(md_buddy *buddy, uint64_t count, uint64_t alignment, uint64_t *start)
+{
     *start = find(buddy->nodes, buddy->nodes, buddy->start, buddy->size, count, alignment);
     if (*start == NOWHERE)
         return MD_BUDDY_FULL;
@@ -143,7 +151,8 @@ int md_buddy_take(md_buddy *buddy, uint64_t count, uint64_t alignment, uint64_t 
     return MD_BUDDY_OK;
 }
 
-void md_buddy_give(md_buddy *buddy, uint64_t start, uint64_t count) {
+void md_buddy_give(md_buddy *buddy, uint64_t start, uint64_t count)
+{
     mark(buddy, buddy->nodes, buddy->start, buddy->size, start, start + count, false);
 }
 

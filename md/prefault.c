@@ -18,7 +18,8 @@ static size_t page_size(void) { return sysconf(_SC_PAGESIZE); }
 
 /* A guard page on each side stops overruns, and keeps the kernel from merging the mapping with a
  * neighbour: /proc then reports huge pages and NUMA nodes for it alone. */
-int md_pages_map(size_t length, size_t alignment, uintptr_t *address) {
+int md_pages_map(size_t length, size_t alignment, uintptr_t *address)
+{
     size_t page = page_size(), reserved;
     if (__builtin_add_overflow(length, alignment + page, &reserved))
         return ENOMEM;
@@ -40,15 +41,18 @@ int md_pages_map(size_t length, size_t alignment, uintptr_t *address) {
     return 0;
 }
 
-void md_pages_unmap(uintptr_t address, size_t length) {
+void md_pages_unmap(uintptr_t address, size_t length)
+{
     munmap((void *)(address - page_size()), length + 2 * page_size());
 }
 
-int md_pages_huge(uintptr_t address, size_t length, bool wanted) {
+int md_pages_huge(uintptr_t address, size_t length, bool wanted)
+{
     return madvise((void *)address, length, wanted ? MADV_HUGEPAGE : MADV_NOHUGEPAGE) ? errno : 0;
 }
 
-int md_pages_place(uintptr_t address, size_t length, unsigned node, bool strict) {
+int md_pages_place(uintptr_t address, size_t length, unsigned node, bool strict)
+{
     enum { BITS = 8 * sizeof(long) };
     unsigned long nodes[MAX_NODES / BITS] = {0};
     if (node >= MAX_NODES)
@@ -65,7 +69,8 @@ typedef struct {
     pthread_rwlock_t gate;
 } job;
 
-static int populate(uintptr_t start, uintptr_t end) {
+static int populate(uintptr_t start, uintptr_t end)
+{
     while (madvise((void *)start, end - start, POPULATE_WRITE)) {
         if (errno == EINVAL) { /* before Linux 5.14 */
             for (size_t page = page_size(); start < end; start += page)
@@ -78,7 +83,8 @@ static int populate(uintptr_t start, uintptr_t end) {
     return 0;
 }
 
-static void *work(void *argument) {
+static void *work(void *argument)
+{
     job *job = argument;
     pthread_rwlock_rdlock(&job->gate);
     pthread_rwlock_unlock(&job->gate);
@@ -91,7 +97,8 @@ static void *work(void *argument) {
     return NULL;
 }
 
-int md_pages_prefault(uintptr_t address, size_t length, unsigned threads) {
+int md_pages_prefault(uintptr_t address, size_t length, unsigned threads)
+{
     /* Steps are aligned, so that no two threads clear the same huge page. */
     job job = {address, address + length, address & -(uintptr_t)STEP, 0,
                PTHREAD_RWLOCK_INITIALIZER};
@@ -128,7 +135,8 @@ static void lock_ranges(void) { pthread_mutex_lock(&withheld_lock); }
 static void unlock_ranges(void) { pthread_mutex_unlock(&withheld_lock); }
 
 /* The child's next mmap could land in a hole, and an inherited array would read its zeros. */
-static void plug_holes(void) {
+static void plug_holes(void)
+{
     for (withheld *range = withheld_ranges; range; range = range->next) {
         void *plug = mmap((void *)range->address, range->length, PROT_NONE,
                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | FIXED_NOREPLACE, -1, 0);
@@ -140,7 +148,8 @@ static void plug_holes(void) {
 
 static void watch_forks(void) { pthread_atfork(lock_ranges, unlock_ranges, plug_holes); }
 
-int md_pages_withhold(uintptr_t address, size_t length) {
+int md_pages_withhold(uintptr_t address, size_t length)
+{
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
     withheld *range = malloc(sizeof *range);
@@ -156,7 +165,8 @@ int md_pages_withhold(uintptr_t address, size_t length) {
     return 0;
 }
 
-void md_pages_forget(uintptr_t address) {
+void md_pages_forget(uintptr_t address)
+{
     lock_ranges();
     withheld **link = &withheld_ranges;
     while (*link && (*link)->address != address)

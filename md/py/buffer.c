@@ -8,7 +8,8 @@ static PyTypeObject *block_type, *buffer_type;
 md_block *md_block_new(void) { return (md_block *)PyType_GenericAlloc(block_type, 0); }
 
 /* Moves the memory to a new block, which `on_release` keeps for as long as it needs. */
-static void bequeath(md_block *self) {
+static void bequeath(md_block *self)
+{
     PyObject *type, *value, *traceback, *result = NULL;
     PyErr_Fetch(&type, &value, &traceback);
     md_block *heir = md_block_new();
@@ -24,7 +25,8 @@ static void bequeath(md_block *self) {
     PyErr_Restore(type, value, traceback);
 }
 
-static void block_dealloc(PyObject *object) {
+static void block_dealloc(PyObject *object)
+{
     md_block *self = (md_block *)object;
     if (self->on_release) {
         bequeath(self);
@@ -36,7 +38,8 @@ static void block_dealloc(PyObject *object) {
     md_free_object(object);
 }
 
-md_buffer *md_buffer_new(PyTypeObject *type, int ndim) {
+md_buffer *md_buffer_new(PyTypeObject *type, int ndim)
+{
     md_buffer *self = (md_buffer *)PyType_GenericAlloc(type, 0);
     if (!self)
         return NULL;
@@ -51,13 +54,15 @@ md_buffer *md_buffer_new(PyTypeObject *type, int ndim) {
     return self;
 }
 
-static void attach(md_buffer *self, md_block *block) {
+static void attach(md_buffer *self, md_block *block)
+{
     self->block = block;
     self->mem_type = block->is.mem_type;
     self->device = block->is.device;
 }
 
-void md_buffer_cover(md_buffer *self, md_block *block) {
+void md_buffer_cover(md_buffer *self, md_block *block)
+{
     attach(self, block);
     self->address = self->first = block->is.address;
     self->shape[0] = self->length = block->is.length;
@@ -66,7 +71,8 @@ void md_buffer_cover(md_buffer *self, md_block *block) {
     self->bits = 8;
 }
 
-int md_buffer_check(md_buffer *self) {
+int md_buffer_check(md_buffer *self)
+{
     if (self->closed || !self->block) {
         PyErr_Format(md_invalid_param_error, "the Buffer of %zu bytes at %p is closed",
                      (size_t)self->length, (void *)self->address);
@@ -87,7 +93,8 @@ int md_buffer_check(md_buffer *self) {
 }
 
 /* A Buffer of the same block, with no layout yet. */
-static md_buffer *sibling(md_buffer *self, int ndim) {
+static md_buffer *sibling(md_buffer *self, int ndim)
+{
     md_buffer *other = md_buffer_new(Py_TYPE((PyObject *)self), ndim);
     /* Checked afterwards, since allocating can run a finalizer that closes `self`. */
     if (!other || md_buffer_check(self)) {
@@ -99,7 +106,8 @@ static md_buffer *sibling(md_buffer *self, int ndim) {
     return other;
 }
 
-md_buffer *md_buffer_twin(md_buffer *self) {
+md_buffer *md_buffer_twin(md_buffer *self)
+{
     md_buffer *twin = sibling(self, self->ndim);
     if (twin) {
         twin->address = self->address;
@@ -112,7 +120,8 @@ md_buffer *md_buffer_twin(md_buffer *self) {
     return twin;
 }
 
-bool md_buffer_contiguous(const md_buffer *self, bool fortran) {
+bool md_buffer_contiguous(const md_buffer *self, bool fortran)
+{
     int64_t stride = self->bits / 8;
     for (int i = 0; self->length && i < self->ndim; i++) {
         int axis = fortran ? i : self->ndim - 1 - i;
@@ -123,7 +132,8 @@ bool md_buffer_contiguous(const md_buffer *self, bool fortran) {
     return true;
 }
 
-int md_buffer_describe(PyObject *object, md_buffer_info *info) {
+int md_buffer_describe(PyObject *object, md_buffer_info *info)
+{
     if (!PyObject_TypeCheck(object, buffer_type))
         return 0;
     md_buffer *self = (md_buffer *)object;
@@ -148,7 +158,8 @@ int md_buffer_describe(PyObject *object, md_buffer_info *info) {
     return 1;
 }
 
-static PyObject *buffer_over(PyObject *type, PyObject *args) {
+static PyObject *buffer_over(PyObject *type, PyObject *args)
+{
     struct md_block_state is = {.generation = md_generation};
     unsigned long long address;
     Py_ssize_t length;
@@ -173,7 +184,8 @@ static PyObject *buffer_over(PyObject *type, PyObject *args) {
 }
 
 /* Works out a view's range. False if it leaves its parent's, or a size overflows. */
-static bool place(md_buffer *view, const md_buffer *parent, int64_t offset) {
+static bool place(md_buffer *view, const md_buffer *parent, int64_t offset)
+{
     int64_t low = offset, high = offset, nbytes = view->bits / 8;
     bool empty = false;
     for (int i = 0; i < view->ndim; i++) {
@@ -194,12 +206,14 @@ static bool place(md_buffer *view, const md_buffer *parent, int64_t offset) {
     return low >= 0 && (uint64_t)high <= parent->length;
 }
 
-static bool read_number(PyObject *number, int64_t *into) {
+static bool read_number(PyObject *number, int64_t *into)
+{
     *into = PyLong_AsLongLong(number);
     return *into != -1 || !PyErr_Occurred();
 }
 
-static PyObject *buffer_layout(PyObject *object, PyObject *args) {
+static PyObject *buffer_layout(PyObject *object, PyObject *args)
+{
     md_buffer *self = (md_buffer *)object;
     PyObject *offset, *shape, *strides;
     unsigned char code, bits;
@@ -235,7 +249,8 @@ static PyObject *buffer_layout(PyObject *object, PyObject *args) {
                         shape, bits / 8, strides, offset, (size_t)self->length);
 }
 
-static PyObject *buffer_close(PyObject *object, PyObject *Py_UNUSED(args)) {
+static PyObject *buffer_close(PyObject *object, PyObject *Py_UNUSED(args))
+{
     md_buffer *self = (md_buffer *)object;
     PyObject *on_close = self->on_close;
     self->on_close = NULL;
@@ -251,15 +266,18 @@ static PyObject *buffer_close(PyObject *object, PyObject *Py_UNUSED(args)) {
     Py_RETURN_NONE;
 }
 
-static PyObject *buffer_enter(PyObject *self, PyObject *Py_UNUSED(args)) {
+static PyObject *buffer_enter(PyObject *self, PyObject *Py_UNUSED(args))
+{
     return md_buffer_check((md_buffer *)self) ? NULL : Py_NewRef(self);
 }
 
-static PyObject *buffer_check(PyObject *self, PyObject *Py_UNUSED(args)) {
+static PyObject *buffer_check(PyObject *self, PyObject *Py_UNUSED(args))
+{
     return md_buffer_check((md_buffer *)self) ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *buffer_lend(PyObject *object, PyObject *Py_UNUSED(args)) {
+static PyObject *buffer_lend(PyObject *object, PyObject *Py_UNUSED(args))
+{
     md_buffer *self = (md_buffer *)object;
     if (md_buffer_check(self))
         return NULL;
@@ -267,7 +285,8 @@ static PyObject *buffer_lend(PyObject *object, PyObject *Py_UNUSED(args)) {
     Py_RETURN_NONE;
 }
 
-static PyObject *buffer_on_release(PyObject *object, PyObject *callback) {
+static PyObject *buffer_on_release(PyObject *object, PyObject *callback)
+{
     md_buffer *self = (md_buffer *)object;
     if (md_buffer_check(self))
         return NULL;
@@ -276,7 +295,8 @@ static PyObject *buffer_on_release(PyObject *object, PyObject *callback) {
     return Py_NewRef(self->block->on_release);
 }
 
-static PyObject *get_keeper(PyObject *object, void *Py_UNUSED(closure)) {
+static PyObject *get_keeper(PyObject *object, void *Py_UNUSED(closure))
+{
     md_buffer *self = (md_buffer *)object;
     if (md_buffer_check(self))
         return NULL;
@@ -284,16 +304,19 @@ static PyObject *get_keeper(PyObject *object, void *Py_UNUSED(closure)) {
     return Py_NewRef(self->block->is.give_back ? md_pool_keeper(owner) : owner);
 }
 
-static PyObject *get_mem_type(PyObject *self, void *Py_UNUSED(closure)) {
+static PyObject *get_mem_type(PyObject *self, void *Py_UNUSED(closure))
+{
     return PySequence_GetItem(md_mem_types, ((md_buffer *)self)->mem_type);
 }
 
-static PyObject *get_device(PyObject *self, void *Py_UNUSED(closure)) {
+static PyObject *get_device(PyObject *self, void *Py_UNUSED(closure))
+{
     int device = ((md_buffer *)self)->device;
     return device < 0 ? Py_NewRef(Py_None) : PyLong_FromLong(device);
 }
 
-static PyObject *get_dims(PyObject *object, void *strides) {
+static PyObject *get_dims(PyObject *object, void *strides)
+{
     md_buffer *self = (md_buffer *)object;
     PyObject *dims = PyTuple_New(self->ndim);
     for (int i = 0; dims && i < self->ndim; i++) {
@@ -304,26 +327,31 @@ static PyObject *get_dims(PyObject *object, void *strides) {
     return dims;
 }
 
-static PyObject *get_dtype(PyObject *self, void *Py_UNUSED(closure)) {
+static PyObject *get_dtype(PyObject *self, void *Py_UNUSED(closure))
+{
     return Py_BuildValue("ii", ((md_buffer *)self)->code, ((md_buffer *)self)->bits);
 }
 
-static PyObject *get_contiguous(PyObject *self, void *Py_UNUSED(closure)) {
+static PyObject *get_contiguous(PyObject *self, void *Py_UNUSED(closure))
+{
     return PyBool_FromLong(md_buffer_contiguous((md_buffer *)self, false));
 }
 
-static int buffer_traverse(PyObject *self, visitproc visit, void *arg) {
+static int buffer_traverse(PyObject *self, visitproc visit, void *arg)
+{
     Py_VISIT(Py_TYPE(self));
     Py_VISIT(((md_buffer *)self)->on_close);
     return 0;
 }
 
-static int buffer_clear(PyObject *self) {
+static int buffer_clear(PyObject *self)
+{
     Py_CLEAR(((md_buffer *)self)->on_close);
     return 0;
 }
 
-static void buffer_dealloc(PyObject *object) {
+static void buffer_dealloc(PyObject *object)
+{
     md_buffer *self = (md_buffer *)object;
     PyObject_GC_UnTrack(object);
     buffer_clear(object);
@@ -393,7 +421,8 @@ static PyType_Spec buffer_spec = {
                              {0}},
 };
 
-int md_buffer_init(PyObject *module) {
+int md_buffer_init(PyObject *module)
+{
     block_type = md_add_type(module, &block_spec);
     buffer_type = block_type ? md_add_type(module, &buffer_spec) : NULL;
     return buffer_type ? 0 : -1;

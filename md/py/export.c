@@ -7,7 +7,8 @@
 enum { INT, UINT, FLOAT, COMPLEX = 5, BOOL };
 
 /* The struct module's format. A type that has none passes as unsigned integers of its size. */
-static char *format_of(const md_buffer *self) {
+static char *format_of(const md_buffer *self)
+{
     static char *const formats[][5] = {
         [INT] = {"b", "h", "i", "l"},
         [UINT] = {"B", "H", "I", "L"},
@@ -22,7 +23,8 @@ static char *format_of(const md_buffer *self) {
 
 static bool asks(int flags, int request) { return (flags & request) == request; }
 
-static const char *refusal(const md_buffer *self, int flags) {
+static const char *refusal(const md_buffer *self, int flags)
+{
     if (self->mem_type != MD_HOST && self->mem_type != MD_CUDA_MANAGED)
         return "the CPU cannot reach this Buffer's memory; use DLPack, or ucx_md.copy()";
     if (self->readonly && asks(flags, PyBUF_WRITABLE))
@@ -35,7 +37,8 @@ static const char *refusal(const md_buffer *self, int flags) {
     return NULL;
 }
 
-int md_buffer_get(PyObject *object, Py_buffer *view, int flags) {
+int md_buffer_get(PyObject *object, Py_buffer *view, int flags)
+{
     md_buffer *self = (md_buffer *)object;
     view->obj = NULL;
     if (md_buffer_check(self))
@@ -87,7 +90,8 @@ typedef struct {
 } managed;
 
 /* A consumer may call this on any thread, and after the interpreter has gone. */
-static void delete_managed(managed *export) {
+static void delete_managed(managed *export)
+{
     if (Py_IsInitialized()) {
         PyGILState_STATE state = PyGILState_Ensure();
         Py_DECREF(export->block);
@@ -100,12 +104,14 @@ static void delete_legacy(dl_legacy *tensor) { delete_managed(tensor->manager); 
 static void delete_versioned(dl_versioned *tensor) { delete_managed(tensor->manager); }
 
 /* A consumer renames the capsule when it takes the tensor over. */
-static void delete_unused(PyObject *capsule) {
+static void delete_unused(PyObject *capsule)
+{
     if (PyCapsule_IsValid(capsule, LEGACY) || PyCapsule_IsValid(capsule, VERSIONED))
         delete_managed(PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule)));
 }
 
-PyObject *md_buffer_capsule(PyObject *object, PyObject *args) {
+PyObject *md_buffer_capsule(PyObject *object, PyObject *args)
+{
     md_buffer *self = (md_buffer *)object;
     int device_type, device_id, versioned, copied, ndim = self->ndim, itemsize = self->bits / 8;
     if (!PyArg_ParseTuple(args, "iipp", &device_type, &device_id, &versioned, &copied) ||

@@ -17,7 +17,8 @@ typedef struct {
 
 PyObject *md_pool_keeper(PyObject *self) { return ((pool *)self)->region->is.owner; }
 
-static void release_region(pool *self) {
+static void release_region(pool *self)
+{
     while (self->piece_count)
         md_buddy_destroy(self->pieces[--self->piece_count]);
     PyMem_Free(self->pieces);
@@ -26,11 +27,13 @@ static void release_region(pool *self) {
     Py_CLEAR(self->region);
 }
 
-static uint64_t units(const pool *self, uint64_t nbytes) {
+static uint64_t units(const pool *self, uint64_t nbytes)
+{
     return nbytes ? ((nbytes - 1) >> self->shift) + 1 : 0;
 }
 
-static void give_back(md_block *block) {
+static void give_back(md_block *block)
+{
     pool *self = (pool *)block->is.owner;
     uint64_t count = units(self, block->is.length);
     if (count)
@@ -41,11 +44,13 @@ static void give_back(md_block *block) {
         release_region(self);
 }
 
-static bool usable(const pool *self) {
+static bool usable(const pool *self)
+{
     return self->open && self->region->is.generation == md_generation;
 }
 
-static int carve(pool *self, md_block *block, uint64_t nbytes, uint64_t alignment) {
+static int carve(pool *self, md_block *block, uint64_t nbytes, uint64_t alignment)
+{
     uint64_t count = units(self, nbytes), start = 0;
     size_t piece = 0;
     for (; count; piece++) {
@@ -70,7 +75,8 @@ static int carve(pool *self, md_block *block, uint64_t nbytes, uint64_t alignmen
 }
 
 /* Returns a Buffer; None if there is no room or the pool cannot be used; or NULL. */
-static PyObject *take(pool *self, uint64_t nbytes, uint64_t alignment) {
+static PyObject *take(pool *self, uint64_t nbytes, uint64_t alignment)
+{
     if (!usable(self))
         Py_RETURN_NONE;
     md_buffer *buffer = md_buffer_new(self->buffer_type, 1);
@@ -87,21 +93,24 @@ static PyObject *take(pool *self, uint64_t nbytes, uint64_t alignment) {
     return status == MD_BUDDY_FULL ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
-static PyObject *pool_take(PyObject *self, PyObject *args) {
+static PyObject *pool_take(PyObject *self, PyObject *args)
+{
     unsigned long long nbytes, alignment;
     return PyArg_ParseTuple(args, "KK", &nbytes, &alignment) ? take((pool *)self, nbytes, alignment)
                                                              : NULL;
 }
 
 /* -1 for anything but a plain int of 63 bits. */
-static long long plain_size(PyObject *number) {
+static long long plain_size(PyObject *number)
+{
     int overflow;
     return PyLong_CheckExact(number) ? PyLong_AsLongLongAndOverflow(number, &overflow) : -1;
 }
 
 /* The usual call ends here. Sizes as text, a full pool and every error go to `Pool._alloc`. */
 static PyObject *pool_alloc(PyObject *self, PyObject *const *args, Py_ssize_t count,
-                            PyObject *names) {
+                            PyObject *names)
+{
     Py_ssize_t named = names ? PyTuple_Size(names) : 0;
     if (count == 1 && (!named || (named == 1 && !PyUnicode_CompareWithASCIIString(
                                                     PyTuple_GetItem(names, 0), "alignment")))) {
@@ -129,7 +138,8 @@ static PyObject *pool_alloc(PyObject *self, PyObject *const *args, Py_ssize_t co
     return result;
 }
 
-static PyObject *pool_open(PyObject *object, PyObject *args) {
+static PyObject *pool_open(PyObject *object, PyObject *args)
+{
     pool *self = (pool *)object;
     PyObject *region, *ranges;
     unsigned shift;
@@ -159,7 +169,8 @@ static PyObject *pool_open(PyObject *object, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyObject *pool_close(PyObject *object, PyObject *Py_UNUSED(args)) {
+static PyObject *pool_close(PyObject *object, PyObject *Py_UNUSED(args))
+{
     pool *self = (pool *)object;
     self->open = false;
     if (!self->blocks)
@@ -167,7 +178,8 @@ static PyObject *pool_close(PyObject *object, PyObject *Py_UNUSED(args)) {
     Py_RETURN_NONE;
 }
 
-static PyObject *pool_counts(PyObject *object, PyObject *Py_UNUSED(args)) {
+static PyObject *pool_counts(PyObject *object, PyObject *Py_UNUSED(args))
+{
     pool *self = (pool *)object;
     uint64_t largest = 0;
     for (size_t i = 0; i < self->piece_count; i++)
@@ -177,7 +189,8 @@ static PyObject *pool_counts(PyObject *object, PyObject *Py_UNUSED(args)) {
                          self->capacity - self->used, (size_t)largest << self->shift, self->blocks);
 }
 
-static void pool_dealloc(PyObject *object) {
+static void pool_dealloc(PyObject *object)
+{
     release_region((pool *)object);
     Py_XDECREF((PyObject *)((pool *)object)->buffer_type);
     md_free_object(object);
