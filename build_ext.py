@@ -1,5 +1,6 @@
 """Build each extension from a folder of C: its `api.h` is what cffi exposes."""
 
+import copy
 import re
 from pathlib import Path
 
@@ -35,16 +36,12 @@ def emit(name: str, header: Path, folder: Path) -> list[Path]:
 class BuildExt(build_ext):
     def build_extension(self, ext: Extension) -> None:
         header = Path(*ext.sources)
-        sources = emit(ext.name, header, Path(self.build_temp))
-        super().build_extension(
-            Extension(
-                ext.name,
-                [str(source) for source in sources],
-                include_dirs=[str(header.parent)],
-                depends=[str(path) for path in header.parent.rglob("*.h")],
-                libraries=["dl"],
-                extra_compile_args=FLAGS,
-                extra_link_args=["-pthread"],
-                py_limited_api=True,
-            )
-        )
+        # A copy, because the sdist and the editable install go on reading the declared sources.
+        ext = copy.copy(ext)
+        ext.sources = [str(source) for source in emit(ext.name, header, Path(self.build_temp))]
+        ext.include_dirs = [str(header.parent)]
+        ext.depends = [str(path) for path in header.parent.rglob("*.h")]
+        ext.libraries = ["dl"]
+        ext.extra_compile_args = FLAGS
+        ext.extra_link_args = ["-pthread"]
+        super().build_extension(ext)

@@ -85,4 +85,5 @@ def test_soak(controls):
     for first, last in zip(before, after, strict=True):
         print(", ".join(f"{name} {first[name]} -> {last[name]}" for name in first))
     assert list(map(gauges.growth, before, after)) == [{}, {}]
-    assert all(counts[name] for name in ("exchange", "fork", "kill", "survived")), counts
+    assert all(counts[name] for name in ("exchange", "fork", "kill")), counts
+    assert 0 < counts["survived"] <= counts["injected"], counts

@@ -1,5 +1,6 @@
 """Failures of the driver, which strike whichever thread calls it next."""
 
+import itertools
 import random
 
 import ucx_md
@@ -70,12 +71,12 @@ def clear() -> None:
 
 
 def persist(function, *args, **keywords):
-    """Call until no injected failure is in the way. There may be no more errors than those."""
-    while True:
+    """Call until no injected failure is in the way. It may have been the exporter's."""
+    for attempt in itertools.count():
         try:
             return function(*args, **keywords)
         except ucx_md.Error as error:
             ours = isinstance(error, ucx_md.OutOfMemoryError) or "CUDA_ERROR_UNKNOWN" in str(error)
-            if not ours or len(survived) >= len(injected):
+            if not ours or attempt == 20:
                 raise
             survived.append(function.__name__)
