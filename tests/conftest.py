@@ -78,5 +78,11 @@ def pytest_terminal_summary(terminalreporter):
     if ucx_md is None or terminalreporter.config.option.collectonly:
         return
     terminalreporter.section("memory domains")
+    # Tests that use a domain in another process say so with `record_property`.
+    apart = [
+        pair for each in terminalreporter.getreports("passed") for pair in each.user_properties
+    ]
     for domain in ucx_md.domains():
-        terminalreporter.line(f"{domain.name:<12} {_ran_on(domain)}")
+        places = " and on ".join(place for name, place in apart if name == domain.name)
+        verdict = f"ran on {places}" if places and not domain.available else _ran_on(domain)
+        terminalreporter.line(f"{domain.name:<12} {verdict}")

@@ -99,6 +99,18 @@ def test_the_device_gets_the_bytes_and_rights_asked_for(verbs, access, flags):
         assert region.lkey == region.handle.lkey == ~region.rkey & 0xFFFFFFFF
 
 
+def test_a_key_is_the_rkey_in_four_bytes():
+    span = ucx_md.query(memory := bytearray(100))
+    with ucx_md.open_domain("ib:sim0") as ib, ucx_md.open_domain("ib:sim1") as peer:
+        memh = ib.mem_reg(span.address, len(memory), access=Access.REMOTE_READ)
+        assert ib.pack(memh.handle, span) == memh.handle.rkey.to_bytes(4, "little")
+        rkey = peer.rkey_unpack(ib.mkey_pack(memh, span.address + 10, 20))
+        assert (rkey.address, rkey.length) == (span.address + 10, 20)
+        assert rkey.handle.rkey == memh.handle.rkey
+        with pytest.raises(ucx_md.InvalidParamError, match="4 bytes, not 3"):
+            peer.unpack(bytes(3), span)
+
+
 def test_a_buffer_over_max_mr_size_is_split_and_not_shortened(verbs):
     verbs.max_mr_size = 40_000
     array = numpy.zeros(100_001, "uint8")

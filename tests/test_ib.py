@@ -80,7 +80,8 @@ def test_without_a_device_the_domain_and_the_example_say_so():
     assert reason in example.stderr
 
 
-def test_on_a_double_of_libibverbs():
+def test_on_a_double_of_libibverbs(record_property):
+    record_property("ib", "a double of libibverbs")
     sources = [ROOT / "tests" / "doubles" / "verbs.c", *SHIM.glob("*.h")]
     library = doubles.build("libibverbs.so.1", sources, [f"-I{SHIM}"])
     path = ":".join(filter(None, [str(library.parent), os.environ.get("LD_LIBRARY_PATH")]))
@@ -88,7 +89,8 @@ def test_on_a_double_of_libibverbs():
 
 
 @pytest.mark.timeout(1300)
-def test_on_soft_roce():
+def test_on_soft_roce(record_property):
+    record_property("ib", "Soft-RoCE")
     if reason := guest.lacking():
         isolated.missing("guest", reason)
     # Compiling is slow in the guest: its root gets this user's doubles.

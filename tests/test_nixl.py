@@ -27,7 +27,8 @@ def test_what_is_no_agent_is_refused():
         ucx_md.open_domain("nixl", agent="prefill")
 
 
-def test_with_real_agents():
+def test_with_real_agents(record_property):
+    record_property("nixl", "real agents, over loopback")
     if importlib.util.find_spec("nixl") is None:
         isolated.missing("nixl", "the nixl package is not installed")
     isolated.run_cases(

@@ -5,6 +5,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "abi.h"
@@ -136,8 +137,10 @@ int md_verbs_import_pd(int cmd_fd, uint32_t handle, md_ibv_context **context, md
         return errno;
     int status = MAKE(context, ibv.import_device(copy));
     if (status) {
-        /* These come before the library has taken the descriptor; later failures close it. */
-        if (status == EOPNOTSUPP || status == EINVAL || status == ENODEV)
+        /* The library closes the descriptor after some failures, and not after others. */
+        struct stat given, left;
+        if (!fstat(cmd_fd, &given) && !fstat(copy, &left) && given.st_dev == left.st_dev &&
+            given.st_ino == left.st_ino)
             close(copy);
         return status;
     }

@@ -82,8 +82,10 @@ md_ibv_context *ibv_open_device(md_ibv_device *device)
 md_ibv_context *ibv_import_device(int fd)
 {
     struct stat given, file;
+    if (fstat(fd, &given))
+        return fail(EINVAL);
     for (int index = 0; index < sim_verbs.devices; index++)
-        if (!fstat(fd, &given) && !stat(devices[index].file, &file) && given.st_rdev == file.st_rdev)
+        if (!stat(devices[index].file, &file) && given.st_rdev == file.st_rdev)
             return sim_verbs.imports ? new_context(&devices[index], fd) : fail(EOPNOTSUPP);
     return fail(ENODEV);
 }
@@ -153,12 +155,14 @@ md_ibv_mr *ibv_reg_dmabuf_mr(md_ibv_pd *pd, uint64_t offset, size_t length, uint
 {
     if (!sim_verbs.dmabuf)
         return fail(EOPNOTSUPP);
+    if ((offset ^ iova) % getpagesize())
+        return fail(EINVAL);
     off_t size = lseek(fd, 0, SEEK_END);
     if (size < 0)
         return NULL;
     if (sim_verbs.dmabuf_errno)
         return fail(sim_verbs.dmabuf_errno);
-    if ((offset ^ iova) % getpagesize() || offset + length > (uint64_t)size)
+    if (offset + length > (uint64_t)size)
         return fail(EINVAL);
     md_ibv_mr *mr = ibv_reg_mr(pd, (void *)iova, length, access);
     sim_verbs.dmabuf_size = size;

@@ -81,7 +81,7 @@ class IbDomain(ucx_md.MemoryDomain):
             self._device = opened.device
             self._max_reg = opened.max_mr_size()
             # A device that takes dma-bufs gets as far as looking at the descriptor.
-            self._dmabuf = _regions.probe(opened, (-1, 0)) == errno.EBADF
+            self._dmabuf = _regions.probe(opened, dmabuf=True) == errno.EBADF
             self._peermem = any(map(os.path.exists, _PEERMEM))
             self.name = f"ib:{opened.device}"
             self._pds[os.getpid()] = opened

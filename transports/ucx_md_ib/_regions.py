@@ -63,12 +63,14 @@ def deregister(region: MemoryRegion) -> None:
         )
 
 
-def probe(pd: ProtectionDomain, dmabuf: tuple[int, int] | None = None) -> int | None:
-    """Register one byte for a moment, and return the errno."""
+def probe(pd: ProtectionDomain, *, dmabuf: bool = False) -> int | None:
+    """Register one byte for a moment, or descriptor -1 as a dma-buf, and return the errno."""
     byte = ffi.new("char *")
     span = ucx_md.Span(int(ffi.cast("uintptr_t", byte)), 1)
+    # The kernel first checks that offset and address agree within a page.
+    source = (-1, span.address % mmap.PAGESIZE) if dmabuf else None
     try:
-        deregister(register(pd, span, Access.WRITE, dmabuf))
+        deregister(register(pd, span, Access.WRITE, source))
     except OSError as error:
         return error.errno
     return None

@@ -7,7 +7,7 @@ from typing import Any
 
 import ucx_md
 from ucx_md import Access, MemoryType
-from ucx_md_nixl._table import Entry, table_of
+from ucx_md_nixl._table import Entry, Table, table_of
 
 __all__ = ["NixlDomain"]
 
@@ -54,6 +54,9 @@ class NixlDomain(ucx_md.MemoryDomain):
         A region may be released on any thread, so hold it around calls of your own, unless the
         agent was made with a `sync_mode` that locks.
         """
+        return self._own_table()
+
+    def _own_table(self) -> Table:
         if self._table.pid != os.getpid():
             raise ucx_md.UnsupportedError(
                 "the NIXL agent is the parent process's; make one in this process, "
@@ -65,17 +68,16 @@ class NixlDomain(ucx_md.MemoryDomain):
         return self.pin_many([(span, access)])[0]
 
     def pin_many(self, requests: Sequence[tuple[ucx_md.Span, Access]]) -> list[Entry]:
-        entries = [_entry(span) for span, _ in requests]
-        with self.lock:
-            try:
-                self._table.add(entries)
-            except Exception as error:
-                segment, _, start, end = entries[0]
-                others = f" and {len(entries) - 1} more ranges" if len(entries) > 1 else ""
-                raise ucx_md.DriverError(
-                    f"NIXL cannot register {end - start} bytes of {segment} at {start:#x}{others}: "
-                    f"{error}; its log has the cause, such as ulimit -l or a UCX without CUDA"
-                ) from error
+        table, entries = self._own_table(), [_entry(span) for span, _ in requests]
+        try:
+            table.add(entries)
+        except Exception as error:
+            segment, _, start, end = entries[0]
+            others = f" and {len(entries) - 1} more ranges" if len(entries) > 1 else ""
+            raise ucx_md.DriverError(
+                f"NIXL cannot register {end - start} bytes of {segment} at {start:#x}{others}: "
+                f"{error}; its log has the cause, such as ulimit -l or a UCX without CUDA"
+            ) from error
         return entries
 
     def unpin(self, handle: Entry) -> None:

@@ -43,20 +43,26 @@ class Table:
 
     def add(self, entries: Sequence[Entry]) -> None:
         """Register all or none."""
-        with self:
+        try:
+            with self._lock:
+                self._add(entries)
+        finally:
+            self._tidy()
+
+    def _add(self, entries: Sequence[Entry]) -> None:
+        added: list[Entry] = []
+        try:
             self._changing = True
-            added: list[Entry] = []
-            try:
-                # NIXL prefers the oldest of equal entries, and that one may be stale.
-                self._remove_released()
-                self._register(entries, added)
-                if self._bridges or any(map(self._nests, entries)):
-                    self._rebuild_bridges()
-            except BaseException:
-                self._released.extend(added)
-                raise
-            finally:
-                self._changing = False
+            # NIXL prefers the oldest of equal entries, and that one may be stale.
+            self._remove_released()
+            self._register(entries, added)
+            if self._bridges or any(map(self._nests, entries)):
+                self._rebuild_bridges()
+        except BaseException:
+            self._released.extend(added)
+            raise
+        finally:
+            self._changing = False
 
     def remove(self, entries: Iterable[Entry]) -> None:
         """Deregister now, or leave that to the thread that holds the lock: finalizers call this."""
