@@ -29,8 +29,7 @@ survived: list[str] = []
 
 
 def _strike(function: str) -> None:
-    if status := _armed.pop(function, 0):
-        raise cuda.failure(function, status)
+    cuda.check(function, _armed.pop(function, 0))
 
 
 class FlakyHost(ucx_md_host.HostDomain):
@@ -49,8 +48,7 @@ def install() -> None:
         _strike(function)
         return call(function, *args)
 
-    if not sim_cuda.active():
-        cuda.call = failing
+    cuda.call = failing
 
 
 def inject(rng: random.Random) -> None:
@@ -58,7 +56,8 @@ def inject(rng: random.Random) -> None:
     full = function in _ALLOCATING and rng.random() < 0.5
     status = OUT_OF_MEMORY if full else UNKNOWN
     injected.append(function)
-    if sim_cuda.active() and function != "mlock":
+    # The double fails deeper down, but leave it some that test the way to the real driver.
+    if function in _FROM_C or (sim_cuda.active() and function != "mlock" and rng.random() < 0.7):
         sim_cuda.fail(function, status)
     else:
         _armed[function] = status
