@@ -108,12 +108,12 @@ class Hooks:
         """Name the local device that `unpack` mapped for; None to keep the exporter's ordinal."""
         return None
 
-    def synchronize(self, device: int | None) -> None:
-        """Wait for all work that is queued on a device. `export` calls it."""
+    def synchronize(self, span: Span) -> None:
+        """Wait for all work that is queued on a span's device. `export` calls it."""
 
-    def drain(self, device: int | None) -> None:
+    def drain(self, span: Span) -> None:
         """Wait likewise, before attached memory is given back. It runs in the background."""
-        self.synchronize(device)
+        self.synchronize(span)
 
     def cpu_read(self, handle: Any, address: int, into: memoryview) -> None:
         """Read device memory through a CPU mapping. The range lies within the handle's pin."""

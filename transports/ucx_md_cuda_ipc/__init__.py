@@ -72,8 +72,9 @@ class CudaIpcDomain(MemoryDomain):
     def release(self, handle: _importer.Import) -> None:
         handle.mappings = ()
 
-    def synchronize(self, device: int | None) -> None:
-        _driver.synchronize(device)
+    def synchronize(self, span: Span) -> None:
+        with cuda.context(span.device, address=span.address):
+            cuda.call("cuCtxSynchronize")
 
-    def drain(self, device: int | None) -> None:
-        _driver.drain(device)
+    def drain(self, span: Span) -> None:
+        _driver.drain(span.device, span.address)

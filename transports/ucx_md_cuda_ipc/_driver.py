@@ -39,17 +39,12 @@ def uuids() -> list[bytes]:
     return [to_bytes(cuda.call("cuDeviceGetUuid", each), 16) for each in range(cuda.device_count())]
 
 
-def synchronize(device: int | None) -> None:
-    with cuda.context(device):
-        cuda.call("cuCtxSynchronize")
-
-
-def drain(device: int | None) -> None:
+def drain(device: int | None, address: int) -> None:
     """Wait for every stream, without breaking a graph capture as `cuCtxSynchronize` would.
 
     `cuMemFree` waits for the whole context, and is the only such wait that a capture allows.
     """
-    with cuda.context(device):
+    with cuda.context(device, address=address):
         try:
             scratch = cuda.call("cuMemAlloc", 1)
         except OutOfMemoryError:

@@ -42,16 +42,18 @@ def _properties(device: int, handle_types: int) -> Any:
     return properties
 
 
-def _create(length: int, device: int, handle_types: int) -> tuple[Any, int]:
+def _create(length: int, device: int, handle_types: int) -> tuple[Any, int, int]:
+    """Return the handle, the size and the granularity."""
     properties = _properties(device, handle_types)
     minimum = cuda.driver().CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-    size = length + -length % cuda.call("cuMemGetAllocationGranularity", properties, minimum)
+    granularity = cuda.call("cuMemGetAllocationGranularity", properties, minimum)
+    size = length + -length % granularity
     if size > cuda.call("cuDeviceTotalMem", device):
         raise OutOfMemoryError
-    return cuda.call("cuMemCreate", size, properties, 0), size
+    return cuda.call("cuMemCreate", size, properties, 0), size, granularity
 
 
-def _create_shareable(length: int, device: int, fabric: bool | None) -> tuple[Any, int]:
+def _create_shareable(length: int, device: int, fabric: bool | None) -> tuple[Any, int, int]:
     # The device attribute says "supported" even with no IMEX channel: only trying tells.
     if fabric or (fabric is None and device not in _refuses_fabric):
         try:
@@ -84,13 +86,11 @@ def allocate(
     """Return the address, size and device of new shareable memory."""
     with cuda.context(device) as device, contextlib.ExitStack() as undo:
         try:
-            handle, size = _create_shareable(length, device, fabric)
+            handle, size, granularity = _create_shareable(length, device, fabric)
         except OutOfMemoryError:
             raise cuda.out_of_memory("a shared allocation", length, device) from None
         try:
-            # With 0 the driver aligns to the granularity, which is no less than 64 KiB.
-            wanted = alignment if alignment > 65536 else 0
-            address = int(cuda.call("cuMemAddressReserve", size, wanted, 0, 0))
+            address = int(cuda.call("cuMemAddressReserve", size, max(alignment, granularity), 0, 0))
             undo.callback(cuda.call, "cuMemAddressFree", address, size)
             map_chunk(address, size, handle, device)
             undo.pop_all()
@@ -102,7 +102,7 @@ def allocate(
 def free(address: int, size: int, device: int) -> None:
     # Unlike cuMemFree, cuMemUnmap does not wait for the kernels that use the memory.
     with contextlib.suppress(Error):
-        _driver.drain(device)
+        _driver.drain(device, address)
     with cuda.context(device):
         cuda.call("cuMemUnmap", address, size)
         cuda.call("cuMemAddressFree", address, size)

@@ -52,14 +52,13 @@ def open_key(context: "Context", key: Key, device: int | None, domains: Any) -> 
     device = None if device is None else device_index(device)
     cache = mappings.current()
     local = tickets.is_local(key.ticket.origin)
-    attachment = mappings.Attachment(
-        Hold(key.ticket, cache.jobs.put) if local else None, _limits(context)
-    )
+    hold = Hold(key.ticket, cache.jobs.put) if local else None
+    attachment = mappings.Attachment(hold, mappings.Limits(*context._cache_limits()))
     wholes: list[Buffer] = []
     buffers: list[Buffer] = []
     try:
-        if attachment.hold:
-            attachment.hold.acquire()
+        if hold:
+            hold.acquire()
         wholes += _map(context, attachment, key, device, domains)
         layouts = [(shape, strides, *dtype, flag) for shape, strides, dtype, flag in key.layouts]
         try:
@@ -74,10 +73,6 @@ def open_key(context: "Context", key: Key, device: int | None, domains: Any) -> 
     finally:
         wholes.clear()  # a traceback must keep nothing attached
         cache.jobs.put((attachment, None))
-
-
-def _limits(context: "Context") -> mappings.Limits:
-    return mappings.Limits(*context._cache_limits())
 
 
 def _map(
@@ -98,12 +93,12 @@ def _map(
             mapping = claims[index].mapping
             moved[segment.mem_type, segment.device] = mapping.device
             if pinners[segment.mem_type]:
-                span = Span(mapping.address, segment.length, mem_type=segment.mem_type)
+                span = Span(mapping.address, mapping.length, mem_type=mapping.mem_type)
                 claims[index].pins = context.register(span, domains=pinners[segment.mem_type])
                 claims[index].domains = tuple(each.name for each in pinners[segment.mem_type])
         claims.reverse()
         return [
-            _whole(claims.pop(), each.mem_type) if each.length else _empty(each, device, moved)
+            _whole(claims.pop()) if each.length else _empty(each, device, moved)
             for each in key.segments
         ]
     finally:
@@ -114,10 +109,9 @@ def _on(mem_type: MemoryType, device: int | None) -> int | None:
     return None if mem_type is MemoryType.HOST else device
 
 
-def _whole(claim: mappings.Claim, mem_type: MemoryType) -> Buffer:
+def _whole(claim: mappings.Claim) -> Buffer:
     mapping = claim.mapping
-    device = _on(mem_type, mapping.device)
-    return Buffer._wrap(claim, mapping.address, mapping.length, mem_type, device)
+    return Buffer._wrap(claim, mapping.address, mapping.length, mapping.mem_type, mapping.device)
 
 
 def _empty(segment: Segment, device: int | None, moved: dict[Any, int | None]) -> Buffer:

@@ -42,14 +42,13 @@ def export(source: Any) -> bytes:
 
 
 class Export:
-    """An open key. The server keeps it, and with it the source, until it is closed."""
+    """An open key. The server keeps it, and with it the memory, until it is closed."""
 
     def __init__(self, source: Any) -> None:
         self.generation = _core.generation()
         self._entry: offers.Entry | None = None
-        self._source = source
         self._own: list[RegistrationSet] = []
-        self._devices: set[tuple[MemoryDomain, int | None]] = set()
+        self._devices: dict[tuple[MemoryDomain, int | None], Span] = {}
         self._holder = source if isinstance(source, _core.Holder) else None
         views, access = (
             ((_core.inspect(source),), 0)
@@ -76,11 +75,11 @@ class Export:
 
     def synchronize(self) -> None:
         """Finish the writes that are queued, so that an importer sees them."""
-        for domain, device in self._devices:
-            domain.synchronize(device)
+        for (domain, _), span in self._devices.items():
+            domain.synchronize(span)
 
     def close(self) -> None:
-        entry, self._entry, self._source, self._holder = self._entry, None, None, None
+        entry, self._entry, self._holder = self._entry, None, None
         if entry is not None:
             entry.close()
         while self._own:
@@ -116,7 +115,7 @@ class Export:
                 span = Span(start, end - start, mem_type=mem_type, device=device)
                 data = domain.pack(region.handle, span)
                 segments.append(Segment(start, end - start, device, mem_type, domain.name, data))
-                self._devices.add((domain, device))
+                self._devices[domain, device] = span
         return segments, placed
 
     def _finder(

@@ -28,7 +28,7 @@ class Group:
             self._torch = None
             self.rank, self.size = int(group.Get_rank()), int(group.Get_size())
         elif isinstance(group, getattr(self._torch, "ProcessGroup", ())):
-            self.rank, self.size = int(group.rank()), int(group.size())
+            self.rank, self.size = int(self._group.rank()), int(self._group.size())
         else:
             raise TypeError(
                 "a group is an mpi4py communicator, or a torch.distributed group that this rank "
@@ -42,7 +42,7 @@ class Group:
         self._torch.all_gather_object(values, value, group=self._group)
         return values
 
-    def step(self, work: Callable[[], T] = lambda: None) -> list[T]:  # type: ignore[assignment]
+    def step(self, work: Callable[[], T]) -> list[T]:
         """Run `work`, wait for every rank, and return each one's result.
 
         If it raises on any rank, this raises on all, so none is left waiting in a later step.
@@ -81,9 +81,10 @@ class GroupViews(list[Buffer]):
                 self._release()
 
     def _finish_work(self) -> None:
-        open_views = (view for view in self if view.length and not view._closed)
-        for domain, device in {(v._keeper.mapping.domain, v.device) for v in open_views}:
-            domain.synchronize(device)
+        for view in self:
+            if view.length and not view._closed:
+                mapping = view._keeper.mapping
+                mapping.domain.synchronize(mapping.span())
 
     def _close_views(self) -> None:
         for view in reversed(self):

@@ -125,7 +125,7 @@ def _segments(section: bytes) -> list[Segment]:
         if at > len(section) or address + length >= 2**64 or length >= 2**63:
             raise altered("a segment is malformed")
         name = section[name_at:data_at].decode(errors="replace")
-        ordinal = None if device < 0 else device
+        ordinal = None if device < 0 or _TYPES[code] is MemoryType.HOST else device
         segments.append(Segment(address, length, ordinal, _TYPES[code], name, section[data_at:at]))
     return segments
 

@@ -47,7 +47,7 @@ class Hold:
         self.number = next(_numbers)
         self._station = station.current()
         self._link: _Link | None = None
-        self._error: Error | None = None
+        self._errors: list[Error] = []
         self._answered = threading.Lock()
         self._answered.acquire()
 
@@ -56,8 +56,8 @@ class Hold:
         self._station.call(self._ask)
         if not self._answered.acquire(timeout=sockets.TIMEOUT):
             raise sockets.silence()
-        if self._error is not None:
-            raise self._error
+        if self._errors:
+            raise self._errors.pop()  # kept here, it would form a cycle with its traceback
 
     def _ask(self) -> None:
         try:
@@ -68,11 +68,16 @@ class Hold:
             self._link.ask(self)
 
     def answer(self, error: Error | None) -> None:
-        self._error = error
+        if error is not None:
+            self._errors.append(error)
         self._answered.release()
 
     def release(self) -> None:
-        self._station.call(lambda: self._link and self._link.drop(self))
+        self._station.call(self._drop)
+
+    def _drop(self) -> None:
+        if self._link is not None:
+            self._link.drop(self)
 
 
 class _Link(station.Channel):

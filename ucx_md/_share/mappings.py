@@ -36,6 +36,7 @@ class Mapping:
         self.name = name
         self.domain = domain
         self.length = segment.length
+        self.mem_type = segment.mem_type
         self.users = 0
         self.exports: set[Remote] = set()  # the open ones that it was attached through
         span = Span(segment.address, segment.length, mem_type=segment.mem_type, device=device)
@@ -46,10 +47,14 @@ class Mapping:
             found = domain.device_of(self._handle)
             self.device = next((d for d in (found, device, segment.device) if d is not None), None)
         except BaseException:
-            self.close()
+            domain.release(self._handle)
             raise
 
+    def span(self) -> Span:
+        return Span(self.address, self.length, mem_type=self.mem_type, device=self.device)
+
     def close(self) -> None:
+        _core.evict(self.address, self.address + self.length)
         self.domain.release(self._handle)
         self._lease.close()
 
@@ -133,8 +138,8 @@ class Cache:
             return Mapping(name, domain, segment, device)
         except (DriverError, OutOfMemoryError, UnreachableError) as error:
             # A driver may refuse an address that an idle mapping of freed memory still has.
-            from_driver = not isinstance(error, UnreachableError) or error.__cause__
-            if not from_driver or not self.flush():
+            by_the_peer = isinstance(error, UnreachableError) and error.__cause__ is None
+            if by_the_peer or not self.flush():
                 raise
         return Mapping(name, domain, segment, device)
 
@@ -148,9 +153,9 @@ class Cache:
         return claim
 
     def _use(self, attachment: Attachment, mapping: Mapping) -> Claim:
-        claim = Claim(attachment, mapping)
         mapping.users += 1
         attachment.parts += 1
+        claim = Claim(attachment, mapping)
         self.idle.pop(mapping, None)
         self._orphans.pop(mapping, None)
         if attachment.hold and (export := attachment.hold.remote).open:
@@ -211,9 +216,9 @@ class Cache:
     def _give_back(self, parts: list[tuple[Attachment, Mapping | None]]) -> None:
         # Kernels that read a view may still be queued when it dies, and the exporter must not
         # reuse the memory under them.
-        for domain, device in {(m.domain, m.device) for _, m in parts if m}:
+        for last in {(m.domain, m.device): m for _, m in parts if m}.values():
             with contextlib.suppress(Error):  # after a fault, nothing runs any more
-                domain.drain(device)
+                last.domain.drain(last.span())
         ended = []
         with self._lock:
             for attachment, mapping in parts:

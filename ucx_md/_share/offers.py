@@ -40,7 +40,8 @@ class Entry:
 
     def close(self) -> None:
         """Refuse new requests. It takes no lock, and does nothing in a forked child."""
-        if self._server is _current.existing and self._server.entries.pop(self._secret, None):
+        if self._server is _current.existing:
+            self._server.entries.pop(self._secret, None)
             # Not `self`: unless it is held, what is kept goes now, on the caller's thread.
             watchers, secret = self.watchers, self._secret
             if watchers:
