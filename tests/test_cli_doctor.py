@@ -86,7 +86,7 @@ def test_every_check_runs_and_every_available_domain_moves_bytes():
     trips = {each["check"]: each["detail"] for each in report["domains"]}
     assert trips["host"] == "registered 1.5 MiB of host memory, wrote and read it by the CPU"
     assert "of host memory, copied it to the GPU and back; registered" in trips["cuda_copy"]
-    assert trips["cuda_ipc"].endswith("of cuda memory, read it from another process")
+    assert trips["cuda_ipc"].count("read it from another process") == 2  # registered, allocated
     assert trips["posix"].endswith("of host memory, read it from another process")
     assert report["required"] == {"host": True, "cuda_cpy": True, "posix": True}
     assert report["machine"]["gpus"]

@@ -104,17 +104,16 @@ def steps(name: str, size: int) -> Iterator[str]:
         usual = [each for each in offered if each in (MemoryType.HOST, MemoryType.CUDA)]
         for mem_type in usual or offered[:1]:
             what = f"{limits.format_size(size)} of {mem_type} memory"
-            shares_its_own = mem_type in allocates and MdFlag.RKEY_PTR in attr.flags
-            if shares_its_own or mem_type not in registers:
+            if mem_type in registers:
+                with _memory(mem_type, size, attr.reg_alignment) as span:
+                    done = [_register(domain, span, mem_type)]
+                    if domain._defines("pack"):
+                        largest = attr.max_reg & -attr.reg_alignment
+                        memh = domain.mem_reg(span.address, min(span.length, largest))
+                        done.append(_share(domain, memh))
+                        domain.mem_dereg(memh)
+                yield f"registered {what}, {', '.join(done)}"
+            if mem_type in allocates and (mem_type not in registers or domain._defines("pack")):
                 memh = domain.mem_alloc(size, mem_type=mem_type)
                 yield f"allocated {what}, {_share(domain, memh)}"
                 domain.mem_free(memh)
-                continue
-            with _memory(mem_type, size, attr.reg_alignment) as span:
-                done = [_register(domain, span, mem_type)]
-                if domain._defines("pack"):
-                    largest = attr.max_reg & -attr.reg_alignment
-                    memh = domain.mem_reg(span.address, min(span.length, largest))
-                    done.append(_share(domain, memh))
-                    domain.mem_dereg(memh)
-            yield f"registered {what}, {', '.join(done)}"
