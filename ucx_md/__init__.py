@@ -53,6 +53,10 @@ else:
 
     def __getattr__(name: str) -> object:
         # Sharing brings sockets and selectors, which most programs need not import.
+        if name in ("experimental", "peers"):
+            import importlib
+
+            return importlib.import_module(f"ucx_md.{name}")
         if name not in ("GroupViews", "SharedEvent"):
             raise AttributeError(f"module 'ucx_md' has no attribute {name!r}")
         from ucx_md import _share

@@ -117,4 +117,4 @@ def misspelt_variables() -> list[str]:
 
 def warn_of_misspelt_variables() -> None:
     for message in misspelt_variables():
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        warnings.warn(message, RuntimeWarning, stacklevel=1)

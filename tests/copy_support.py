@@ -1,0 +1,78 @@
+"""Memory of every kind for the copy tests, filled and read back by the bare driver."""
+
+import ctypes
+import mmap
+
+import numpy as np
+import pytest
+from cuda.bindings import driver as cu
+
+import ucx_md
+from test_driver_rules import Gpu, ok
+
+KINDS = ("pageable", "registered", "seams", "pinned", "device", "managed", "vmm")
+HOST_KINDS = KINDS[:4]
+
+
+@pytest.fixture
+def gpu():
+    with ucx_md.cuda.context(0), Gpu() as opened:
+        yield opened
+        ok(cu.cuCtxSynchronize())
+        ucx_md._janitor.poll()
+
+
+def noise(size, seed=0):
+    return np.frombuffer(np.random.default_rng(seed).bytes(size), np.uint8).copy()
+
+
+def array_at(address, size):
+    return np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+
+
+class Memory:
+    """Random bytes of one kind, with `expected` as their plain reference."""
+
+    def __init__(self, gpu, kind, size, seed):
+        self.expected, self.array = noise(size, seed), None
+        if kind == "device":
+            self.address = gpu.alloc(size)
+        elif kind == "managed":
+            self.address = int(gpu.own(cu.cuMemAllocManaged(size, 1), cu.cuMemFree))
+        elif kind == "vmm":
+            self.address = gpu.map(*(gpu.chunk() for _ in range(-(-size // (2 << 20)))))
+        else:
+            self._make_host(gpu, kind, size)
+        if self.array is None:
+            ok(cu.cuMemcpyHtoD(self.address, self.expected.ctypes.data, size))
+            ok(cu.cuStreamSynchronize(0))
+        else:
+            self.array[:] = self.expected
+
+    def _make_host(self, gpu, kind, size):
+        if kind == "pinned":
+            self.array = array_at(gpu.pinned(size), size)
+        else:
+            self.array = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
+        self.address = self.array.ctypes.data
+        if kind == "registered":
+            gpu.enter_context(ucx_md.register(self.array))
+        if kind == "seams":  # two pins of ours, one of a stranger's, and a pageable end
+            first, second, third = size // 5 + 1, size // 2 + 3, size * 3 // 4 + 5
+            gpu.enter_context(ucx_md.register(self.array[:first], extent="exact"))
+            gpu.enter_context(ucx_md.register(self.array[first:second], extent="exact"))
+            gpu.register(self.address + second, third - second)
+
+    def part(self, offset=0, length=None):
+        length = len(self.expected) - offset if length is None else length
+        if self.array is None:
+            return ucx_md.Span(self.address + offset, length)
+        return self.array[offset : offset + length]
+
+    def check(self):
+        found = self.array
+        if found is None:
+            found = np.empty_like(self.expected)
+            ok(cu.cuMemcpyDtoH(found.ctypes.data, self.address, len(found)))
+        wrong = np.flatnonzero(found != self.expected)
+        assert not len(wrong), f"{len(wrong)} wrong bytes, from {wrong[0]} to {wrong[-1]}"

@@ -1,0 +1,225 @@
+"""Copy rates: registered, pageable and scattered, beside the link's rate and torch."""
+
+import ctypes
+import importlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import ucx_md
+from ucx_md import cuda
+from ucx_md._bench import peers
+from ucx_md._bench.measure import Row, Work, check, compare, gb_per_s
+from ucx_md.limits import format_size
+
+_MIB, _GIB = 1 << 20, 1 << 30
+_BLOCKS = 4096
+_WAYS = ("upload", "download")
+_LINK = "cuMemcpyAsync from cuMemHostAlloc"
+
+
+@dataclass
+class _Rig:
+    """Device memory, and a pinned and a pageable array of the same size."""
+
+    numpy: Any
+    torch: Any
+    device: ucx_md.Buffer
+    pinned: Any
+    pageable: Any
+
+    def on_device(self, size: int) -> Any:
+        part = self.device.view((size,), "uint8")
+        return self.torch.from_dlpack(part) if self.torch else part
+
+    def link(self, way: str, size: int) -> Work:
+        driver = cuda.driver()
+        ends = _ends(way, self.device.address, self.pinned.ctypes.data)
+        return lambda: check(
+            not driver.cuMemcpyAsync(*ends, size, 0)[0] and not driver.cuStreamSynchronize(0)[0],
+            "cuMemcpyAsync",
+        )
+
+    def ours(self, way: str, host: Any) -> Work:
+        dst, src = _ends(way, self.on_device(len(host)), host)
+        return lambda: ucx_md.copy(dst, src)
+
+    def by_torch(self, way: str, host: Any) -> Work:
+        dst, src = _ends(way, self.on_device(len(host)), self.torch.from_numpy(host))
+
+        def work() -> None:
+            dst.copy_(src)
+            self.torch.cuda.synchronize()
+
+        return work
+
+    def verify(self, host: Any) -> None:
+        """Send new bytes up and down again, with the bare driver as the witness between."""
+        host += 1
+        self.ours("upload", host)()
+        witness = self.numpy.empty_like(host)
+        cuda.call("cuMemcpyDtoH", witness.ctypes.data, self.device.address, len(host))
+        check(self.numpy.array_equal(witness, host), "an upload")
+        host[:] = 0
+        self.ours("download", host)()
+        check(self.numpy.array_equal(witness, host), "a download")
+
+
+def _ends(way: str, device: Any, host: Any) -> tuple[Any, Any]:
+    return (device, host) if way == "upload" else (host, device)
+
+
+def _rate(name: str, size: int, ours: float, peer: str, theirs: float, /, **more: Any) -> Row:
+    return Row(
+        name,
+        gb_per_s(size, ours),
+        "GB/s",
+        peer=peer,
+        peer_value=gb_per_s(size, theirs),
+        higher_is_better=True,
+        **more,
+    )
+
+
+def rows(quick: bool) -> Iterator[Row]:
+    try:
+        numpy = importlib.import_module("numpy")
+    except ImportError:
+        yield Row("copies", skipped="NumPy is not installed")
+        return
+    size = 16 * _MIB if quick else _GIB
+    pageable = numpy.random.default_rng(0).integers(2**63, size=size // 8).view("uint8")
+    yield _on_host(numpy, pageable[: 256 * _MIB])
+    if reason := peers.no_gpu():
+        yield Row("copies to and from a GPU", skipped=reason)
+        return
+    with cuda.context(), ucx_md.alloc(size, mem_type="cuda") as device:
+        address = cuda.call("cuMemHostAlloc", size, 0)
+        try:
+            pinned = numpy.frombuffer((ctypes.c_char * size).from_address(address), "uint8")
+            pinned[:] = pageable
+            rig = _Rig(numpy, peers.cuda_torch(), device, pinned, pageable)
+            yield from _registered(rig, min(size, 256 * _MIB), quick)
+            yield from _pageable(rig, {size: None} if quick else {_GIB: 0.75, 64 * _MIB: 0.6})
+            for block, target in ((4096, 0.7), (32 << 10, 0.85), (256 << 10, 0.9)):
+                if block * _BLOCKS <= size:
+                    yield from _scattered(rig, block, target)
+            yield from _sizes(rig)
+        finally:
+            cuda.call("cuMemFreeHost", address)
+
+
+def _on_host(numpy: Any, source: Any) -> Row:
+    into = numpy.zeros_like(source)
+    ucx_md.copy(into, source)
+    check(numpy.array_equal(into, source), "a host copy")
+    ours, theirs = compare(lambda: ucx_md.copy(into, source), lambda: numpy.copyto(into, source))
+    return _rate(f"host to host {format_size(len(into))}", len(into), ours, "NumPy", theirs)
+
+
+def _registered(rig: _Rig, size: int, quick: bool) -> Iterator[Row]:
+    array, unpinned = rig.pageable[:size].copy(), rig.pageable[:size]
+    with ucx_md.register(array):
+        rig.verify(array)
+        for way in _WAYS:
+            name = f"registered {format_size(size)} {way}"
+            ours, link = compare(rig.ours(way, array), rig.link(way, size), rounds=15)
+            yield _rate(name, size, ours, _LINK, link, target_ratio=None if quick else 0.97)
+        if rig.torch:
+            ours, theirs = compare(rig.ours("upload", array), rig.by_torch("upload", unpinned))
+            name = f"registered {format_size(size)} upload"
+            yield _rate(name, size, ours, "torch, pageable", theirs, target_ratio=4)
+
+
+def _pageable(rig: _Rig, targets: dict[int, float | None]) -> Iterator[Row]:
+    for size, target in targets.items():
+        host = rig.pageable[:size]
+        rig.verify(host)
+        for way in _WAYS:
+            name = f"pageable {format_size(size)} {way}"
+            ours, link = compare(rig.ours(way, host), rig.link(way, size), rounds=15)
+            yield _rate(name, size, ours, _LINK, link, target_ratio=target)
+            if rig.torch and size == _GIB and way == "upload":
+                ours, theirs = compare(rig.ours(way, host), rig.by_torch(way, host), rounds=5)
+                yield _rate(name, size, ours, "torch", theirs, target_ratio=4)
+
+
+def _batch(dsts: Any, srcs: Any, sizes: Any, stream: int) -> Work | None:
+    """The driver's batch call on ready arrays, by ctypes, so that no list is converted."""
+    function = getattr(ctypes.CDLL("libcuda.so.1"), "cuMemcpyBatchAsync_v2", None)
+    if function is None:
+        return None
+    in_stream_order, first = (ctypes.c_int * 6)(1), ctypes.c_size_t(0)
+    arguments = (
+        *(each.ctypes.data_as(ctypes.c_void_p) for each in (dsts, srcs, sizes)),
+        ctypes.c_size_t(len(sizes)),
+        in_stream_order,
+        ctypes.byref(first),
+        ctypes.c_size_t(1),
+        ctypes.c_void_p(stream),
+    )
+
+    def work() -> None:
+        cuda.check("cuMemcpyBatchAsync", function(*arguments))
+        cuda.call("cuStreamSynchronize", stream)
+
+    return work
+
+
+def _scattered(rig: _Rig, block: int, target: float) -> Iterator[Row]:
+    numpy, size = rig.numpy, block * _BLOCKS
+    random, room = numpy.random.default_rng(block), min(len(rig.pinned) // block, 4 * _BLOCKS)
+    on_device, on_host = (random.permutation(room)[:_BLOCKS] for _ in range(2))
+    host_rows = rig.pinned[: room * block].reshape(room, block)
+    stream = cuda.call("cuStreamCreate", 1)
+
+    def ours(way: str) -> Work:
+        (dst, src), (to, of) = _ends(way, rig.device, rig.pinned), _ends(way, on_device, on_host)
+        return lambda: ucx_md.copy_blocks(dst, src, dst_blocks=to, src_blocks=of, block_bytes=block)
+
+    host_rows += 1
+    sent, witness = host_rows[on_host], numpy.empty_like(host_rows)
+    ours("upload")()
+    cuda.call("cuMemcpyDtoH", witness.ctypes.data, rig.device.address, witness.nbytes)
+    check(numpy.array_equal(witness[on_device], sent), "a scattered upload")
+    host_rows[:] = 0
+    ours("download")()
+    check(numpy.array_equal(host_rows[on_host], sent), "a scattered download")
+    addresses = rig.device.address + on_device * block, rig.pinned.ctypes.data + on_host * block
+    for way in _WAYS:
+        name = f"{_BLOCKS:,} scattered blocks of {format_size(block)} {way}"
+        batch = _batch(*_ends(way, *addresses), numpy.full(_BLOCKS, block), int(stream))
+        # The link's rate is that of a long copy, which has no start-up cost to speak of.
+        long = max(size, min(len(rig.pinned), 256 * _MIB))
+        times = compare(ours(way), rig.link(way, long), *filter(None, [batch]), calls=3)
+        yield _rate(name, size, times[0], _LINK, times[1] * size / long, target_ratio=target)
+        if batch:
+            yield _rate(name, size, times[0], "cuMemcpyBatchAsync", times[2], target_ratio=1)
+    cuda.call("cuStreamDestroy", stream)
+
+
+def _sizes(rig: _Rig) -> Iterator[Row]:
+    if not rig.torch:
+        yield Row("every size against torch", skipped="no torch that sees a GPU")
+        return
+    sizes = [8, 512, *(1 << n for n in (13, 16, 18, 19, 20, 21, 22, 23, 24, 26, 28, 30))]
+    for kind, memory in (("pageable", rig.pageable), ("pinned", rig.pinned)):
+        for size in (each for each in sizes if each <= len(memory)):
+            host = memory[:size]
+            if size <= 16 * _MIB:  # the rows above have checked the larger sizes
+                rig.verify(host)
+            calls, rounds = max(min(32 * _MIB // size, 200), 1), 7 if size < _GIB else 3
+            for way in _WAYS:
+                works = rig.ours(way, host), rig.by_torch(way, host)
+                ours, theirs = compare(*works, calls=calls, rounds=rounds)
+                yield _rate(
+                    f"{kind} {format_size(size)} {way}",
+                    size,
+                    ours,
+                    "torch copy_ + synchronize",
+                    theirs,
+                    target_ratio=1 / 1.15,
+                    note=f"{ours * 1e6:.1f} µs against {theirs * 1e6:.1f}",
+                    series=f"{kind} {way}",
+                    size=size,
+                )

@@ -1,0 +1,180 @@
+"""What `register` and `close` cost on a hit."""
+
+import ctypes
+import importlib
+import itertools
+import mmap
+import random
+import tracemalloc
+from collections.abc import Iterator
+from typing import Any
+
+import ucx_md
+from ucx_md import cuda
+from ucx_md._bench import nixl, peers
+from ucx_md._bench.measure import Row, Work, check, compare, medians, timed
+from ucx_md._native import watcher_mode
+
+_MIB = 1 << 20
+_OPEN = "register + close: 1 MiB array under an open registration"
+_IDLE = "register + close: 1 MiB array idle in the cache"
+_TENSOR = "register + close: torch CUDA tensor"
+_MANY = "register + close: among {:,} cached regions"
+
+
+class _Listing(ucx_md.MemoryDomain):
+    """Pins nothing, so that the cache alone is measured, at sizes that no real limit allows."""
+
+    name = "listing"
+
+    def describe(self) -> ucx_md.MdAttr:
+        host = frozenset({ucx_md.MemoryType.HOST})
+        return ucx_md.MdAttr(flags=ucx_md.MdFlag.REG, reg_mem_types=host, cache_mem_types=host)
+
+    def pin(self, span: ucx_md.Span, access: ucx_md.Access) -> None:
+        return None
+
+    def unpin(self, handle: None) -> None:
+        return None
+
+
+def rows(quick: bool) -> Iterator[Row]:
+    try:
+        numpy = importlib.import_module("numpy")
+    except ImportError:
+        yield Row(_OPEN, skipped="NumPy is not installed")
+        return
+    calls = 2_000 if quick else 20_000
+    yield from _arrays(numpy, calls)
+    yield _tensor(calls)
+    yield from _many(numpy, 10_000 if quick else 100_000, calls)
+
+
+def _raw_pin(address: int) -> tuple[str, Work]:
+    if peers.no_gpu():
+        libc, where = ctypes.CDLL(None), (ctypes.c_void_p(address), ctypes.c_size_t(_MIB))
+        return "mlock + munlock", lambda: check(
+            not libc.mlock(*where) and not libc.munlock(*where), "mlock"
+        )
+
+    def pin() -> None:
+        cuda.call("cuMemHostRegister", address, _MIB, 0)
+        cuda.call("cuMemHostUnregister", address)
+
+    return "cuMemHostRegister + cuMemHostUnregister", pin
+
+
+def _arrays(numpy: Any, calls: int) -> Iterator[Row]:
+    held, idle, bare = (numpy.full(_MIB, value, "uint8") for value in (1, 2, 3))
+    name, raw = _raw_pin(bare.ctypes.data)
+    gpu = not peers.no_gpu()
+    keeping = [ucx_md.open_domain("host", keep_idle=True)]
+
+    def raw_trial() -> float:
+        if not gpu:
+            return timed(raw, 50)
+        with cuda.context():
+            return timed(raw, 50)
+
+    with ucx_md.register(held) as registration:
+        before = ucx_md.stats().misses
+        on_open, on_idle, peer = medians(
+            lambda: timed(lambda: ucx_md.register(held).close(), calls),
+            lambda: timed(lambda: ucx_md.register(idle, domains=keeping).close(), calls),
+            raw_trial,
+        )
+        misses = ucx_md.stats().misses - before
+        check(registration.read(0, _MIB) == held.tobytes(), "registering")
+    yield Row(
+        _OPEN,
+        on_open * 1e6,
+        "µs",
+        peer=name,
+        peer_value=peer * 1e6,
+        target_ratio=100 if gpu else None,
+        note=f"in {registration.domains[0]}",
+    )
+    if misses > 1:
+        yield Row(_IDLE, skipped=f"nothing stays idle: {watcher_mode()[1]}")
+        return
+    yield Row(
+        _IDLE,
+        on_idle * 1e6,
+        "µs",
+        peer="under an open registration",
+        peer_value=on_open * 1e6,
+        target_difference=1.5,
+        note="in host with keep_idle, proved by the watcher",
+    )
+
+
+def _tensor(calls: int) -> Row:
+    torch = peers.cuda_torch()
+    if torch is None:
+        return Row(_TENSOR, skipped="no torch that sees a GPU")
+    tensor = torch.ones(_MIB, dtype=torch.uint8, device="cuda")
+
+    def ours() -> float:
+        return timed(lambda: ucx_md.register(tensor).close(), calls)
+
+    try:
+        agent = nixl.agent()
+    except ImportError:
+        return Row(_TENSOR, medians(ours)[0] * 1e6, "µs", note="install ucx_md[nixl] for a peer")
+    value, peer = medians(
+        ours, lambda: timed(lambda: agent.deregister_memory(agent.register_memory(tensor)), 300)
+    )
+    check(bool((tensor == 1).all()), "registering a tensor")
+    return Row(
+        _TENSOR,
+        value * 1e6,
+        "µs",
+        peer="NIXL register_memory + deregister_memory",
+        peer_value=peer * 1e6,
+        target_ratio=10,
+    )
+
+
+def _many(numpy: Any, count: int, calls: int) -> Iterator[Row]:
+    if not watcher_mode()[0]:
+        yield Row(_MANY.format(count), skipped=f"nothing stays idle: {watcher_mode()[1]}")
+        return
+    memory = numpy.frombuffer(mmap.mmap(-1, 128 * count, mmap.MAP_PRIVATE), "uint8")
+    views = [memory[start : start + 64] for start in range(0, len(memory), 128)]
+    # Both sides draw at random from as many views as they have regions.
+    order = random.Random(0).choices(range(count), k=calls)
+
+    def fill(size: int) -> ucx_md.Context:
+        context = ucx_md.Context(domains=_Listing(), max_regions=size)
+        for view in views[:size]:
+            context.register(view).close()
+        return context
+
+    def hit(size: int) -> tuple[ucx_md.Context, Work]:
+        context, drawn = fill(size), itertools.cycle([views[index % size][:] for index in order])
+        return context, lambda: context.register(next(drawn)).close()
+
+    large, on_large = hit(count)
+    small, on_small = hit(100)
+    with_many, with_few = compare(on_large, on_small, calls=calls)
+    check((large.stats().misses, small.stats().misses) == (count, 100), "hits among many regions")
+    small.close()
+    yield Row(
+        _MANY.format(count),
+        with_many * 1e6,
+        "µs",
+        peer="among 100",
+        peer_value=with_few * 1e6,
+        target_ratio=1 / 1.5,
+        note="random order, in a domain that pins nothing",
+    )
+    large.close()
+    # The cache takes its memory from Python's allocator, so that it can be traced.
+    tracemalloc.start()
+    try:
+        with fill(count):
+            used = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    note = "besides one hash table of 1 MiB"
+    yield Row("C memory a cached region", used / count, "B", target_value=512, note=note)
