@@ -1,5 +1,6 @@
 """The posix domain: shared host memory."""
 
+import ctypes
 import os
 import tempfile
 
@@ -68,7 +69,7 @@ def test_no_holder_of_the_descriptor_can_resize_the_memory(posix):
 
 
 def test_an_unsealed_file_is_not_mapped(posix):
-    with open(os.memfd_create("unsealed"), "r+b") as file:
+    with open(ctypes.CDLL(None).memfd_create(b"unsealed", 0), "r+b") as file:
         file.truncate(4096)
         offer = peers.Offer(lambda _: os.dup(file.fileno()))
         data = (4096).to_bytes(8, "little") * 2 + offer.ticket

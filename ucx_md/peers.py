@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from ucx_md import _core
 from ucx_md._share import offers
 from ucx_md._share.links import fetch
 from ucx_md._share.tickets import is_local, origin, require_local
@@ -29,5 +30,6 @@ class Offer:
         if entry is not None:
             entry.close()
 
-    def __del__(self) -> None:
-        self.close()
+    def __del__(self, is_finalizing: Callable[[], bool] = _core.is_finalizing) -> None:
+        if not is_finalizing():
+            self.close()

@@ -11,7 +11,6 @@ from ucx_md import (
     MdFlag,
     MemoryDomain,
     MemoryType,
-    NoDeviceError,
     Region,
     Span,
     StaleError,
@@ -44,10 +43,6 @@ class PosixDomain(MemoryDomain):
     """Allocates shareable host memory. It has no name in any file system, so none can leak."""
 
     name = "posix"
-
-    def __init__(self) -> None:
-        if not hasattr(os, "memfd_create"):
-            raise NoDeviceError("this Python was built without memfd_create; use a newer build")
 
     def describe(self) -> MdAttr:
         host = frozenset({MemoryType.HOST})

@@ -13,7 +13,10 @@ from collections.abc import Callable
 from ucx_md import DriverError, Error, OutOfMemoryError, UnreachableError, limits, peers
 
 _PROT_NONE, _MAP_FIXED, _MAP_NORESERVE = 0, 0x10, 0x4000
-_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+# Portable builds of Python lack these names, and os.memfd_create.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
+_SEAL_SEAL, _SEAL_SHRINK, _SEAL_GROW = 1, 2, 4
 _MOST_ALIGNMENT = 1 << 30
 
 # The mmap module cannot align a mapping, and keeps a second descriptor for each.
@@ -37,11 +40,14 @@ def _failure(error: OSError, size: int) -> Error:
     return DriverError(f"{operation} failed: {error.strerror}", code=error.errno)
 
 
-def _mmap(address: int, size: int, protection: int, flags: int, fd: int) -> int:
-    mapped: int = _libc.mmap(address, size, protection, flags, fd, 0)
-    if mapped == -1:
+def _checked(result: int) -> int:
+    if result == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return mapped
+    return result
+
+
+def _mmap(address: int, size: int, protection: int, flags: int, fd: int) -> int:
+    return _checked(_libc.mmap(address, size, protection, flags, fd, 0))
 
 
 def _when_collected(owner: object, undo: Callable[..., object], *args: int) -> None:
@@ -64,7 +70,7 @@ class _File:
     """A descriptor that stays open while a request for it is being served."""
 
     def __init__(self) -> None:
-        self.fd = os.memfd_create("ucx_md", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self.fd = _checked(_libc.memfd_create(b"ucx_md", _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
         _when_collected(self, os.close, self.fd)
 
     def duplicate(self, index: int) -> int:
@@ -82,7 +88,7 @@ class OwnSegment(Segment):
         try:
             self._file = _File()
             os.ftruncate(self._file.fd, size)
-            fcntl.fcntl(self._file.fd, fcntl.F_ADD_SEALS, _SEALS)
+            fcntl.fcntl(self._file.fd, _F_ADD_SEALS, _SEAL_SHRINK | _SEAL_GROW | _SEAL_SEAL)
             super().__init__(self._file.fd, size, alignment)
         except OSError as error:
             self._file = None
@@ -111,7 +117,7 @@ def import_segment(fd: int, base: int) -> Segment:
     try:
         with contextlib.suppress(OSError):
             # Unsealed, the peer could cut it short and so kill this process with SIGBUS.
-            if fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+            if fcntl.fcntl(fd, _F_GET_SEALS) & _SEAL_SHRINK:
                 size = os.fstat(fd).st_size
         if not size:
             raise UnreachableError("the exporter sent something other than a sealed memfd")

@@ -53,7 +53,7 @@ def open_key(context: "Context", key: Key, device: int | None, domains: Any) -> 
     cache = mappings.current()
     local = tickets.is_local(key.ticket.origin)
     hold = Hold(key.ticket, cache.jobs.put) if local else None
-    attachment = mappings.Attachment(hold, mappings.Limits(*context._cache_limits()))
+    attachment = mappings.Attachment(hold, mappings.Limits(*context._limits))
     wholes: list[Buffer] = []
     buffers: list[Buffer] = []
     try:

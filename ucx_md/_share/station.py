@@ -59,15 +59,16 @@ class Station:
         self._handlers: dict[int, Callable[[], object]] = {}
         self._poll = select.poll()
         with sockets.naming_limits("sharing"):
-            self._wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        self.watch(self._wake, select.POLLIN, self._run_calls)
+            self._woken, self._wake = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+        self.watch(self._woken, select.POLLIN, self._run_calls)
         threading.Thread(target=self._run, name="ucx_md-peers", daemon=True).start()
 
     def call(self, work: Callable[[], object]) -> None:
         """Run something on the station's thread, in order. It takes no lock: finalizers use it."""
         if os.getpid() == self._pid:
             self._calls.append(work)
-            os.eventfd_write(self._wake, 1)
+            with contextlib.suppress(BlockingIOError):
+                os.write(self._wake, b"!")
 
     def after(self, seconds: float, work: Callable[[], object]) -> None:
         heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), work))
@@ -81,7 +82,7 @@ class Station:
         del self._handlers[fd]
 
     def _run_calls(self) -> None:
-        os.eventfd_read(self._wake)
+        os.read(self._woken, 4096)
         while self._calls:
             guarded(self._calls.popleft())
 
