@@ -139,3 +139,16 @@ def test_both_sides_can_pin_it_for_cuda(peer, other):
     peer("view.close()")
     assert eventually(lambda: not peer(pinned))
     other("buffer.close()")
+
+
+def test_a_portable_build_of_python_is_enough(spawn):
+    code = """
+        import fcntl
+        for module, prefixes in (os, ("memfd_", "MFD_", "eventfd", "EFD_")), (fcntl, "F_SEAL"):
+            for name in [name for name in vars(module) if name.startswith(prefixes)]:
+                delattr(module, name)
+        memory = Shared()
+        write(memory.address, b"ping")
+        register(memory, 0, 4).export()
+    """
+    assert contents(ucx_md.attach(spawn()(code))) == b"ping"
