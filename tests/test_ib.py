@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import command
 import doubles
 import guest
 import isolated
@@ -17,6 +18,7 @@ from doubles import sim_cuda
 from isolated import ROOT
 
 SHIM = ROOT / "md" / "verbs"
+SUITES = ("tests/guest/ib_cases.py", "tests/guest/rcache_cases.py", "tests/gtest_port/test_md.py")
 FIELDS = {
     "context": ("device", "cmd_fd"),
     "pd": ("context", "handle"),
@@ -69,13 +71,7 @@ def test_without_a_device_the_domain_and_the_example_say_so():
     else:
         pytest.skip("this machine has an RDMA device")
     assert re.search("RDMA device|libibverbs", reason)
-    example = subprocess.run(
-        [sys.executable, ROOT / "examples" / "rdma_write.py"],
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert example.returncode == 1
+    example = command.run(sys.executable, ROOT / "examples" / "rdma_write.py", status=1)
     assert example.stderr.startswith("This example needs an RDMA device")
     assert reason in example.stderr
 
@@ -97,15 +93,16 @@ def test_on_soft_roce(record_property):
     built = sim_cuda.build().parent.parent
     scratch = "/dev/shm"
     script = f'cp -r "$0" {scratch}/ucx-md-doubles-0 && exec "$@"'
-    cases = ["tests/guest/ib_cases.py", "tests/gtest_port", "-k", "ib_cases or rxe0"]
+    cases = [*SUITES, "-k", "_cases or rxe0"]
     variables = {
         name: os.environ[name]
         for name in ("CC", "PYTHONPATH", "TEST_REQUIRE")
         if name in os.environ
     }
     variables |= {"TEST_CUDA": "sim", "TMPDIR": scratch, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    command = ["sh", "-c", script, built, *isolated.PYTEST, "-p", "pytest_timeout", "-rap", *cases]
-    status, output = guest.run(command, cwd=ROOT, variables=variables, timeout=1200)
-    isolated.check_passed(status, output)
-    for suite in ("guest/ib_cases", "gtest_port/test_md", "gtest_port/test_rcache"):
-        assert f"PASSED tests/{suite}.py" in output
+    words = ["sh", "-c", script, built, *isolated.PYTEST, "-p", "pytest_timeout", "-rap", *cases]
+    status, output = guest.run(words, cwd=ROOT, variables=variables, timeout=1200)
+    print(output)
+    assert status == 0, "the cases failed in the guest; see their output"
+    for suite in SUITES:
+        assert f"PASSED {suite}" in output

@@ -1,12 +1,11 @@
 """The nixl domain. The real package patches libc, so the cases that load it run apart."""
 
 import importlib.util
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+import command
 import isolated
 import ucx_md
 from doubles import sim_cuda
@@ -19,7 +18,7 @@ import sys, ucx_md
 assert not listed.available and 'open_domain("nixl", agent=' in listed.reason, listed
 assert not any(name.startswith("nixl") for name in sys.modules)
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    command.python(script)
 
 
 def test_what_is_no_agent_is_refused():
