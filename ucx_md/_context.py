@@ -47,9 +47,6 @@ class Context(_core.Context):
         self._limits = limits if keep else (0, 0)
         self._set_up(keep, *limits)
 
-    def _cache_limits(self) -> tuple[int, int]:
-        return self._limits
-
     def _resolve(self, domains: Domains | None, mem_type: MemoryType) -> tuple[MemoryDomain, ...]:
         if domains is not None:
             return _selection.parse("domains", domains).open(mem_type)

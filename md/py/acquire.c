@@ -63,7 +63,7 @@ static int start_watcher(void)
     static unsigned tried_in = -1u;
     if (tried_in == md_generation)
         return 0;
-    PyObject *mode = md_call("_native", "watcher_mode", "()");
+    PyObject *mode = md_call("_watcher", "mode", "()");
     if (mode)
         tried_in = md_generation;
     Py_XDECREF(mode);

@@ -11,7 +11,7 @@
 /* MemoryType, by its position. */
 enum { MD_HOST, MD_CUDA, MD_CUDA_MANAGED, MD_TYPE_COUNT = 11 };
 
-/* From the package, set by `ucx_md._native` as it is imported. */
+/* From the package, set as the module is loaded. */
 extern PyObject *md_mem_types; /* a tuple of every MemoryType */
 extern PyObject *md_invalid_param_error, *md_out_of_memory_error;
 

@@ -6,7 +6,7 @@ import resource
 from collections.abc import Iterator
 
 import ucx_md
-from ucx_md import _native, _procfs, limits, options
+from ucx_md import _procfs, _watcher, limits, options
 from ucx_md._cli.finding import Finding
 from ucx_md._errors import InvalidParamError
 from ucx_md.limits import format_size
@@ -81,7 +81,7 @@ def _huge_pages() -> Iterator[Finding]:
 
 
 def _userfaultfd() -> Iterator[Finding]:
-    on, reason = _native.watcher_mode()
+    on, reason = _watcher.mode()
     if on:
         yield Finding("userfaultfd", "ok", f"the unmap watcher is on: {reason}")
         return

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 import ucx_md
-from ucx_md import _native, limits
+from ucx_md import _watcher, limits
 from ucx_md._cli import machine, output
 from ucx_md._ranges import SIZE_MAX
 from ucx_md._types import MdAttr, MdFlag, MemoryType
@@ -33,7 +33,7 @@ def _text(name: str, value: Any) -> str:
 
 def run(as_json: bool) -> int:
     domains = ucx_md.domains()
-    on, reason = _native.watcher_mode()
+    on, reason = _watcher.mode()
     if as_json:
         output.as_json(
             {

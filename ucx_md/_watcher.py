@@ -5,7 +5,7 @@ from ucx_md import _core, options
 _modes: dict[int, tuple[bool, str]] = {}
 
 
-def watcher_mode() -> tuple[bool, str]:
+def mode() -> tuple[bool, str]:
     """Start the watcher if this process has not tried yet; say whether it runs, and why."""
     generation = _core.generation()
     if generation not in _modes:
