@@ -8,8 +8,13 @@ import ucx_md
 from doubles import sim_cuda
 from ucx_md import _procfs, cuda
 
-# Allocators keep some pages of their own. Every other gauge must come back exactly.
-_SLACK = {"resident bytes": 16 << 20}
+_M_MMAP_THRESHOLD = -3
+
+
+def prepare() -> None:
+    """Left to adapt, glibc keeps tens of freed MiB for each thread, beyond malloc_trim's reach."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 128 << 10)
 
 
 def _gpu_bytes() -> int:
@@ -40,8 +45,10 @@ def read() -> dict[str, int]:
 
 
 def growth(before: dict[str, int], after: dict[str, int]) -> dict[str, int]:
+    # malloc and the real driver keep some pages of their own. The rest must come back exactly.
+    slack = {"resident bytes": 16 << 20, "GPU bytes": 0 if sim_cuda.active() else 8 << 20}
     return {
         name: after[name] - before[name]
         for name in before
-        if after[name] - before[name] > _SLACK.get(name, 0)
+        if after[name] - before[name] > slack.get(name, 0)
     }

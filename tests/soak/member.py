@@ -84,6 +84,7 @@ def serve(control, links) -> None:
     sys.unraisablehook = lambda report: unraisable.append(repr(report.exc_value))
     unraisable: list[str] = []
     faults.install()
+    gauges.prepare()
     while order := control.recv():
         if order == "gauges":
             control.send(gauges.read())
