@@ -40,7 +40,8 @@ def ours(index: int) -> None:
     ucx_md.copy(batch, images[index], stream=stream)
 
 
+label = "pin_memory() and copy_()" if device == "cuda" else "copy_()"
 print(f"An epoch of {images.nbytes >> 20} MiB to the {device} device, best of 3")
-print(f"pin_memory() and copy_(): {min(epoch(usual) for _ in range(3)):.1f} ms")
+print(f"{label}: {min(epoch(usual) for _ in range(3)):.1f} ms")
 with ucx_md.register(images):
     print(f"ucx_md: {min(epoch(ours) for _ in range(3)):.1f} ms")

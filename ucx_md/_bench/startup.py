@@ -1,24 +1,27 @@
 """What it costs to import the package."""
 
 import functools
+import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 
 from ucx_md._bench.measure import Row, medians
 
 _PROGRAM = "import time; start = time.perf_counter(); import {}; print(time.perf_counter() - start)"
+_PEER = "cuda.bindings.driver"
 
 
-def _import_ms(module: str) -> float:
+def _import_ms(module: str, bytecode: str) -> float:
+    # An installed package has its bytecode, but a checkout may not: the warm-up writes it.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": bytecode}
     command = [sys.executable, "-P", "-c", _PROGRAM.format(module)]
-    return 1e3 * float(subprocess.check_output(command).split()[-1])
+    return 1e3 * float(subprocess.check_output(command, env=environment).split()[-1])
 
 
 def rows(quick: bool) -> Iterator[Row]:
-    peer = "cuda.bindings.driver"
-    trials = (functools.partial(_import_ms, module) for module in ("ucx_md", peer))
-    ours, theirs = medians(*trials, rounds=1 if quick else 7)
-    yield Row(
-        "import ucx_md", ours, "ms", peer=f"import {peer}", peer_value=theirs, target_value=30
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        trials = (functools.partial(_import_ms, module, folder) for module in ("ucx_md", _PEER))
+        ours, peer = medians(*trials, rounds=1 if quick else 9)
+    yield Row("import ucx_md", ours, "ms", peer=f"import {_PEER}", peer_value=peer, target_value=30)

@@ -76,7 +76,7 @@ def run(groups: Sequence[str], quick: bool, as_json: bool) -> int:
         output.line(file=table)
         heading = f"[{number}/{len(groups)}] {group}"
         output.line(heading, file=table)
-        if not as_json and not (table and table.isatty()):
+        if not as_json and not (table and table.isatty()):  # the table is out of sight
             output.line(heading, file=sys.stderr)
         try:
             with contextlib.closing(worker.results(__name__, "measure", group, quick)) as results:
