@@ -1,113 +1,32 @@
 """UCX-style memory domains: register any buffer for GPU copies and RDMA."""
 
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+TYPE_CHECKING = False
 
-from ucx_md._blocks import copy_blocks
-from ucx_md._buffer import Buffer
-from ucx_md._calls import (
-    alloc,
-    attach,
-    attach_many,
-    flush,
-    regions,
-    register,
-    register_many,
-    share,
-    stats,
-)
-from ucx_md._context import Context
-from ucx_md._copy import copy
-from ucx_md._discovery import domains, open_domain
-from ucx_md._domain import MemoryDomain, MemoryHandle, RemoteKey
-from ucx_md._errors import (
-    DriverError,
-    Error,
-    InvalidParamError,
-    NoDeviceError,
-    OutOfMemoryError,
-    StaleError,
-    UnreachableError,
-    UnsupportedError,
-)
-from ucx_md._inspect import query
-from ucx_md._pool import Pool, PoolStats
-from ucx_md._ranges import align_ptr_range
-from ucx_md._registration import Registration, RegistrationSet
-from ucx_md._transfer import Transfer
-from ucx_md._types import (
-    Access,
-    DomainInfo,
-    MdAttr,
-    MdFlag,
-    MemInfo,
-    MemoryType,
-    Region,
-    RegionInfo,
-    Span,
-    Stats,
-)
-
-if _TYPE_CHECKING:
-    from ucx_md._share import GroupViews, SharedEvent
+if TYPE_CHECKING:
+    from ucx_md._api import *  # noqa: F403
+    from ucx_md._share import GroupViews as GroupViews
+    from ucx_md._share import SharedEvent as SharedEvent
 else:
+    # Libraries import this package in case they need it, so importing loads nothing.
+    _SHARING = ("GroupViews", "SharedEvent")  # these bring sockets, which few programs need
+    _MODULES = ("cuda", "experimental", "limits", "options", "peers", "testing")
 
     def __getattr__(name: str) -> object:
-        # Sharing brings sockets and selectors, which most programs need not import.
-        if name in ("experimental", "peers"):
-            import importlib
+        from importlib import import_module
 
-            return importlib.import_module(f"ucx_md.{name}")
-        if name not in ("GroupViews", "SharedEvent"):
+        names = globals()
+        # `from ucx_md import _core` asks here first, while _api may be on its way.
+        if name == "__all__" or not (name.startswith("_") or name in _MODULES):
+            api = import_module("ucx_md._api")
+            names.update({each: getattr(api, each) for each in api.__all__})
+            names["__all__"] = sorted([*api.__all__, *_SHARING])
+        if name in _SHARING:
+            names[name] = getattr(import_module("ucx_md._share"), name)
+        if name in _MODULES:
+            return import_module(f"ucx_md.{name}")
+        if name not in names:
             raise AttributeError(f"module 'ucx_md' has no attribute {name!r}")
-        from ucx_md import _share
+        return names[name]
 
-        return getattr(_share, name)
-
-
-__all__ = [
-    "Access",
-    "Buffer",
-    "Context",
-    "DomainInfo",
-    "DriverError",
-    "Error",
-    "GroupViews",
-    "InvalidParamError",
-    "MdAttr",
-    "MdFlag",
-    "MemInfo",
-    "MemoryDomain",
-    "MemoryHandle",
-    "MemoryType",
-    "NoDeviceError",
-    "OutOfMemoryError",
-    "Pool",
-    "PoolStats",
-    "Region",
-    "RegionInfo",
-    "Registration",
-    "RegistrationSet",
-    "RemoteKey",
-    "SharedEvent",
-    "Span",
-    "StaleError",
-    "Stats",
-    "Transfer",
-    "UnreachableError",
-    "UnsupportedError",
-    "align_ptr_range",
-    "alloc",
-    "attach",
-    "attach_many",
-    "copy",
-    "copy_blocks",
-    "domains",
-    "flush",
-    "open_domain",
-    "query",
-    "regions",
-    "register",
-    "register_many",
-    "share",
-    "stats",
-]
+    def __dir__() -> list[str]:
+        return [*__getattr__("__all__"), *(name for name in globals() if name.startswith("__"))]
