@@ -186,3 +186,12 @@ void md_cuda_leave(md_scope *scope)
         md_cuda.context_pop(&popped);
     md_cuda.capture_mode(&scope->mode);
 }
+
+uintptr_t md_cuda_pop(void)
+{
+    md_handle context = NULL;
+    bool has_one = md_cuda_running() && !md_cuda.context_current(&context) && context;
+    return has_one && !md_cuda.context_pop(&context) ? (uintptr_t)context : 0;
+}
+
+void md_cuda_push(uintptr_t context) { md_cuda.context_push((md_handle)context); }

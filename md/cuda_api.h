@@ -21,3 +21,6 @@ const char *md_cuda_load(void);
 bool md_cuda_running(void);
 const char *md_cuda_status_name(int status);
 int md_cuda_pointer(uintptr_t address, md_pointer *found);
+/* Takes this thread's current context off its stack; 0 if there is none. */
+uintptr_t md_cuda_pop(void);
+void md_cuda_push(uintptr_t context);

@@ -122,6 +122,17 @@ def test_a_peer_reads_and_writes_numpy_memory(domain):
     assert numpy.array_equal(array, noise(seed=1))
 
 
+def test_host_memory_reaches_the_agent_without_a_cuda_context(domain, agent, monkeypatch):
+    def current():
+        return int(ucx_md.cuda.call("cuCtxGetCurrent"))
+
+    seen, register = [], agent.register_memory
+    monkeypatch.setattr(agent, "register_memory", lambda d: (seen.append(current()), register(d)))
+    with ucx_md.cuda.context(), ucx_md.register(array := noise(), domains=[domain]):
+        assert (seen, bool(current())) == ([0], True)
+        assert not ucx_md.cuda.pinned_range(array.ctypes.data)
+
+
 @pytest.mark.real_gpu
 def test_a_peer_reads_cupy_memory(domain):
     cupy = pytest.importorskip("cupy")

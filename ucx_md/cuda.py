@@ -1,9 +1,10 @@
 """The CUDA driver, for plugins: loading it, checked calls, contexts and pointer queries."""
 
+import contextlib
 import functools
 import importlib
 import os
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from typing import Any
 
 from ucx_md import _core, limits
@@ -25,6 +26,7 @@ __all__ = [
     "device_count",
     "driver",
     "identify",
+    "no_context",
     "out_of_memory",
     "pinned_range",
 ]
@@ -124,7 +126,9 @@ def attribute(name: str, device: int) -> int:
     return 0 if status else int(value)
 
 
-def context(device: int | None = None, *, address: int = 0) -> AbstractContextManager[int]:
+def context(
+    device: int | None = None, *, address: int = 0
+) -> contextlib.AbstractContextManager[int]:
     """Make a context current for a `with` block, which receives the device's ordinal.
 
     It is the context that owns `address`, if any; else the thread's own, if that is on
@@ -135,6 +139,18 @@ def context(device: int | None = None, *, address: int = 0) -> AbstractContextMa
     if device is not None and device_index(device) >= count:
         raise InvalidParamError(f"there is no GPU {device}: this process sees {count}")
     return _core.CudaScope(-1 if device is None else device, address)
+
+
+@contextlib.contextmanager
+def no_context() -> Iterator[None]:
+    """Leave the thread without a context for a `with` block. This never starts the driver."""
+    stack: list[int] = []
+    try:
+        stack.extend(iter(lib.md_cuda_pop, 0))
+        yield
+    finally:
+        for each in reversed(stack):
+            lib.md_cuda_push(each)
 
 
 def identify(address: int, length: int) -> MemInfo | None:

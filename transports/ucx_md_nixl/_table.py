@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from ucx_md import cuda
+
 _log = logging.getLogger("ucx_md.nixl")
 
 
@@ -114,7 +116,10 @@ class Table:
     def _call_register(self, batch: list[Entry]) -> None:
         descriptors = self._describe(batch)
         try:
-            self.agent.register_memory(descriptors)
+            # Given a context, UCX would also pin host memory for CUDA. Such a pin refuses
+            # overlaps, and must not stay idle, as it changes every library's copies.
+            with cuda.no_context() if batch[0].segment == "DRAM" else contextlib.nullcontext():
+                self.agent.register_memory(descriptors)
         except BaseException as error:
             # An interrupt is raised once the call has returned, so the batch is in. A refusal can
             # leave an empty segment, and peers reject such metadata: removing nothing drops it.
