@@ -152,6 +152,9 @@ static int by_engine(copier *self, const md_pair *pair, uintptr_t dst, uintptr_t
         int status = host ? md_cuda_pointer(host, &found) : 0;
         bool pageable = host && !found.known, forbidden = found.read_only && pair->dst.host;
         uint64_t step = found.known ? least(found.end - host, length) : length;
+        /* The link is slower for a long transfer that starts in the middle of a cache line. */
+        if (found.known && step >= ENGINE_RUN && host % md_tune.align)
+            step = -host % md_tune.align;
         if (!status && (forbidden || retried || (pageable && step >= PIPELINE_FLOOR))) {
             md_pair rest = {{dst, 0, NULL, pair->dst.host}, {src, 0, NULL, pair->src.host}, step, 1};
             status = by_pipeline(self, &rest, false);

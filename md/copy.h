@@ -8,7 +8,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-enum { MD_MAX_THREADS = 32 };
+enum { MD_MAX_THREADS = 32, MD_RING_CHUNKS = 16, MD_RING_STREAMS = 4 };
 
 static inline uintptr_t md_block(const md_side *side, uint64_t i)
 {
@@ -40,7 +40,7 @@ typedef struct md_site {
     bool kernel_tried;
     md_link lists;    /* longest in use first */
     unsigned list_count;
-    md_handle streams[MD_MAX_THREADS][2]; /* the pipeline's */
+    md_handle streams[MD_RING_STREAMS], events[MD_RING_CHUNKS]; /* the pipeline's */
 } md_site;
 
 extern _Atomic(const char *) md_kernel_text;
@@ -57,9 +57,12 @@ int md_site_return_list(md_site *site, md_list *list, md_handle stream);
 
 extern atomic_uint md_thread_limit;
 
-/* Runs `work` on this thread as seat 0 and on up to `seats - 1` others, each with its own seat,
- * and returns when all have. One job runs at a time: false if another does, and not `wait`. */
-bool md_crew_run(void (*work)(void *job, unsigned seat), void *job, unsigned seats, bool wait);
+/* One job has the crew at a time. False if another has, and not `wait`. */
+bool md_crew_take(bool wait);
+void md_crew_return(void);
+/* Runs `work` on this thread and on up to `threads - 1` others, and returns when all have. It must
+ * return only when the job has no piece left to begin. */
+void md_crew_run(void (*work)(void *job), void *job, unsigned threads);
 void md_crew_after_fork(void);
 
 /* pipeline.c: both return when the copy is complete. */

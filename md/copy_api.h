@@ -43,5 +43,5 @@ enum { MD_DISJOINT, MD_READS_WRITTEN, MD_WRITES_TWICE };
 /* The worst way in which the blocks overlap, or MD_NO_MEMORY. */
 int md_find_overlap(const md_pair *pairs, uint64_t count);
 
-typedef struct { unsigned chunk, floor, grid, stores_up, stores_down, share, block; } md_tuning;
+typedef struct { unsigned chunk, floor, grid, stores_up, stores_down, share, block, slice, ring, streams, few, align; } md_tuning;
 extern md_tuning md_tune;

@@ -8,7 +8,7 @@ atomic_uint md_thread_limit = 1;
 static struct crew {
     pthread_mutex_t turn, lock;
     pthread_cond_t called, finished;
-    void (*work)(void *, unsigned);
+    void (*work)(void *);
     void *job;
     unsigned threads, seats, taken, working;
 } crew = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER,
@@ -26,10 +26,10 @@ static void *serve(void *unused)
     for (;;) {
         while (crew.taken >= crew.seats)
             pthread_cond_wait(&crew.called, &crew.lock);
-        unsigned seat = crew.taken++;
+        crew.taken++;
         crew.working++;
         pthread_mutex_unlock(&crew.lock);
-        crew.work(crew.job, seat);
+        crew.work(crew.job);
         pthread_mutex_lock(&crew.lock);
         crew.seats = 0; /* it came back because the job has no piece left */
         if (!--crew.working)
@@ -38,15 +38,20 @@ static void *serve(void *unused)
     return unused;
 }
 
-bool md_crew_run(void (*work)(void *, unsigned), void *job, unsigned seats, bool wait)
+bool md_crew_take(bool wait)
+{
+    return !(wait ? pthread_mutex_lock : pthread_mutex_trylock)(&crew.turn);
+}
+
+void md_crew_return(void) { pthread_mutex_unlock(&crew.turn); }
+
+void md_crew_run(void (*work)(void *), void *job, unsigned seats)
 {
     cpu_set_t cores;
     if (seats > md_thread_limit)
         seats = md_thread_limit;
-    if (seats > 1 && !sched_getaffinity(0, sizeof cores, &cores) && seats > (unsigned)CPU_COUNT(&cores))
+    if (!sched_getaffinity(0, sizeof cores, &cores) && seats > (unsigned)CPU_COUNT(&cores))
         seats = (unsigned)CPU_COUNT(&cores);
-    if ((wait ? pthread_mutex_lock : pthread_mutex_trylock)(&crew.turn))
-        return false;
     while (crew.threads + 1 < seats && !md_thread_start(NULL, "ucx_md copy", serve, NULL))
         crew.threads++;
     pthread_mutex_lock(&crew.lock);
@@ -60,13 +65,11 @@ bool md_crew_run(void (*work)(void *, unsigned), void *job, unsigned seats, bool
     else
         for (unsigned i = 1; i < seats; i++)
             pthread_cond_signal(&crew.called);
-    work(job, 0);
+    work(job);
     /* Whoever has not woken by now is not waited for. */
     pthread_mutex_lock(&crew.lock);
     crew.seats = 0;
     while (crew.working)
         pthread_cond_wait(&crew.finished, &crew.lock);
     pthread_mutex_unlock(&crew.lock);
-    pthread_mutex_unlock(&crew.turn);
-    return true;
 }

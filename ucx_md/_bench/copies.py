@@ -191,7 +191,8 @@ def _scattered(rig: _Rig, block: int, target: float) -> Iterator[Row]:
         batch = _batch(*_ends(way, *addresses), numpy.full(_BLOCKS, block), int(stream))
         # The link's rate is that of a long copy, which has no start-up cost to speak of.
         long = max(size, min(len(rig.pinned), 256 * _MIB))
-        times = compare(ours(way), rig.link(way, long), *filter(None, [batch]), calls=3)
+        calls = max(256 * _MIB // size, 2)
+        times = compare(ours(way), rig.link(way, long), *filter(None, [batch]), calls=calls)
         yield _rate(name, size, times[0], _LINK, times[1] * size / long, target_ratio=target)
         if batch:
             yield _rate(name, size, times[0], "cuMemcpyBatchAsync", times[2], target_ratio=1)
