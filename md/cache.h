@@ -115,11 +115,16 @@ void md_cache_commit(md_region *region, unsigned access);
 /* Takes a region out of the table, with any holds: after its unpin, or its failed pin. */
 void md_cache_forget(md_region *region);
 
-/* Holds the first open exclusive region in a range. Returns its end, or else the range's. */
-uintptr_t md_cache_keep(uintptr_t start, uintptr_t end, md_hold *hold);
+/* Holds the next sound exclusive region over a range, PENDING ones too, and returns it.
+ * `last` is NULL, or what the call before returned. */
+md_region *md_cache_keep(uintptr_t start, uintptr_t end, const md_region *last, md_hold *hold);
+/* Holds part of a region that is PENDING on this thread. */
+void md_cache_keep_pending(md_region *region, uintptr_t start, uintptr_t end, md_hold *hold);
 
 md_region *md_hold_region(const md_hold *hold);
 void md_cache_release(md_hold *hold);
+/* Releases a hold whose owner has let go of a range. Its region does not stay idle. */
+void md_cache_abandon(md_hold *hold, uintptr_t start, uintptr_t end);
 /* The region's pages in a range are gone: nothing finds it again, and holds there are stale. */
 void md_cache_expire(md_region *region, uintptr_t start, uintptr_t end);
 /* Evicts the idle regions of a cache and a domain; NULL means any. Returns how many. */

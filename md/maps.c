@@ -88,10 +88,32 @@ int md_maps_query(uintptr_t start, uintptr_t end, md_mapped *mapped)
     return status;
 }
 
+long md_maps_count(void)
+{
+    long count = 0;
+    FILE *text = fopen("/proc/self/maps", "re");
+    for (int letter; text && (letter = getc_unlocked(text)) != EOF;)
+        count += letter == '\n';
+    if (text)
+        fclose(text);
+    return count;
+}
+
+long md_maps_limit(void)
+{
+    long limit;
+    FILE *text = fopen("/proc/sys/vm/max_map_count", "re");
+    bool known = text && fscanf(text, "%ld", &limit) == 1;
+    if (text)
+        fclose(text);
+    return known ? limit : 65530;
+}
+
 bool md_maps_exist(uintptr_t address)
 {
     unsigned char resident;
-    return !mincore((void *)(address & -(uintptr_t)getpagesize()), 1, &resident) || errno != ENOMEM;
+    void *page = (void *)(address & -(uintptr_t)getpagesize());
+    return !mincore(page, 1, &resident) || errno != ENOMEM;
 }
 
 uintptr_t md_maps_absent(uintptr_t start, uintptr_t end)

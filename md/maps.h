@@ -18,4 +18,8 @@ bool md_maps_exist(uintptr_t address);
 /* How many bytes of a range are not in RAM. Holes count as nothing. */
 uintptr_t md_maps_absent(uintptr_t start, uintptr_t end);
 
+/* How many mappings the process has (0 if /proc does not tell), and how many it may have. */
+long md_maps_count(void);
+long md_maps_limit(void);
+
 void md_maps_after_fork(void);

@@ -38,12 +38,9 @@ static md_node *balance(md_node *node)
     return lift(node, side);
 }
 
-/* Equal starts are ordered by the nodes' own addresses, so that each has one place. */
 static int side_of(const md_node *node, const md_node *parent)
 {
-    if (node->start != parent->start)
-        return node->start > parent->start;
-    return (uintptr_t)node > (uintptr_t)parent;
+    return md_tree_follows(node, parent->start, (uintptr_t)parent);
 }
 
 void md_tree_insert(md_node **root, md_node *node)

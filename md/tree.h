@@ -11,6 +11,16 @@ typedef struct md_node {
     int height;
 } md_node;
 
+static inline uintptr_t md_least(uintptr_t a, uintptr_t b) { return a < b ? a : b; }
+static inline uintptr_t md_most(uintptr_t a, uintptr_t b) { return a > b ? a : b; }
+
+/* Whether a node comes after the place of one that has, or had, this start and address. Equal
+ * starts are ordered by the nodes' own addresses, so that each has one place. */
+static inline bool md_tree_follows(const md_node *node, uintptr_t start, uintptr_t address)
+{
+    return node->start != start ? node->start > start : (uintptr_t)node > address;
+}
+
 /* Returns true to stop the walk. It must not change the tree. */
 typedef bool md_visitor(md_node *node, void *argument);
 

@@ -31,22 +31,36 @@ static bool subscribe(int fd, uintptr_t start, uintptr_t end)
 }
 
 /* The kernel looks for unmaps in progress before it looks at this empty range. */
-static bool busy(int fd)
+static int probe(int fd)
 {
     struct uffdio_writeprotect nothing = {{0, 0}, 0};
-    return ioctl(fd, UFFDIO_WRITEPROTECT, &nothing) && errno == EAGAIN;
+    return ioctl(fd, UFFDIO_WRITEPROTECT, &nothing) ? errno : 0;
 }
 
-static void *listen_for_events(void *argument)
+static bool busy(int fd) { return probe(fd) == EAGAIN; }
+
+bool md_watcher_busy(void)
 {
-    int fd = (int)(intptr_t)argument;
-    for (;;) {
+    int fd = watcher_fd, answer = fd < 0 ? 0 : probe(fd);
+    if (answer != EBADF && answer != ENOTTY)
+        return answer == EAGAIN;
+    /* The program closed our descriptor, and may have its number now: nothing is proved. */
+    watcher_fd = -1;
+    on_gone(0, UINTPTR_MAX);
+    return true;
+}
+
+static void *listen_for_events(void *unused)
+{
+    for (int fd = watcher_fd;;) {
         struct pollfd ready = {fd, POLLIN, 0};
         struct uffd_msg events[32];
-        poll(&ready, 1, -1);
+        /* A poll keeps a closed descriptor alive, with every unmap waiting, until it returns. */
+        poll(&ready, 1, 1000);
         pthread_mutex_lock(event_lock);
-        ssize_t size = ready.revents & POLLNVAL ? 0 : read(fd, events, sizeof events);
-        bool lost = !size || (size < 0 && errno != EAGAIN && errno != EINTR);
+        md_watcher_busy(); /* for its check that the descriptor is still ours */
+        bool lost = watcher_fd < 0;
+        ssize_t size = lost ? 0 : read(fd, events, sizeof events);
         for (ssize_t i = 0; i < size / (ssize_t)sizeof *events; i++) {
             const struct uffd_msg *event = &events[i];
             if (event->event == UFFD_EVENT_REMAP)
@@ -54,13 +68,9 @@ static void *listen_for_events(void *argument)
             else if (event->event == UFFD_EVENT_UNMAP || event->event == UFFD_EVENT_REMOVE)
                 on_gone(event->arg.remove.start, event->arg.remove.end);
         }
-        if (lost) { /* the program closed our descriptor: nothing is proved any more */
-            watcher_fd = -1;
-            on_gone(0, UINTPTR_MAX);
-        }
         pthread_mutex_unlock(event_lock);
         if (lost)
-            return NULL;
+            return unused;
     }
 }
 
@@ -128,18 +138,33 @@ const char *md_watcher_start(pthread_mutex_t *lock, void (*gone)(uintptr_t, uint
         ioctl(fd, UFFDIO_API, &api) ? "this kernel's userfaultfd has no unmap events" : try_out(fd);
     event_lock = lock;
     on_gone = gone;
-    if (!problem && md_thread_start(NULL, "ucx_md watcher", listen_for_events, (void *)(intptr_t)fd))
+    watcher_fd = problem ? -1 : fd;
+    if (!problem && md_thread_start(NULL, "ucx_md watcher", listen_for_events, NULL))
         problem = "no thread can be started";
-    if (problem)
+    if (problem) {
+        watcher_fd = -1;
         close(fd);
-    else
-        watcher_fd = fd;
+    }
     return problem;
+}
+
+/* A watched mapping does not merge with later neighbours, nor a watched heap with its growth, so
+ * each watch may cost the process a mapping. Watching stops at half of what it may have. */
+static bool is_crowded(void)
+{
+    static atomic_long watches_left;
+    static atomic_bool crowded;
+    if (--watches_left < 0) {
+        long limit = md_maps_limit();
+        watches_left = limit / 16;
+        crowded = md_maps_count() > limit / 2;
+    }
+    return crowded;
 }
 
 md_watch md_watcher_add(uintptr_t start, uintptr_t end)
 {
-    int fd = watcher_fd;
+    int fd = watcher_fd < 0 || is_crowded() ? -1 : watcher_fd;
     md_mapped mapped;
     /* Another thread may change the far parts of a mapping between the two calls. */
     for (int attempt = 0; fd >= 0 && attempt < 2; attempt++) {
@@ -151,12 +176,6 @@ md_watch md_watcher_add(uintptr_t start, uintptr_t end)
             break;
     }
     return MD_UNWATCHED;
-}
-
-bool md_watcher_busy(void)
-{
-    int fd = watcher_fd;
-    return fd >= 0 && busy(fd);
 }
 
 void md_watcher_after_fork(void)

@@ -22,7 +22,7 @@ const char *md_watcher_start(pthread_mutex_t *lock, void (*gone)(uintptr_t, uint
 md_watch md_watcher_add(uintptr_t start, uintptr_t end);
 
 /* Whether some thread has freed watched addresses, which anyone may already have mapped anew,
- * and its event may be unread. If not, whoever holds the lock has seen every event. */
+ * and its event may be unread. If not, the caller, who holds the lock, has seen every event. */
 bool md_watcher_busy(void);
 
 void md_watcher_after_fork(void);

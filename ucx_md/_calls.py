@@ -1,13 +1,16 @@
 """The module-level calls, which use the default Context."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ucx_md._buffer import Buffer
 from ucx_md._context import Extent, default, made
 from ucx_md._registration import Registration, RegistrationSet
 from ucx_md._selection import Domains
 from ucx_md._types import Access, MemoryType, RegionInfo, Stats
+
+if TYPE_CHECKING:
+    from ucx_md._share import GroupViews
 
 
 def register(
@@ -76,14 +79,12 @@ def attach(key: bytes, *, device: int | None = None, domains: Domains = ()) -> B
     return default().attach(key, device=device, domains=domains)
 
 
-def attach_many(
-    key: bytes, *, device: int | None = None, domains: Domains = ()
-) -> list[Buffer] | dict[Any, Buffer]:
+def attach_many(key: bytes, *, device: int | None = None, domains: Domains = ()) -> Any:
     """Map an exported set: a list or a dict, as it was given to `register_many`."""
     return default().attach_many(key, device=device, domains=domains)
 
 
-def share(buffer: object, group: object) -> list[Buffer]:
+def share(buffer: object, group: object) -> "GroupViews":
     """Give each rank of an mpi4py or torch.distributed group a view of every rank's buffer."""
     return default().share(buffer, group)
 

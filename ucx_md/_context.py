@@ -1,5 +1,6 @@
 """A Context: default domains and a cache, with the package's calls as methods."""
 
+import mmap
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
@@ -15,11 +16,13 @@ from ucx_md._types import Access, MemInfo, MemoryType, RegionInfo, Span, Stats
 if TYPE_CHECKING:
     from ucx_md._buffer import Buffer
     from ucx_md._pool import Pool
+    from ucx_md._share import GroupViews
 
 Extent: TypeAlias = Literal["auto", "owner", "exact"]
 
 _MAX_REGIONS = 8192
 _MAX_BYTES = 16 << 30
+_SINGLE = (str, bytes, bytearray, mmap.mmap, Span)
 
 
 class Context(_core.Context):
@@ -78,7 +81,7 @@ class Context(_core.Context):
         extent: Extent = "auto",
     ) -> RegistrationSet:
         """See `ucx_md.register_many`."""
-        if isinstance(buffers, str | bytes | bytearray | memoryview) or hasattr(buffers, "shape"):
+        if isinstance(buffers, _SINGLE) or hasattr(buffers, "shape"):
             raise TypeError(
                 f"register_many takes a sequence or a mapping of buffers, not one "
                 f"{type(buffers).__name__}; use register()"
@@ -152,15 +155,13 @@ class Context(_core.Context):
 
         return _share.attach(self, key, device=device, domains=domains)
 
-    def attach_many(
-        self, key: bytes, *, device: int | None = None, domains: Domains = ()
-    ) -> "list[Buffer] | dict[Any, Buffer]":
+    def attach_many(self, key: bytes, *, device: int | None = None, domains: Domains = ()) -> Any:
         """See `ucx_md.attach_many`."""
         from ucx_md import _share
 
         return _share.attach_many(self, key, device=device, domains=domains)
 
-    def share(self, buffer: object, group: object) -> "list[Buffer]":
+    def share(self, buffer: object, group: object) -> "GroupViews":
         """See `ucx_md.share`."""
         from ucx_md import _share
 

@@ -1,12 +1,14 @@
 """Finding the plugins, opening them, and asking those that detect memory."""
 
+import contextlib
 import functools
 import inspect
 import os
+import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from ucx_md import cuda, options
+from ucx_md import _faults, cuda, options
 from ucx_md._domain import MemoryDomain, detectors
 from ucx_md._errors import Error, InvalidParamError, NoDeviceError
 from ucx_md._types import DomainInfo, MdAttr, MemInfo, MemoryType
@@ -27,15 +29,23 @@ def canonical(name: str) -> str:
     return _UCX_SPELLINGS.get(name, name)
 
 
+def _module(entry: "EntryPoint") -> str:
+    return entry.value.partition(":")[0].strip()  # `entry.module` raises if it is malformed
+
+
 @functools.cache
 def _entry_points() -> dict[str, list["EntryPoint"]]:
     """Each name's plugins, of which the first counts. Nothing can displace a built-in."""
-    from importlib.metadata import entry_points
+    from importlib.metadata import distributions
 
+    declared: dict[tuple[str, str], EntryPoint] = {}
+    for distribution in distributions():
+        # `entry_points()` would let one package's damaged metadata hide every plugin.
+        with contextlib.suppress(Exception):
+            for entry in distribution.entry_points.select(group=GROUP):
+                declared.setdefault((entry.name, entry.value), entry)
     found: dict[str, list[EntryPoint]] = {name: [] for name in _BUILT_IN}
-    for entry in sorted(
-        entry_points(group=GROUP), key=lambda each: each.module != f"ucx_md_{each.name}"
-    ):
+    for entry in sorted(declared.values(), key=lambda each: _module(each) != f"ucx_md_{each.name}"):
         found.setdefault(entry.name, []).append(entry)
     return {name: entries for name, entries in found.items() if entries}
 
@@ -73,18 +83,24 @@ def _plugins() -> Iterator[tuple[str, type[MemoryDomain]]]:
             continue
 
 
-def _options_of(plugin: type[MemoryDomain]) -> list[str] | None:
-    """Name a plugin's options; None if it takes any."""
+def _options_of(plugin: type[MemoryDomain]) -> dict[str, inspect.Parameter] | None:
+    """Return a plugin's options; None if it takes any."""
     if plugin.__init__ is object.__init__:
-        return []
+        return {}
     parameters = list(inspect.signature(plugin.__init__).parameters.values())[1:]
     if any(each.kind is each.VAR_KEYWORD for each in parameters):
         return None
-    return [each.name for each in parameters]
+    return {each.name: each for each in parameters}
 
 
 def plugin_options() -> list[tuple[str, str]]:
-    return [(name, each) for name, plugin in _plugins() for each in _options_of(plugin) or ()]
+    """List the options that a variable can carry: those that are not known to refuse text."""
+    return [
+        (name, each.name)
+        for name, plugin in _plugins()
+        for each in (_options_of(plugin) or {}).values()
+        if each.annotation is each.empty or re.search(r"\bstr\b", str(each.annotation))
+    ]
 
 
 def open_domain(name: str, **options: object) -> MemoryDomain:
@@ -99,14 +115,15 @@ def open_domain(name: str, **options: object) -> MemoryDomain:
     if device:
         options["device"] = device
     accepted = _options_of(plugin) if options else None
-    if accepted is not None and (unknown := options.keys() - accepted):
+    if accepted is not None and (unknown := options.keys() - accepted.keys()):
         raise InvalidParamError(
             f"the {family} domain has no option {min(unknown)!r}; "
             f"accepted: {', '.join(accepted) or 'none'}"
         )
     try:
         domain = plugin(**options)
-        if not hasattr(domain, "name"):
+        # A subclass of another plugin inherits its name, and must not take its place.
+        if getattr(domain, "name", "").partition(":")[0] != family:
             domain.name = family
         _ = domain.attr
     except Error:
@@ -132,8 +149,8 @@ def _describe(name: str) -> DomainInfo:
         return DomainInfo(name, False, str(error) or type(error).__name__, None)
 
 
-def _listing() -> Iterator[DomainInfo]:
-    for name, entries in _entry_points().items():
+def _listing(ahead: tuple[str, ...] = ()) -> Iterator[DomainInfo]:
+    for name, entries in sorted(_entry_points().items(), key=lambda each: each[0] not in ahead):
         try:
             devices = list(_load(name).instances())
         except (Exception, SystemExit) as error:
@@ -142,7 +159,7 @@ def _listing() -> Iterator[DomainInfo]:
             yield from map(_describe, [f"{name}:{device}" for device in devices] or [name])
         for entry in entries[1:]:
             reason = f"{entry.value} is ignored: {entries[0].value} already has the name {name}"
-            yield DomainInfo(f"{name} ({entry.module})", False, reason, None)
+            yield DomainInfo(f"{name} ({_module(entry)})", False, reason, None)
 
 
 def domains() -> list[DomainInfo]:
@@ -155,7 +172,9 @@ def domains() -> list[DomainInfo]:
 
 def first(predicate: Callable[[MdAttr], bool]) -> MemoryDomain | None:
     """Return the first available domain that fits, opening none after it."""
-    fitting = (info for info in _listing() if info.attr is not None and predicate(info.attr))
+    # Opening a CUDA domain starts the driver, after which a forked child cannot use it.
+    listed = _listing(ahead=("host", "posix"))
+    fitting = (info for info in listed if info.attr is not None and predicate(info.attr))
     return next((shared(info.name) for info in fitting), None)
 
 
@@ -179,8 +198,11 @@ def open_detectors() -> list[MemoryDomain]:
 
 def _detect(address: int, length: int) -> tuple[MemoryDomain, MemInfo] | None:
     for domain in open_detectors():
-        if (info := domain.identify(address, length)) is not None:
-            return domain, info
+        try:
+            if (info := domain.identify(address, length)) is not None:
+                return domain, info
+        except Exception:
+            _faults.log(f"{domain.name} failed to identify the memory at {address:#x}")
     return None
 
 

@@ -89,8 +89,14 @@ class RemoteKey(_Handle):
 class MemoryDomain(Hooks, _core.Domain):
     """A way to pin, allocate or share memory. A plugin subclasses this and defines hooks."""
 
-    @functools.cached_property
+    @property
     def attr(self) -> MdAttr:
+        # Not a cached_property, whose lock on Python 3.11 a forked child may inherit taken.
+        known = self.__dict__
+        attr: MdAttr = known.get("_attr") or known.setdefault("_attr", self._read_attr())
+        return attr
+
+    def _read_attr(self) -> MdAttr:
         attr = self.describe()
         if not isinstance(attr, MdAttr):
             raise TypeError(f"{type(self).__name__}.describe() must return an MdAttr: {attr!r}")

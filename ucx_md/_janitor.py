@@ -20,10 +20,15 @@ _thread_id = 0
 _delay = _SOONEST
 
 
-def start() -> None:
+def start() -> bool:
+    """Start the thread. False if none can be had now, which is no reason to refuse a call."""
     # Not through `threading`, whose locks a finalizer on this very thread may be holding.
-    if not _stopping:
-        _thread.start_new_thread(_run, ())
+    try:
+        if not _stopping:
+            _thread.start_new_thread(_run, ())
+    except RuntimeError:
+        return False
+    return True
 
 
 def later(check: Callable[[], bool]) -> None:

@@ -70,7 +70,7 @@ static int start_watcher(void)
     return mode ? 0 : -1;
 }
 
-static void prove(md_region *region)
+static void prove(const acquisition *work, md_region *region)
 {
     md_watch watch = MD_UNWATCHED;
     if (region->proof == MD_BY_WATCHER) {
@@ -79,14 +79,17 @@ static void prove(md_region *region)
         watch = md_watcher_add(region->node.start & ~mask, (region->node.end + mask) & ~mask);
         Py_END_ALLOW_THREADS
     }
+    /* A close that came before the region was in the table could not mark it. */
+    bool closed = work->domain->closed || work->holder->context->closed;
     md_cache_prove(region, region->ids ? MD_BY_ID : watch ? MD_BY_WATCHER : MD_BY_OWNER,
-                   region->ids || watch == MD_WATCHED_PRIVATE);
+                   !closed && (region->ids || watch == MD_WATCHED_PRIVATE));
 }
 
 static PyObject *pin_request(const md_region *region, const md_run *run, unsigned access)
 {
     return md_call("_registration", "pin_request", "(kkiiI)", region->node.start,
-                   region->node.end - region->node.start, region->mem_type, run->view->device, access);
+                   region->node.end - region->node.start, region->mem_type, run->view->device,
+                   access);
 }
 
 static PyObject *call_hook(acquisition *work, const char *name, PyObject *args)
@@ -133,18 +136,18 @@ static md_region *insert(acquisition *work, const md_request *request, md_hold *
          * take in pages that are about to go. Those of a live owner cannot be among them. */
         uintptr_t mask = (uintptr_t)getpagesize() - 1;
         const md_owner *owner = &request->owner;
-        bool narrow = owner->object && work->domain->alignment > mask + 1;
-        uintptr_t start = narrow ? owner->start & ~mask : 0;
-        uintptr_t end = narrow ? (owner->end + mask) & ~mask : UINTPTR_MAX;
-        region->proved_start = start > request->start ? start : request->start;
-        region->proved_end = end < request->end ? end : request->end;
+        uintptr_t start = owner->object ? owner->start : request->used_start;
+        uintptr_t end = owner->object ? owner->end : request->used_end;
+        region->proved_start = md_most(start & ~mask, request->start);
+        region->proved_end = md_least((end - 1) | mask, request->end - 1) + 1;
     }
     md_cache_insert(request, region, hold, merge);
-    prove(region);
+    prove(work, region);
     return region;
 }
 
-static int pin_shared(acquisition *work, const md_run *run, const md_request *request, md_hold *hold)
+static int pin_shared(acquisition *work, const md_run *run, const md_request *request,
+                      md_hold *hold)
 {
     for (bool merge = !work->pending;; merge = false) {
         md_region *region = insert(work, request, hold, merge);
@@ -171,14 +174,15 @@ static int pin_shared(acquisition *work, const md_run *run, const md_request *re
 }
 
 /* A range over `max_reg` is served in pieces. */
-static int serve_shared(acquisition *work, const md_run *run, const md_request *whole, md_hold *hold)
+static int serve_shared(acquisition *work, const md_run *run, const md_request *whole,
+                        md_hold *hold)
 {
     for (uintptr_t cursor = whole->start; cursor < whole->end; hold = NULL) {
         md_request piece = *whole;
         piece.start = cursor;
-        piece.end = cursor = whole->end - cursor > piece.max_length ? cursor + piece.max_length : whole->end;
-        piece.used_start = piece.start > whole->used_start ? piece.start : whole->used_start;
-        piece.used_end = piece.end < whole->used_end ? piece.end : whole->used_end;
+        piece.end = cursor += md_least(whole->end - cursor, piece.max_length);
+        piece.used_start = md_most(piece.start, whole->used_start);
+        piece.used_end = md_least(piece.end, whole->used_end);
         int found = hold || (hold = new_hold(work)) ? find(&piece, hold) : -1;
         work->missed |= !found;
         /* Stale regions go first: a driver may know them by their addresses. */
@@ -189,19 +193,23 @@ static int serve_shared(acquisition *work, const md_run *run, const md_request *
 }
 
 /* An open exclusive pin cannot gain rights later, so it takes WRITE wherever the pages allow. */
-static int pin_gap(acquisition *work, const md_run *run, const md_request *request, md_region *region)
+static int pin_gap(acquisition *work, const md_run *run, const md_request *request,
+                   md_region *region)
 {
     uintptr_t start = region->node.start, end = region->node.end;
     md_mapped mapped;
     if (request->mem_type != MD_HOST) {
-        if (md_find_ids(region, request->mem_type, start > run->start ? start : run->start,
-                        end < run->end ? end : run->end))
+        if (md_find_ids(region, request->mem_type, md_most(start, run->start),
+                        md_least(end, run->end)))
             return -1;
         region->indivisible = md_count_ids(region) > 1;
+    } else if (md_transits_keep(region)) {
+        return -1;
     }
-    prove(region);
+    prove(work, region);
     if (!(request->access & MD_WRITE) &&
-        (request->mem_type != MD_HOST || (md_maps_query(start, end, &mapped) == 1 && mapped.writable))) {
+        (request->mem_type != MD_HOST ||
+         (md_maps_query(start, end, &mapped) == 1 && mapped.writable))) {
         if (!pin(work, run, region, request->access | MD_READ | MD_WRITE))
             return 0;
         if (!may_try_less(work))
@@ -217,11 +225,13 @@ static int refuse(const char *fault, const acquisition *work, const md_run *run)
 }
 
 /* Holds what is there, and pins the gaps one by one: it never waits while it has a pending one. */
-static int serve_exclusive(acquisition *work, const md_run *run, const md_request *request, md_hold *hold)
+static int serve_exclusive(acquisition *work, const md_run *run, const md_request *request,
+                           md_hold *hold)
 {
     for (uintptr_t cursor = request->start; cursor < request->end;) {
         md_region *held = NULL;
-        md_region *spare = hold || (hold = new_hold(work)) ? md_region_new(work->domain, request->cache) : NULL;
+        hold = hold ? hold : new_hold(work);
+        md_region *spare = hold ? md_region_new(work->domain, request->cache) : NULL;
         if (!spare)
             return -1;
         md_outcome outcome = md_cache_claim(request, cursor, spare, hold, &held);
@@ -232,7 +242,8 @@ static int serve_exclusive(acquisition *work, const md_run *run, const md_reques
         switch (outcome) {
         case MD_NEW:
             work->missed = true;
-            if (run->hit_only ? refuse("base_too_large", work, run) : pin_gap(work, run, request, spare)) {
+            if (run->hit_only ? refuse("base_too_large", work, run)
+                              : pin_gap(work, run, request, spare)) {
                 discard(work, spare);
                 return -1;
             }
@@ -242,7 +253,12 @@ static int serve_exclusive(acquisition *work, const md_run *run, const md_reques
                 return -1;
             break;
         case MD_BUSY:
-            if (md_cache_has_dead() && Py_IsInitialized() ? md_reap_now() : md_pause())
+            if (!Py_IsInitialized()) { /* nothing is unpinned any more: the wait would not end */
+                PyErr_Format(md_unsupported_error, "%U cannot pin these bytes again while the "
+                             "interpreter exits", work->domain->name);
+                return -1;
+            }
+            if (md_cache_has_dead() ? md_reap_now() : md_pause())
                 return -1;
             break;
         case MD_NESTED:
@@ -264,7 +280,8 @@ static int serve(acquisition *work, const md_run *run, md_cache *cache)
     int mem_type = run->view->mem_type;
     uintptr_t mask = domain->alignment - 1;
     /* A key must stop working when its registration is closed, so its region is its own. */
-    bool shareable = !work->holder->private && (!(run->access & MD_REMOTE) || domain->cache_remote);
+    const md_holder *holder = work->holder;
+    bool shareable = !holder->private && (!(run->access & MD_REMOTE) || domain->cache_remote);
     md_request request = {
         .cache = cache,
         .key = domain->key,
@@ -277,7 +294,7 @@ static int serve(acquisition *work, const md_run *run, md_cache *cache)
         .access = (uint8_t)run->access,
         .mem_type = (uint8_t)mem_type,
         .findable = shareable || domain->exclusive,
-        .keepable = shareable && work->holder->context->keep && domain->cache_types >> mem_type & 1,
+        .keepable = shareable && holder->context->keep && domain->cache_types >> mem_type & 1,
         .exclusive = domain->exclusive,
     };
     if (request.end <= request.start)
@@ -303,12 +320,13 @@ static int pin_pending(acquisition *work, int status)
     Py_ssize_t count = PyList_Size(work->requests);
     PyObject *handles = NULL;
     if (count && !status) {
-        PyObject *result = call_hook(work, "pin_many", Py_BuildValue("(N)", PyList_AsTuple(work->requests)));
+        PyObject *args = Py_BuildValue("(N)", PyList_AsTuple(work->requests));
+        PyObject *result = call_hook(work, "pin_many", args);
         handles = result ? PySequence_Tuple(result) : NULL;
         Py_XDECREF(result);
         if (handles && PyTuple_Size(handles) != count) {
-            PyErr_Format(PyExc_TypeError, "%R.pin_many gave %zd handles for %zd spans", work->domain,
-                         PyTuple_Size(handles), count);
+            PyErr_Format(PyExc_TypeError, "%R.pin_many gave %zd handles for %zd spans",
+                         work->domain, PyTuple_Size(handles), count);
             Py_CLEAR(handles);
         }
         status = handles ? 0 : -1;

@@ -52,7 +52,8 @@ static PyObject *single_domain(PyObject *domains)
         domains = PyTuple_GetItem(domains, 0);
     if (PyUnicode_CheckExact(domains))
         return PyDict_GetItem(shared_domains, domains);
-    return PyObject_TypeCheck(domains, md_domain_type) && ((md_domain *)domains)->name ? domains : NULL;
+    bool is_domain = PyObject_TypeCheck(domains, md_domain_type);
+    return is_domain && ((md_domain *)domains)->name ? domains : NULL;
 }
 
 /* A tuple of configured domains. */
@@ -182,9 +183,10 @@ static PyObject *inspect_all(PyObject *buffers)
 {
     Py_ssize_t count = PyTuple_Size(buffers);
     PyObject *views = count < 0 ? NULL : PyTuple_New(count);
+    md_view *view = NULL;
     for (Py_ssize_t i = 0; views && i < count; i++) {
-        PyObject *view = (PyObject *)md_inspect(PyTuple_GetItem(buffers, i));
-        if (!view || PyTuple_SetItem(views, i, view))
+        view = md_inspect_next(PyTuple_GetItem(buffers, i), view);
+        if (!view || PyTuple_SetItem(views, i, (PyObject *)view))
             Py_CLEAR(views);
     }
     return views;
@@ -198,7 +200,8 @@ static PyObject *make_holder(md_context *context, PyObject *const *args, Py_ssiz
     md_extent extent;
     if (count != 4)
         return PyErr_Format(PyExc_TypeError, "expected 4 arguments");
-    if (!md_context_cache(context) || parse_access(args[2], &access) || parse_extent(args[3], &extent))
+    if (!md_context_cache(context) || parse_access(args[2], &access) ||
+        parse_extent(args[3], &extent))
         return NULL;
     md_view *view = type == set_type ? NULL : md_inspect(args[0]);
     PyObject *views = type == set_type ? inspect_all(args[0]) : view ? PyTuple_Pack(1, view) : NULL;
@@ -349,7 +352,8 @@ static void dealloc(md_context *context)
 
 static PyObject *bind(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    if (!PyArg_ParseTuple(args, "OOO!", &registration_type, &set_type, &PyDict_Type, &shared_domains))
+    if (!PyArg_ParseTuple(args, "OOO!", &registration_type, &set_type, &PyDict_Type,
+                          &shared_domains))
         return NULL;
     Py_INCREF(args); /* for good */
     Py_RETURN_NONE;

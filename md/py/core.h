@@ -76,8 +76,8 @@ int md_reap_now(void);
 int md_finish_unpins(void);
 /* Calls; while that runs out of memory and idle regions can be released, again. */
 PyObject *md_call_with_room(PyObject *function, PyObject *args, const md_domain *domain);
-/* An exclusive pin redirects every copy in its range: waits until no stale one covers a view.
- * 1 if there was any such pin, stale or not, else 0 or -1. */
+/* An exclusive pin redirects every copy in its range: waits until none that is stale or on its
+ * way out covers a view. */
 int md_drop_stale_pins(const md_view *view);
 int md_region_init(PyObject *module);
 
@@ -133,8 +133,8 @@ md_holder *md_holder_new(PyTypeObject *type, md_context *context, PyObject *view
 int md_holder_close(md_holder *holder);
 /* Lets go of whatever has gone stale. 1 if nothing has, 0, or -1. */
 int md_holder_verify(md_holder *holder);
-/* Verifies the holders of unwatched host regions in a range, except `self` and holds of `owner`. */
-int md_audit(uintptr_t start, uintptr_t end, const void *owner, md_holder *self);
+/* Verifies the holders of unwatched regions in a range, except `self` and holds of `owner`. */
+int md_audit(uintptr_t start, uintptr_t end, const md_owner *owner, md_holder *self);
 /* Verifies the next few open holders. As md_check_idle_ids. */
 int md_check_holders(size_t budget, bool *any);
 void md_holders_after_fork(void);
@@ -171,4 +171,7 @@ int md_acquire(md_holder *holder, md_domain *domain, md_view *const *views, Py_s
 
 int md_scope_init(PyObject *module);
 int md_indices_init(PyObject *module);
+/* Makes the copies that are under way hold a new exclusive region, if it is over their views. */
+int md_transits_keep(md_region *region);
+void md_transits_after_fork(void);
 int md_transit_init(PyObject *module);

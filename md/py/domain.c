@@ -45,7 +45,8 @@ static PyObject *configure(md_domain *domain, PyObject *args)
     unsigned long long alignment, max_reg;
     int exclusive, cache_remote, pins_many, unpins_many;
     if (!PyArg_ParseTuple(args, "UIIKKpppp", &name, &domain->reg_types, &domain->cache_types,
-                          &alignment, &max_reg, &exclusive, &cache_remote, &pins_many, &unpins_many))
+                          &alignment, &max_reg, &exclusive, &cache_remote, &pins_many,
+                          &unpins_many))
         return NULL;
     if (domain->name)
         Py_RETURN_NONE;

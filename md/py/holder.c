@@ -17,6 +17,10 @@ static bool is_open(const md_holder *holder)
     return holder->views && holder->generation == md_generation;
 }
 
+/* Deep in a nest of containers, CPython puts off the finalizer of an object that has lost its
+ * last reference. Taking another one meanwhile would have it freed twice. */
+static bool is_dying(md_holder *holder) { return !Py_REFCNT((PyObject *)holder); }
+
 md_holder *md_holder_new(PyTypeObject *type, md_context *context, PyObject *views)
 {
     md_holder *holder = (md_holder *)PyType_GenericAlloc(type, 0);
@@ -62,16 +66,9 @@ static void abandon(md_holder *holder, const md_view *view)
 {
     uintptr_t start = view->address, end = start + view->length;
     holder->stale = true;
-    for (md_hold *hold = holder->holds; hold; hold = hold->next) {
-        md_region *region = hold->start < end && start < hold->end ? md_hold_region(hold) : NULL;
-        /* With another proof, the pages may well be there still, and have a new user. */
-        if (region && region->proof == MD_BY_OWNER)
-            md_cache_expire(region, start, end);
-        else if (region)
-            md_cache_release(hold);
-        if (region)
-            holder->context->cache->stats.invalidations += region->proof != MD_BY_OWNER;
-    }
+    for (md_hold *hold = holder->holds; hold; hold = hold->next)
+        if (hold->start < end && start < hold->end)
+            md_cache_abandon(hold, start, end);
 }
 
 int md_holder_verify(md_holder *holder)
@@ -100,7 +97,7 @@ int md_holder_verify(md_holder *holder)
 }
 
 typedef struct {
-    const void *owner;
+    const md_owner *owner;
     const md_holder *self;
     md_holder *found[32];
     size_t count;
@@ -116,8 +113,8 @@ static bool gather(md_node *node, void *argument)
     for (md_link *link = region->holds.next; link != &region->holds; link = link->next) {
         const md_hold *hold = MD_CONTAINER(link, md_hold, link);
         md_holder *holder = hold->holder;
-        if (!holder || holder == list->self || holder->audit == list->stamp ||
-            (list->owner && hold->owner.object == list->owner))
+        if (!holder || holder == list->self || holder->audit == list->stamp || is_dying(holder) ||
+            (list->owner && !memcmp(&hold->owner, list->owner, sizeof hold->owner)))
             continue;
         holder->audit = list->stamp;
         list->found[list->count++] = (md_holder *)Py_NewRef((PyObject *)holder);
@@ -127,7 +124,7 @@ static bool gather(md_node *node, void *argument)
     return false;
 }
 
-int md_audit(uintptr_t start, uintptr_t end, const void *owner, md_holder *self)
+int md_audit(uintptr_t start, uintptr_t end, const md_owner *owner, md_holder *self)
 {
     static unsigned stamps;
     /* One registration verifies each holder once, however many of its runs meet that holder. */
@@ -154,6 +151,8 @@ int md_check_holders(size_t budget, bool *any)
         md_holder *holder = MD_CONTAINER(open_holders.next, md_holder, link);
         md_list_remove(&holder->link);
         md_list_append(&open_holders, &holder->link);
+        if (is_dying(holder))
+            continue;
         Py_INCREF((PyObject *)holder);
         int status = md_holder_verify(holder);
         Py_DECREF((PyObject *)holder);
@@ -207,7 +206,8 @@ static PyObject *close_holder(md_holder *holder, PyObject *Py_UNUSED(args))
     return md_holder_close(holder) ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *leave(md_holder *holder, PyObject *const *Py_UNUSED(args), Py_ssize_t Py_UNUSED(count))
+static PyObject *leave(md_holder *holder, PyObject *const *Py_UNUSED(args),
+                       Py_ssize_t Py_UNUSED(count))
 {
     return close_holder(holder, NULL);
 }
@@ -224,13 +224,14 @@ static PyObject *list_regions(md_holder *holder, PyObject *domain)
 {
     if (!PyObject_TypeCheck(domain, md_domain_type))
         return PyErr_Format(PyExc_TypeError, "%R is no memory domain", domain);
+    const void *key = ((md_domain *)domain)->key;
     PyObject *list = PyList_New(0);
     for (md_hold *hold = holder->holds; list && hold && is_open(holder); hold = hold->next) {
-        const md_region *region = hold->key == ((md_domain *)domain)->key ? md_hold_region(hold) : NULL;
+        const md_region *region = hold->key == key ? md_hold_region(hold) : NULL;
         if (!region)
             continue;
-        PyObject *item = Py_BuildValue("kkN", region->node.start, region->node.end - region->node.start,
-                                       Py_NewRef(region->handle));
+        uintptr_t start = region->node.start, length = region->node.end - start;
+        PyObject *item = Py_BuildValue("kkN", start, length, Py_NewRef(region->handle));
         if (!item || PyList_Append(list, item))
             Py_CLEAR(list);
         Py_XDECREF(item);

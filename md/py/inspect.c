@@ -52,7 +52,8 @@ static int classify(PyObject *object, known_type *found)
 
 static bool lies_in(const md_view *view, uintptr_t base, uintptr_t length)
 {
-    return !view->length || (base <= view->address && view->address + view->length <= base + length);
+    return !view->length ||
+           (base <= view->address && view->address + view->length <= base + length);
 }
 
 static int dangling(const md_view *view)
@@ -77,10 +78,24 @@ static int storage_range(PyObject *storage, uintptr_t *base, uintptr_t *length)
     return ask(storage, md_names.data_ptr, base) || ask(storage, md_names.nbytes, length) ? -1 : 0;
 }
 
+/* Takes an owner's range from the view before, if that has just asked the same owner. */
+static bool inherit(md_view *view, const md_view *previous, const PyObject *owner, md_anchor anchor)
+{
+    if (!previous || previous->owner != owner || previous->anchor != anchor ||
+        !lies_in(view, previous->base, previous->base_length))
+        return false;
+    view->base = previous->base;
+    view->base_length = previous->base_length;
+    view->anchor = anchor;
+    return true;
+}
+
 /* The storage is the owner: it outlives `tensor.data = other`, and shows `resize_`. */
-static int own_by_storage(md_view *view, PyObject *tensor)
+static int own_by_storage(md_view *view, PyObject *tensor, const md_view *previous)
 {
     view->owner = PyObject_CallMethodObjArgs(tensor, md_names.untyped_storage, NULL);
+    if (inherit(view, previous, view->owner, MD_ANCHOR_STORAGE))
+        return 0;
     if (!view->owner || storage_range(view->owner, &view->base, &view->base_length))
         return -1;
     view->anchor = MD_ANCHOR_STORAGE;
@@ -129,7 +144,7 @@ static int defer_to_python(void)
     return 1;
 }
 
-static int read_tensor(md_view *view, const dl_exchange *exchange)
+static int read_tensor(md_view *view, const dl_exchange *exchange, const md_view *previous)
 {
     enum { COMPLEX = 5 };
     dl_tensor tensor;
@@ -143,7 +158,7 @@ static int read_tensor(md_view *view, const dl_exchange *exchange)
         return -1;
     if (lazy || (view->length && !tensor.data))
         return 1;
-    return own_by_storage(view, view->object) ? defer_to_python() : 0;
+    return own_by_storage(view, view->object, previous) ? defer_to_python() : 0;
 }
 
 static int read_export(md_view *view, const Py_buffer *export)
@@ -162,11 +177,12 @@ static int read_export(md_view *view, const Py_buffer *export)
 }
 
 /* Follows `base` and `obj` to the last object that can tell its range. */
-static PyObject *find_root(PyObject *object, known_type *type)
+static PyObject *find_root(PyObject *object, known_type *type, const PyObject *known_root)
 {
     PyObject *root = Py_NewRef(object);
-    for (int depth = 0; depth < 64 && (type->kind == NDARRAY || PyMemoryView_Check(root)); depth++) {
-        PyObject *next = PyObject_GetAttr(root, type->kind == NDARRAY ? md_names.base : md_names.obj);
+    for (int left = 64; left && (type->kind == NDARRAY || PyMemoryView_Check(root)); left--) {
+        PyObject *link = type->kind == NDARRAY ? md_names.base : md_names.obj;
+        PyObject *next = PyObject_GetAttr(root, link);
         known_type found = {NULL, OTHER, NULL};
         if (!next || (next != Py_None && classify(next, &found)))
             Py_CLEAR(root);
@@ -177,15 +193,23 @@ static PyObject *find_root(PyObject *object, known_type *type)
         Py_DECREF(root);
         root = next;
         *type = found;
+        if (root == known_root)
+            break;
     }
     return root;
 }
 
 /* Makes the root the owner, in place of the object itself. */
-static int own_by_root(md_view *view, PyObject *root, kind root_kind)
+static int own_by_root(md_view *view, PyObject *root, kind root_kind, const md_view *previous)
 {
     if (root_kind == TENSOR)
-        return own_by_storage(view, root);
+        return own_by_storage(view, root, previous);
+    /* An array is kept from resizing by references to it, and needs no export. */
+    if (root_kind == NDARRAY && !PyMemoryView_Check(view->object) &&
+        inherit(view, previous, root, MD_ANCHOR_BUFFER)) {
+        view->owner = Py_NewRef(root);
+        return 0;
+    }
     Py_buffer export;
     if (PyObject_GetBuffer(root, &export, PyBUF_ANY_CONTIGUOUS)) {
         bool closed = root_kind != NDARRAY && PyErr_ExceptionMatches(PyExc_ValueError);
@@ -221,7 +245,7 @@ static int holds_objects(md_view *view, kind object_kind)
     return result;
 }
 
-static int read_exporter(md_view *view, known_type type)
+static int read_exporter(md_view *view, known_type type, const md_view *previous)
 {
     /* NumPy has no format for some dtypes, and is slow to make one for the others. */
     int flags = type.kind == NDARRAY ? PyBUF_STRIDES : PyBUF_RECORDS_RO;
@@ -232,12 +256,17 @@ static int read_exporter(md_view *view, known_type type)
     int objects = read_export(view, &view->export) ? -1 : holds_objects(view, type.kind);
     if (objects > 0)
         PyErr_SetString(PyExc_TypeError, "an array of Python objects is no buffer of bytes");
-    PyObject *root = objects ? NULL : find_root(view->object, &type);
-    int status = !root ? -1 : root == view->object ? 0 : own_by_root(view, root, type.kind);
+    const PyObject *known_root = previous && previous->anchor == MD_ANCHOR_BUFFER
+                                     ? previous->owner : NULL;
+    PyObject *root = objects ? NULL : find_root(view->object, &type, known_root);
+    int status = root ? 0 : -1;
+    if (root && root != view->object)
+        status = own_by_root(view, root, type.kind, previous);
     Py_XDECREF(root);
     if (!status && !view->owner) {
         view->owner = Py_NewRef(view->object);
-        view->anchor = PyBuffer_IsContiguous(&view->export, 'A') ? MD_ANCHOR_BUFFER : MD_ANCHOR_NONE;
+        if (PyBuffer_IsContiguous(&view->export, 'A'))
+            view->anchor = MD_ANCHOR_BUFFER;
     }
     return status;
 }
@@ -265,26 +294,28 @@ static int read_buffer(md_view *view, const md_buffer_info *info)
     return 0;
 }
 
-static int read_natively(md_view *view)
+static int read_natively(md_view *view, const md_view *previous)
 {
     known_type type;
     md_buffer_info info;
     if (classify(view->object, &type))
         return -1;
     if (type.kind == TENSOR)
-        return read_tensor(view, type.exchange);
+        return read_tensor(view, type.exchange, previous);
     int ours = type.kind == NDARRAY ? 0 : md_buffer_describe(view->object, &info);
     if (ours)
         return ours < 0 ? -1 : read_buffer(view, &info);
-    return type.kind == OTHER ? 1 : read_exporter(view, type);
+    return type.kind == OTHER ? 1 : read_exporter(view, type, previous);
 }
 
-md_view *md_inspect(PyObject *object)
+md_view *md_inspect(PyObject *object) { return md_inspect_next(object, NULL); }
+
+md_view *md_inspect_next(PyObject *object, const md_view *previous)
 {
     if (Py_IS_TYPE(object, md_view_type))
         return (md_view *)Py_NewRef(object);
     md_view *view = md_view_new(object);
-    int status = view ? read_natively(view) : -1;
+    int status = view ? read_natively(view, previous) : -1;
     if (!status)
         return view;
     Py_XDECREF((PyObject *)view);
@@ -301,8 +332,9 @@ bool md_view_anchored(const md_view *view)
     case MD_ANCHOR_SPAN:
         if (view->guard != Py_None)
             return md_view_anchored((md_view *)view->guard);
+        base = view->address & -page;
         return view->mem_type != MD_HOST ||
-               !msync((void *)(view->address & -page), view->length + view->address % page, MS_ASYNC) ||
+               !msync((void *)base, view->address + view->length - base, MS_ASYNC) ||
                errno != ENOMEM;
     case MD_ANCHOR_STORAGE:
         if (storage_range(view->owner, &base, &length))
@@ -332,8 +364,9 @@ int md_torch_stream(const md_view *view, uintptr_t *stream)
     *stream = 0;
     if (classify(view->object, &type))
         return -1;
-    return type.kind == TENSOR && type.exchange->current_stream(DL_CUDA, view->device, (void **)stream)
-               ? -1 : 0;
+    if (type.kind != TENSOR)
+        return 0;
+    return type.exchange->current_stream(DL_CUDA, view->device, (void **)stream) ? -1 : 0;
 }
 
 static PyObject *inspect(PyObject *Py_UNUSED(module), PyObject *object)
@@ -360,7 +393,8 @@ static PyObject *view_of_capsule(PyObject *Py_UNUSED(module), PyObject *args)
     } else {
         const dl_versioned *managed = PyCapsule_GetPointer(capsule, "dltensor_versioned");
         if (!managed || managed->major != 1 || managed->flags & DL_COPIED)
-            return PyErr_Format(PyExc_BufferError, "__dlpack__ gave a copy, or no DLPack 1.x capsule");
+            return PyErr_Format(PyExc_BufferError,
+                                "__dlpack__ gave a copy, or no DLPack 1.x capsule");
         readonly |= managed->flags & DL_READ_ONLY;
         tensor = &managed->tensor;
     }
@@ -407,12 +441,13 @@ static PyObject *view_of_fields(PyObject *Py_UNUSED(module), PyObject *args)
     view->readonly = (char)readonly;
     int status = read_dimensions(view, shape, strides) || set_stream(view, stream);
     if (!status && anchor == MD_ANCHOR_STORAGE) {
-        status = own_by_storage(view, owner);
+        status = own_by_storage(view, owner, NULL);
     } else if (!status) {
         bool parent = Py_IS_TYPE(owner, md_view_type);
         view->anchor = anchor;
         view->guard = Py_NewRef(parent ? owner : Py_None);
-        view->owner = Py_XNewRef(parent ? ((md_view *)owner)->owner : owner == Py_None ? NULL : owner);
+        if (owner != Py_None)
+            view->owner = Py_XNewRef(parent ? ((md_view *)owner)->owner : owner);
     }
     if (status)
         Py_CLEAR(view);

@@ -17,9 +17,9 @@ int md_janitor_poke(void)
         return 0;
     started = true;
     PyObject *result = md_call("_janitor", "start", "()");
-    started = result != NULL;
+    started = result == Py_True;
     Py_XDECREF(result);
-    return started ? 0 : -1;
+    return result ? 0 : -1;
 }
 
 static PyObject *wake(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))

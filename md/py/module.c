@@ -79,6 +79,7 @@ static void after_fork(void)
     md_cuda_after_fork();
     md_crew_after_fork();
     md_holders_after_fork();
+    md_transits_after_fork();
     md_janitor_after_fork();
 }
 

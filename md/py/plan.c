@@ -29,12 +29,16 @@ static bool joins(const md_holder *holder, const md_domain *domain, const md_run
                   const md_run *next)
 {
     const md_view *view = next->view;
-    uintptr_t mask = domain->alignment - 1, end = next->end > run->end ? next->end : run->end;
+    uintptr_t mask = domain->alignment - 1;
     bool same_base = view->owner && view->owner == run->owner.object &&
-                     view->base == run->owner.start && view->base + view->base_length == run->owner.end;
+                     view->base == run->owner.start &&
+                     view->base + view->base_length == run->owner.end;
     if (view->device != run->view->device || next->start < run->start ||
-        ((end + mask) & ~mask) - (run->start & ~mask) > domain->max_reg ||
         (next->access != run->access && !same_base))
+        return false;
+    /* A run over `max_reg` is cut where no view is looked at, so it grows no further. */
+    uintptr_t joined = ((next->end + mask) & ~mask) - (run->start & ~mask);
+    if (next->end > run->end && joined > domain->max_reg)
         return false;
     if ((next->start & ~mask) > ((run->end + mask) & ~mask)) {
         /* A gap inside one array is pinned too if it is small, and exposes nothing to a peer. */
@@ -66,7 +70,8 @@ Py_ssize_t md_plan(const md_holder *holder, const md_domain *domain, md_view *co
                    Py_ssize_t count, md_run *runs)
 {
     /* Other libraries' copies fail where they leave an exclusive pin, so it covers the base. */
-    bool automatic = holder->extent == MD_AUTO && domain->exclusive && views[0]->mem_type == MD_HOST;
+    bool automatic =
+        holder->extent == MD_AUTO && domain->exclusive && views[0]->mem_type == MD_HOST;
     bool whole = automatic || holder->extent == MD_OWNER;
     uintptr_t asked = 0, views_end = 0;
     Py_ssize_t made = 0;
@@ -74,12 +79,13 @@ Py_ssize_t md_plan(const md_holder *holder, const md_domain *domain, md_view *co
         const md_view *view = views[i];
         md_owner owner = {view->owner, view->base, view->base + view->base_length};
         uintptr_t end = view->address + view->length;
-        md_run next = {view, whole ? owner.start : view->address, whole ? owner.end : end, owner, 0, false};
+        md_run next = {.view = view, .start = whole ? owner.start : view->address,
+                       .end = whole ? owner.end : end, .owner = owner};
         md_run *run = runs + made - !!made;
         if (rights(holder, view, &next.access))
             return -1;
         if (made && joins(holder, domain, run, &next)) {
-            run->end = next.end > run->end ? next.end : run->end;
+            run->end = md_most(next.end, run->end);
             run->access |= next.access;
             if (memcmp(&run->owner, &owner, sizeof owner))
                 run->owner = (md_owner){0};
@@ -90,7 +96,7 @@ Py_ssize_t md_plan(const md_holder *holder, const md_domain *domain, md_view *co
             asked = views_end = 0;
         }
         if (end > views_end) {
-            asked += end - (view->address > views_end ? view->address : views_end);
+            asked += end - md_most(view->address, views_end);
             views_end = end;
         }
     }

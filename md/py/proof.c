@@ -126,8 +126,7 @@ static bool is_next_idle(md_node *node, void *argument)
     const cursor *last = argument;
     const md_region *region = (md_region *)node;
     return region->proof == MD_BY_ID && region->state == MD_LIVE && !region->holders &&
-           (node->start != last->start ? node->start > last->start
-                                             : (uintptr_t)node > last->region);
+           md_tree_follows(node, last->start, last->region);
 }
 
 static bool is_same_idle(md_node *node, void *argument)

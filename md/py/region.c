@@ -39,6 +39,22 @@ static void keep_first(md_raised *first)
         *first = md_set_aside();
 }
 
+/* Reports an unpin's exception, and tells whether it came before the hook's first line. */
+static bool has_not_begun(PyObject *domain, md_raised *raised)
+{
+    PyErr_NormalizeException(&raised->type, &raised->value, &raised->traceback);
+    for (;;) {
+        PyObject *answer = md_call("_faults", "unpin_failed", "(OOO)", domain, raised->value,
+                                   raised->traceback ? raised->traceback : Py_None);
+        bool again = answer == Py_True;
+        bool interrupted = !answer && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt);
+        Py_XDECREF(answer);
+        PyErr_Clear();
+        if (!interrupted)
+            return again;
+    }
+}
+
 /* A failure is logged, as nobody could act on it. An interrupt is put in `interrupt`. */
 static void call_unpin(PyObject *domain, PyObject *hook, PyObject *argument, md_raised *interrupt)
 {
@@ -55,11 +71,7 @@ static void call_unpin(PyObject *domain, PyObject *hook, PyObject *argument, md_
         }
         bool fault = PyErr_ExceptionMatches(PyExc_Exception);
         md_raised raised = md_set_aside();
-        PyErr_NormalizeException(&raised.type, &raised.value, &raised.traceback);
-        result = md_call("_faults", "unpin_failed", "(OOO)", domain, raised.value,
-                         raised.traceback ? raised.traceback : Py_None);
-        again = result == Py_True;
-        Py_XDECREF(result);
+        again = has_not_begun(domain, &raised);
         md_raise_again(raised);
         if (fault && !again)
             PyErr_Clear();
@@ -121,25 +133,34 @@ int md_reap_now(void)
 
 int md_reap(void) { return md_cache_has_dead() && !md_hook_depth ? md_reap_now() : 0; }
 
-static bool is_leaving(md_node *node, void *only_stale)
+static bool is_leaving(md_node *node, void *Py_UNUSED(argument))
 {
     const md_region *region = (md_region *)node;
-    if (only_stale && !(region->stale && region->exclusive))
-        return false;
-    return region->state == MD_DEAD ||
-           (region->state == MD_UNPINNING && !pthread_equal(region->thread, pthread_self()));
+    if (region->state == MD_UNPINNING || (region->state == MD_PENDING && region->stale))
+        return !pthread_equal(region->thread, pthread_self());
+    return region->state == MD_DEAD;
+}
+
+static bool is_exclusive(md_node *node, void *Py_UNUSED(argument))
+{
+    return ((md_region *)node)->exclusive;
+}
+
+static bool is_exclusive_and_leaving(md_node *node, void *argument)
+{
+    return is_exclusive(node, argument) && is_leaving(node, argument);
 }
 
 /* Returns once the regions in a range that are on their way out have gone. */
-static int await_unpins(uintptr_t start, uintptr_t end, bool only_stale)
+static int await_unpins(uintptr_t start, uintptr_t end, md_visitor *leaving)
 {
-    while (Py_IsInitialized() && md_cache_walk(start, end, is_leaving, only_stale ? "" : NULL))
+    while (Py_IsInitialized() && md_cache_walk(start, end, leaving, NULL))
         if (md_cache_has_dead() ? md_reap_now() : md_pause())
             return -1;
     return 0;
 }
 
-int md_finish_unpins(void) { return md_hook_depth ? 0 : await_unpins(0, UINTPTR_MAX, false); }
+int md_finish_unpins(void) { return md_hook_depth ? 0 : await_unpins(0, UINTPTR_MAX, is_leaving); }
 
 PyObject *md_call_with_room(PyObject *function, PyObject *args, const md_domain *domain)
 {
@@ -149,7 +170,8 @@ PyObject *md_call_with_room(PyObject *function, PyObject *args, const md_domain 
         md_hook_depth++;
         PyObject *result = PyObject_Call(function, args, NULL);
         md_hook_depth--;
-        if (result || attempt == 32 || md_hook_depth || !PyErr_ExceptionMatches(md_out_of_memory_error))
+        if (result || attempt == 32 || md_hook_depth ||
+            !PyErr_ExceptionMatches(md_out_of_memory_error))
             return result;
         md_raised refusal = md_set_aside();
         /* Its own first; but limits such as locked memory are shared among domains. */
@@ -172,6 +194,9 @@ static PyObject *with_room(PyObject *Py_UNUSED(module), PyObject *args)
     PyObject *rest = function ? PyTuple_GetSlice(args, 1, PY_SSIZE_T_MAX) : NULL;
     PyObject *result = rest ? md_call_with_room(function, rest, NULL) : NULL;
     Py_XDECREF(rest);
+    /* What finalizers left meanwhile is the janitor's: an interrupt here would lose the result. */
+    if (md_cache_has_dead())
+        sem_post(&md_cache_wakeup);
     return result;
 }
 
@@ -184,11 +209,6 @@ static PyObject *evict(PyObject *Py_UNUSED(module), PyObject *args)
     return md_reap() ? NULL : Py_NewRef(Py_None);
 }
 
-static bool is_exclusive(md_node *node, void *Py_UNUSED(argument))
-{
-    return ((md_region *)node)->exclusive;
-}
-
 int md_drop_stale_pins(const md_view *view)
 {
     uintptr_t start = view->address, end = start + view->length;
@@ -197,7 +217,10 @@ int md_drop_stale_pins(const md_view *view)
     while (!md_cache_settle())
         if (md_pause())
             return -1;
-    return md_audit(start, end, view->owner, NULL) || await_unpins(start, end, true) ? -1 : 1;
+    md_owner owner = {view->owner, view->base, view->base + view->base_length};
+    if (md_audit(start, end, view->owner ? &owner : NULL, NULL))
+        return -1;
+    return await_unpins(start, end, is_exclusive_and_leaving);
 }
 
 int md_region_init(PyObject *module)

@@ -3,44 +3,84 @@
 
 typedef struct {
     PyObject_HEAD
-    PyObject *views;
+    PyObject *views; /* NULL once closed */
     md_hold *holds;
+    md_link link;
     unsigned generation;
 } transit;
 
+/* Guarded by the GIL. A pin that is made under one of these must last as long as it does: the
+ * copy may find that pin, and would lose its pages in the middle of a DMA. */
+static md_link under_way = {&under_way, &under_way};
+
+void md_transits_after_fork(void) { md_list_init(&under_way); }
+
+/* The view if it has host bytes, else NULL. */
+static const md_view *host_view(const transit *self, Py_ssize_t index)
+{
+    const md_view *view = (md_view *)PyTuple_GetItem(self->views, index);
+    return view->mem_type == MD_HOST && view->length ? view : NULL;
+}
+
+static md_hold *spare_hold(transit *self)
+{
+    if (self->holds && !md_hold_region(self->holds))
+        return self->holds;
+    md_hold *hold = PyMem_Calloc(1, sizeof *hold);
+    if (!hold)
+        return (md_hold *)PyErr_NoMemory();
+    hold->next = self->holds;
+    return self->holds = hold;
+}
+
+int md_transits_keep(md_region *region)
+{
+    for (md_link *link = under_way.next; link != &under_way; link = link->next) {
+        transit *self = MD_CONTAINER(link, transit, link);
+        for (Py_ssize_t i = 0, count = PyTuple_Size(self->views); i < count; i++) {
+            const md_view *view = host_view(self, i);
+            uintptr_t start = view ? view->address : 0, end = view ? start + view->length : 0;
+            if (end <= region->node.start || region->node.end <= start)
+                continue;
+            md_hold *hold = spare_hold(self);
+            if (!hold)
+                return -1;
+            md_cache_keep_pending(region, start, end, hold);
+            break;
+        }
+    }
+    return 0;
+}
+
 static int keep_pins(transit *self, const md_view *view)
 {
-    uintptr_t cursor = view->address, end = cursor + view->length;
-    if (view->mem_type != MD_HOST || cursor == end)
-        return 0;
-    int pinned = md_drop_stale_pins(view);
-    while (pinned > 0 && cursor < end) {
-        md_hold *hold = PyMem_Calloc(1, sizeof *hold);
-        if (!hold) {
-            PyErr_NoMemory();
-            return -1;
-        }
-        hold->next = self->holds;
-        self->holds = hold;
-        cursor = md_cache_keep(cursor, end, hold);
-    }
-    return pinned < 0 ? -1 : 0;
+    const md_region *last = NULL;
+    for (md_hold *hold; (hold = spare_hold(self));)
+        if (!(last = md_cache_keep(view->address, view->address + view->length, last, hold)))
+            return 0;
+    return -1;
 }
 
 static PyObject *new_transit(PyTypeObject *type, PyObject *views, PyObject *Py_UNUSED(keywords))
 {
+    Py_ssize_t count = PyTuple_Size(views);
+    for (Py_ssize_t i = 0; i < count; i++)
+        if (!Py_IS_TYPE(PyTuple_GetItem(views, i), md_view_type))
+            return PyErr_Format(PyExc_TypeError, "Transit takes Views");
     transit *self = (transit *)PyType_GenericAlloc(type, 0);
     if (!self)
         return NULL;
     self->views = Py_NewRef(views);
     self->generation = md_generation;
-    for (Py_ssize_t i = 0; self && i < PyTuple_Size(views); i++) {
-        PyObject *view = PyTuple_GetItem(views, i);
-        if (!Py_IS_TYPE(view, md_view_type))
-            PyErr_SetString(PyExc_TypeError, "Transit takes Views");
-        if (PyErr_Occurred() || keep_pins(self, (md_view *)view))
-            Py_CLEAR(self);
-    }
+    md_list_append(&under_way, &self->link);
+    /* Every hold first, as the second step lets other threads run. */
+    int status = 0;
+    for (Py_ssize_t i = 0; i < count && !status; i++)
+        status = host_view(self, i) ? keep_pins(self, host_view(self, i)) : 0;
+    for (Py_ssize_t i = 0; i < count && !status; i++)
+        status = host_view(self, i) ? md_drop_stale_pins(host_view(self, i)) : 0;
+    if (status)
+        Py_CLEAR(self);
     return (PyObject *)self;
 }
 
@@ -48,6 +88,8 @@ static PyObject *close_transit(transit *self, PyObject *Py_UNUSED(args))
 {
     PyObject *views = self->views;
     self->views = NULL;
+    if (self->generation == md_generation)
+        md_list_remove(&self->link);
     for (md_hold *hold; self->generation == md_generation && (hold = self->holds);) {
         self->holds = hold->next;
         md_cache_release(hold);

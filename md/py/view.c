@@ -44,7 +44,8 @@ int md_view_measure(md_view *view)
     view->contiguous |= empty;
     view->base = view->address = empty ? view->first : view->first + (uintptr_t)low;
     view->base_length = view->length = empty ? 0 : (uintptr_t)high - (uintptr_t)low;
-    if (!empty && (wrong || view->address > view->first || view->address + view->length < view->first)) {
+    wrong |= view->address > view->first || view->address + view->length < view->first;
+    if (wrong && !empty) {
         PyErr_SetString(md_invalid_param_error, "the buffer's shape and strides overflow 64 bits");
         return -1;
     }

@@ -36,6 +36,8 @@ int md_view_dimensions(md_view *view, int ndim);
 int md_view_measure(md_view *view);
 
 md_view *md_inspect(PyObject *object);
+/* The same, and faster if the object has the owner of `previous`, which was made just now. */
+md_view *md_inspect_next(PyObject *object, const md_view *previous);
 /* False if the owner has let go of the memory. Sets no error. */
 bool md_view_anchored(const md_view *view);
 /* The stream that torch would queue work for this tensor on. 0, or -1 with an error. */

@@ -1,13 +1,14 @@
 """mlock, counted per page: the kernel does not count, so one munlock undoes every mlock."""
 
 import bisect
+import contextlib
 import ctypes
 import errno
 import itertools
 import os
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,9 +32,12 @@ class _Segment(NamedTuple):
 
 
 # Sorted and disjoint. Each change is one assignment, so an interrupt cannot leave half of it.
+# A finalizer or signal handler may add a lock while a change is worked out, which then starts over.
 _segments: list[_Segment] = []
 _leaving: deque[PageLock] = deque()
 _mutex = threading.Lock()
+_mutex_owner: int | None = None
+_additions = 0
 
 
 def _call(function: str, start: int, end: int, *flags: int) -> int:
@@ -68,7 +72,9 @@ def _overlapping(lock: PageLock) -> slice:
     )
 
 
-def _count(lock: PageLock) -> None:
+def _count(lock: PageLock) -> bool:
+    global _additions
+    additions = _additions
     place, cursor = _overlapping(lock), lock.start
     counted: list[_Segment] = []
     for old in _segments[place]:
@@ -82,10 +88,15 @@ def _count(lock: PageLock) -> None:
         cursor = old.end
     if cursor < lock.end:
         counted += _untaken(cursor, lock.end, lock)
+    if additions != _additions:
+        return False
     _segments[place] = counted
+    _additions += 1
+    return True
 
 
-def _uncount(lock: PageLock) -> None:
+def _uncount(lock: PageLock) -> bool:
+    additions = _additions
     place = _overlapping(lock)
     # With the neighbours, so that what this lock had split can join again.
     place = slice(max(place.start - 1, 0), place.stop + 1)
@@ -99,16 +110,38 @@ def _uncount(lock: PageLock) -> None:
         elif not foreign and _call("munlock", start, end):
             for part in _mappings(start, end):  # munlock stops at the first hole
                 _call("munlock", *part)
-    _segments[place] = kept
+    if additions == _additions:
+        _segments[place] = kept
+        return True
+    for segment in _segments[_overlapping(lock)]:  # the newcomer's pages may be among those
+        _call("mlock", segment.start, segment.end)
+    return False
+
+
+def _uncount_leaving() -> bool:
+    while _leaving:
+        if _uncount(_leaving[0]):
+            _leaving.popleft()
+    return True
+
+
+def _change(attempt: Callable[[], bool]) -> None:
+    global _mutex_owner
+    thread = threading.get_ident()
+    outer = thread if _mutex_owner == thread else None
+    with _mutex if outer is None else contextlib.nullcontext():
+        try:
+            _mutex_owner = thread
+            while not attempt():
+                pass
+        finally:
+            _mutex_owner = outer
 
 
 def _drain() -> None:
     # Whoever has the mutex comes here after, so a finalizer need not wait for it.
     while _leaving and not _mutex.locked():
-        with _mutex:
-            while _leaving:
-                _uncount(_leaving[0])
-                _leaving.popleft()
+        _change(_uncount_leaving)
 
 
 def release(lock: PageLock) -> None:
@@ -122,8 +155,7 @@ def acquire(start: int, end: int) -> PageLock:
     limits.check_pinnable(operation, start, end - start)
     lock = PageLock(start, end)
     try:
-        with _mutex:
-            _count(lock)
+        _change(lambda: _count(lock))
         _drain()
         # All of it, as counted pages may have been replaced since they were locked.
         error = _call("mlock", start, end)
@@ -151,8 +183,8 @@ def _explain(operation: str, lock: PageLock, error: int) -> Error:
 
 
 def _after_fork() -> None:
-    global _mutex
-    _mutex = threading.Lock()
+    global _mutex, _mutex_owner
+    _mutex, _mutex_owner = threading.Lock(), None
     _segments.clear()  # a child inherits no locks
     _leaving.clear()
 

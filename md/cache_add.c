@@ -1,0 +1,162 @@
+/* Misses: entering a region, merged with its neighbours or in the gap between them. */
+#include "table.h"
+
+/* A merged region is at most this many times the request, so that a window that slides over a
+ * large buffer pins a constant multiple of what it covers. */
+enum { MERGE_FACTOR = 4, MERGE_FLOOR = 256 << 10 };
+
+static void add(const md_request *request, md_region *region, md_hold *hold)
+{
+    region->key = request->key;
+    region->cache = request->cache;
+    region->mem_type = request->mem_type;
+    region->keepable = request->keepable;
+    region->exclusive = request->exclusive;
+    region->thread = pthread_self();
+    md_list_init(&region->holds);
+    md_list_init(&region->queue);
+    md_tree_insert(&md_table.tree, &region->node);
+    region->same_hash = *bucket(region->node.start);
+    *bucket(region->node.start) = region;
+    md_table_attach(request, region, hold);
+}
+
+typedef struct {
+    const md_request *request;
+    md_region *region;
+} merger;
+
+static bool take_in(md_node *node, void *argument)
+{
+    const md_request *request = ((merger *)argument)->request;
+    md_region *merged = ((merger *)argument)->region;
+    const md_region *other = REGION(node);
+    uintptr_t start = md_least(merged->node.start, node->start);
+    uintptr_t end = md_most(merged->node.end, node->end);
+    uint64_t bound = md_most((request->end - request->start) * MERGE_FACTOR, MERGE_FLOOR);
+    /* Device memory is proved for one allocation, which merging must not leave. */
+    bool joins = other->proof == MD_BY_WATCHER
+        ? other->proved_start < merged->proved_end && merged->proved_start < other->proved_end
+        : other->proved_start == merged->proved_start && other->proved_end == merged->proved_end;
+    if (joins && is_ours(request, other) && other->keepable &&
+        !((other->access ^ request->access) & MD_REMOTE) &&
+        end - start <= md_least(bound, request->max_length)) {
+        merged->node.start = start;
+        merged->node.end = end;
+        merged->access |= other->access;
+        merged->proved_start = md_least(merged->proved_start, other->proved_start);
+        merged->proved_end = md_most(merged->proved_end, other->proved_end);
+    }
+    return false;
+}
+
+void md_cache_insert(const md_request *request, md_region *region, md_hold *hold, bool merge)
+{
+    region->node.start = request->start;
+    region->node.end = request->end;
+    region->access = request->access;
+    LOCKED {
+        /* An event that is still on its way would be taken for the loss of this region. */
+        bool settled = request->mem_type || md_table_settle();
+        region->findable = request->findable && settled;
+        region->proof = !request->mem_type && settled ? MD_BY_WATCHER : MD_BY_OWNER;
+        merger merging = {request, region};
+        if (merge && region->findable && request->keepable)
+            md_tree_walk(md_table.tree, request->start, request->end, take_in, &merging);
+        add(request, region, hold);
+    }
+}
+
+static bool has_key(md_node *node, void *key) { return REGION(node)->key == key; }
+
+static md_outcome claim(const md_request *request, uintptr_t cursor, md_region *spare,
+                        md_hold *hold, md_region **held)
+{
+    if (!request->mem_type && !md_table_settle())
+        return MD_BUSY;
+    void *key = (void *)request->key;
+    md_region *next = REGION(md_tree_walk(md_table.tree, cursor, request->end, has_key, key));
+    if (next && is_idle(next)) {
+        bool inside = request->start <= next->node.start && next->node.end <= request->end;
+        if (!inside || !is_ours(request, next) || request->access & ~next->access)
+            md_table_evict(next);
+    }
+    if (next && next->state != MD_LIVE)
+        return next->state != MD_DEAD && pthread_equal(next->thread, pthread_self()) ? MD_NESTED
+                                                                                     : MD_BUSY;
+    if (next && next->node.start <= cursor) {
+        if (request->access & ~next->access)
+            return MD_DENIED;
+        md_table_attach(request, *held = next, hold);
+        return MD_HIT;
+    }
+    uintptr_t end = next ? next->node.start : request->end;
+    spare->node.start = spare->proved_start = cursor;
+    spare->node.end = spare->proved_end = cursor + md_least(end - cursor, request->max_length);
+    spare->access = request->access;
+    spare->findable = true;
+    spare->proof = request->mem_type ? MD_BY_OWNER : MD_BY_WATCHER;
+    add(request, *held = spare, hold);
+    return MD_NEW;
+}
+
+md_outcome md_cache_claim(const md_request *request, uintptr_t cursor, md_region *spare,
+                          md_hold *hold, md_region **held)
+{
+    md_outcome outcome = MD_BUSY;
+    LOCKED outcome = claim(request, cursor, spare, hold, held);
+    return outcome;
+}
+
+void md_cache_prove(md_region *region, md_proof proof, bool keepable)
+{
+    LOCKED {
+        region->proof = proof;
+        region->keepable &= keepable;
+    }
+}
+
+static bool supersede(md_node *node, void *argument)
+{
+    const md_region *region = argument;
+    md_region *old = REGION(node);
+    if (old != region && old->key == region->key && old->cache == region->cache &&
+        old->state == MD_LIVE && old->findable && !(old->access & ~region->access) &&
+        region->node.start <= node->start && node->end <= region->node.end &&
+        region->proved_start <= md_most(old->proved_start, node->start) &&
+        md_least(old->proved_end, node->end) <= region->proved_end) {
+        old->findable = false;
+        if (!old->holders)
+            md_table_bury(old);
+    }
+    return false;
+}
+
+void md_cache_commit(md_region *region, unsigned access)
+{
+    LOCKED {
+        region->state = MD_LIVE;
+        region->access = (uint8_t)access;
+        region->cache->stats.regions++;
+        region->cache->stats.bytes += length(region);
+        if (md_table_fits(region)) {
+            md_tree_walk(md_table.tree, region->node.start, region->node.end, supersede, region);
+            md_table_make_room(region);
+        }
+        if (!region->holders)
+            md_table_set_idle(region);
+    }
+}
+
+void md_cache_forget(md_region *region)
+{
+    LOCKED {
+        while (!md_list_empty(&region->holds))
+            md_table_detach(MD_CONTAINER(region->holds.next, md_hold, link));
+        md_tree_remove(&md_table.tree, &region->node);
+        md_region **place = bucket(region->node.start);
+        while (*place != region)
+            place = &(*place)->same_hash;
+        *place = region->same_hash;
+    }
+}

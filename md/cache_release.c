@@ -1,0 +1,84 @@
+/* Letting go: of holds, of stale regions and of idle ones. */
+#include "table.h"
+
+md_region *md_hold_region(const md_hold *hold)
+{
+    md_region *region = NULL;
+    LOCKED region = hold->region;
+    return region;
+}
+
+static void release(md_hold *hold)
+{
+    md_region *region = hold->region;
+    md_table_detach(hold);
+    if (is_idle(region))
+        md_table_set_idle(region);
+}
+
+void md_cache_release(md_hold *hold)
+{
+    LOCKED if (hold->region)
+        release(hold);
+}
+
+void md_cache_abandon(md_hold *hold, uintptr_t start, uintptr_t end)
+{
+    LOCKED {
+        md_region *region = hold->region;
+        if (region && region->proof == MD_BY_OWNER) {
+            md_table_expire(region, start, end);
+        } else if (region) {
+            /* With another proof, the pages may well be there still, and have a new user. */
+            region->cache->stats.invalidations++;
+            region->keepable = false;
+            release(hold);
+        }
+    }
+}
+
+void md_cache_expire(md_region *region, uintptr_t start, uintptr_t end)
+{
+    LOCKED md_table_expire(region, start, end);
+}
+
+typedef struct {
+    const md_cache *cache;
+    const void *domain;
+    bool for_good;
+    size_t evicted;
+} eviction;
+
+static bool evict_matching(md_node *node, void *argument)
+{
+    eviction *which = argument;
+    md_region *region = REGION(node);
+    if ((which->cache && region->cache != which->cache) ||
+        (which->domain && region->domain != which->domain))
+        return false;
+    region->keepable &= !which->for_good;
+    if (is_idle(region)) {
+        md_table_evict(region);
+        which->evicted++;
+    }
+    return false;
+}
+
+size_t md_cache_evict(const md_cache *cache, const void *domain)
+{
+    eviction which = {cache, domain, false, 0};
+    md_cache_walk(0, UINTPTR_MAX, evict_matching, &which);
+    return which.evicted;
+}
+
+void md_cache_evict_range(uintptr_t start, uintptr_t end)
+{
+    md_cache_walk(start, end, evict_matching, &(eviction){0});
+}
+
+void md_cache_retire(md_cache *cache, const void *domain)
+{
+    if (cache && cache->users == 1)
+        return;
+    md_cache_walk(0, UINTPTR_MAX, evict_matching, &(eviction){cache, domain, true, 0});
+}
