@@ -1,4 +1,4 @@
-"""UCX's test/gtest/ucs/test_rcache.cc, on a fake backend.
+"""UCX's test_rcache.cc, on a fake backend and on every domain that caches host memory.
 
 Left out, as they test UCX's own machinery: create_fail, unmap_dereg_with_lock, hits_slow and
 enum_pfn. Where this cache differs on purpose, the case says so.
@@ -41,16 +41,47 @@ def make_rig(**options):
     return Rig(Fake(reg_alignment=16), **options)
 
 
+class Backed(Fake):
+    """Passes each pin on to a real domain."""
+
+    def __init__(self, real):
+        super().__init__(reg_alignment=real.attr.reg_alignment)
+        self._real, self._handles = real, {}
+
+    def pin(self, span, access):
+        handle = self._real.pin(span, access)
+        pin = super().pin(span, access)
+        self._handles[pin] = handle
+        return pin
+
+    def unpin(self, handle):
+        self._real.unpin(self._handles.pop(handle))
+        super().unpin(handle)
+
+
+MERGING = [
+    each.name
+    for each in ucx_md.domains()
+    if each.available and "host" in each.attr.cache_mem_types and not each.attr.exclusive
+]
+
+
+@pytest.fixture(params=["fake", *MERGING])
+def rig(request):
+    need_watcher()
+    if request.param == "fake":
+        with make_rig() as rig:
+            yield rig
+    else:
+        with ucx_md.open_domain(request.param) as real, Rig(Backed(real)) as rig:
+            yield rig
+
+
 @pytest.fixture
-def rig():
+def strict():
     with make_rig() as rig:
+        rig.domain.on_pin = check_rights
         yield rig
-
-
-@pytest.fixture
-def strict(rig):
-    rig.domain.on_pin = check_rights
-    return rig
 
 
 def covers(pin, pages, first, end):
@@ -268,14 +299,14 @@ class TestRcacheStats:
 
 
 class TestRcacheInvQGrowth:
-    def test_inv_q_bounded_with_interval_tree(self, rig):
+    def test_inv_q_bounded_with_interval_tree(self, strict):
         def resident():
             return int(Path("/proc/self/statm").read_text().split()[1]) * PAGE
 
         memory = anonymous(2 * PAGE)
         first = memoryview(memory)[:PAGE]
-        kept, before = rig.touch(first), resident()
+        kept, before = strict.touch(first), resident()
         for _ in range(40_000):
             memory.madvise(mmap.MADV_DONTNEED, PAGE, PAGE)
         assert resident() - before < 512 << 10
-        assert rig.touch(first) == kept
+        assert strict.touch(first) == kept
