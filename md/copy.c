@@ -5,7 +5,7 @@
 #include <string.h>
 
 enum {
-    PIPELINE_FLOOR = 2 << 20, /* below this the driver's own staging is as quick */
+    PIPELINE_FLOOR = 1 << 20, /* below this the driver's own staging is as quick */
     ENGINE_RUN = 2 << 20,     /* from this length on, a call for each run costs next to nothing */
     CAPTURE_IMPLICIT = 906,
     NO_TIMING = 2,
@@ -58,7 +58,8 @@ static int by_kernel(copier *self, const md_pair *pair)
     self->order->paths |= MD_KERNEL;
     for (uint64_t i = 0; i < pair->count;) {
         int status = 0;
-        if (self->listed == MD_LIST_ITEMS || self->length != pair->length || self->over_link != over_link)
+        if (self->listed == MD_LIST_ITEMS || self->length != pair->length ||
+            self->over_link != over_link)
             status = launch_listed(self, 0);
         if (!status && !self->list) {
             status = md_site_take_list(self->site, &self->list);
@@ -70,7 +71,8 @@ static int by_kernel(copier *self, const md_pair *pair)
         self->length = pair->length;
         self->over_link = over_link;
         for (; i < pair->count && self->listed < MD_LIST_ITEMS; i++)
-            self->list->items[self->listed++] = (md_item){md_block(&pair->dst, i), md_block(&pair->src, i)};
+            self->list->items[self->listed++] =
+                (md_item){md_block(&pair->dst, i), md_block(&pair->src, i)};
     }
     return 0;
 }
@@ -87,7 +89,8 @@ static placement place(const copier *self, const md_pair *pair, const md_side *s
     bool reachable = true;
     md_side_range(pair, side, &start, &end);
     for (; start < end; start = found.end) {
-        if (md_cuda_pointer(start, &found) || !found.known || (found.read_only && side == &pair->dst))
+        if (md_cuda_pointer(start, &found) || !found.known ||
+            (found.read_only && side == &pair->dst))
             return (placement){!side->host, false};
         reachable &= found.mapped_at == start;
         if (found.on_device && !found.managed)
@@ -144,7 +147,8 @@ static int by_cpu(copier *self, const md_pair *pair)
 
 /* The copy engines. The driver refuses a copy that starts in a pin and runs past its end. */
 
-static int by_engine(copier *self, const md_pair *pair, uintptr_t dst, uintptr_t src, uint64_t length)
+static int by_engine(copier *self, const md_pair *pair, uintptr_t dst, uintptr_t src,
+                     uint64_t length)
 {
     for (bool retried = false; length;) {
         uintptr_t host = pair->dst.host ? dst : pair->src.host ? src : 0;
@@ -152,11 +156,9 @@ static int by_engine(copier *self, const md_pair *pair, uintptr_t dst, uintptr_t
         int status = host ? md_cuda_pointer(host, &found) : 0;
         bool pageable = host && !found.known, forbidden = found.read_only && pair->dst.host;
         uint64_t step = found.known ? least(found.end - host, length) : length;
-        /* The link is slower for a long transfer that starts in the middle of a cache line. */
-        if (found.known && step >= ENGINE_RUN && host % md_tune.align)
-            step = -host % md_tune.align;
         if (!status && (forbidden || retried || (pageable && step >= PIPELINE_FLOOR))) {
-            md_pair rest = {{dst, 0, NULL, pair->dst.host}, {src, 0, NULL, pair->src.host}, step, 1};
+            md_pair rest = {
+                {dst, 0, NULL, pair->dst.host}, {src, 0, NULL, pair->src.host}, step, 1};
             status = by_pipeline(self, &rest, false);
         } else if (!status) {
             /* The driver may read pageable memory at once, whatever is queued before it. */
@@ -184,7 +186,8 @@ static int by_engine(copier *self, const md_pair *pair, uintptr_t dst, uintptr_t
 static uint64_t run_from(const md_pair *pair, uint64_t first)
 {
     uint64_t i = first + 1;
-    while (i < pair->count && md_block(&pair->dst, i) == md_block(&pair->dst, i - 1) + pair->length &&
+    while (i < pair->count &&
+           md_block(&pair->dst, i) == md_block(&pair->dst, i - 1) + pair->length &&
            md_block(&pair->src, i) == md_block(&pair->src, i - 1) + pair->length)
         i++;
     return i - first;
@@ -208,13 +211,15 @@ static int copy_pair(copier *self, const md_pair *pair)
     if (scattered && !status) {
         placement dst = place(self, pair, &pair->dst), src = place(self, pair, &pair->src);
         if (!dst.pinned || !src.pinned)
-            return by_pipeline(self, pair, (dst.reachable || src.reachable) && md_site_has_kernel(self->site));
+            return by_pipeline(self, pair,
+                               (dst.reachable || src.reachable) && md_site_has_kernel(self->site));
         if (dst.reachable && src.reachable && md_site_has_kernel(self->site))
             return by_kernel(self, pair);
     }
     for (uint64_t i = 0, run; i < pair->count && !status; i += run) {
         run = run_from(pair, i);
-        status = by_engine(self, pair, md_block(&pair->dst, i), md_block(&pair->src, i), run * pair->length);
+        status = by_engine(self, pair, md_block(&pair->dst, i), md_block(&pair->src, i),
+                           run * pair->length);
     }
     return status;
 }
@@ -227,7 +232,8 @@ static int enter(md_handle stream, uintptr_t place, md_scope *scope)
     md_pointer found = {0};
     md_handle context = NULL;
     int status = (uintptr_t)stream > 2 ? md_cuda.stream_context(stream, &context)
-                 : place               ? md_cuda_pointer(place, &found) : 0;
+                 : place               ? md_cuda_pointer(place, &found)
+                                       : 0;
     if (status || (status = md_cuda_enter(found.on_device ? found.device : -1,
                                           context ? context : (md_handle)found.context, scope)))
         return status;
@@ -267,8 +273,8 @@ static bool involves_cuda(const md_pair *pairs, uint64_t count, const md_order *
     if (order->queued || order->place)
         return true;
     for (uint64_t i = 0; i < count && md_cuda_running(); i++)
-        if (!md_cuda_pointer(pairs[i].dst.base, &dst) && !md_cuda_pointer(pairs[i].src.base, &src) &&
-            (dst.known || src.known))
+        if (!md_cuda_pointer(pairs[i].dst.base, &dst) &&
+            !md_cuda_pointer(pairs[i].src.base, &src) && (dst.known || src.known))
             return true;
     return false;
 }
@@ -312,7 +318,8 @@ int md_order_poll(const md_order *order, bool wait)
 void md_order_free(md_order *order)
 {
     md_scope scope;
-    if (order->event && md_cuda_running() && !md_cuda_enter(-1, (md_handle)order->context, &scope)) {
+    if (order->event && md_cuda_running() &&
+        !md_cuda_enter(-1, (md_handle)order->context, &scope)) {
         md_cuda.event_destroy((md_handle)order->event);
         md_cuda_leave(&scope);
     }

@@ -8,7 +8,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-enum { MD_MAX_THREADS = 32, MD_RING_CHUNKS = 16, MD_RING_STREAMS = 4 };
+enum { MD_MAX_THREADS = 32, MD_CHUNKS_IN_FLIGHT = 8 };
 
 static inline uintptr_t md_block(const md_side *side, uint64_t i)
 {
@@ -38,9 +38,9 @@ typedef struct md_site {
     unsigned long long id;
     md_handle kernel; /* NULL if this GPU cannot load it */
     bool kernel_tried;
-    md_link lists;    /* longest in use first */
+    md_link lists; /* longest in use first */
     unsigned list_count;
-    md_handle streams[MD_RING_STREAMS], events[MD_RING_CHUNKS]; /* the pipeline's */
+    md_handle stream, events[MD_CHUNKS_IN_FLIGHT]; /* the pipeline's */
 } md_site;
 
 extern _Atomic(const char *) md_kernel_text;
@@ -67,8 +67,8 @@ void md_crew_after_fork(void);
 
 /* pipeline.c: both return when the copy is complete. */
 
-/* Between pageable memory and the GPU, through pinned staging. */
-int md_stage(const md_pair *pair, md_site *site, md_handle context, bool kernel, uint64_t *staging);
+/* Between pageable memory and the GPU, through pinned staging of `*wanted` bytes. */
+int md_stage(const md_pair *pair, md_site *site, md_handle context, bool kernel, uint64_t *wanted);
 void md_copy_on_host(const md_pair *pair, bool wait_for_threads);
 
 /* stores.c */

@@ -22,10 +22,10 @@ typedef struct {
 
 typedef struct {
     uintptr_t stream;
-    bool queued;       /* the caller's stream: return when the work is queued, not done */
-    uintptr_t place;   /* an address on the GPU whose default stream is meant, or 0 */
-    unsigned paths;    /* out: those that were taken */
-    uint64_t staging;  /* out: what could not be allocated */
+    bool queued;              /* the caller's stream: return when the work is queued, not done */
+    uintptr_t place;          /* an address on the GPU whose default stream is meant, or 0 */
+    unsigned paths;           /* out: those that were taken */
+    uint64_t staging;         /* out: what could not be allocated */
     uintptr_t context, event; /* out, if queued */
 } md_order;
 
@@ -42,6 +42,3 @@ void md_order_free(md_order *order);
 enum { MD_DISJOINT, MD_READS_WRITTEN, MD_WRITES_TWICE };
 /* The worst way in which the blocks overlap, or MD_NO_MEMORY. */
 int md_find_overlap(const md_pair *pairs, uint64_t count);
-
-typedef struct { unsigned chunk, floor, grid, stores_up, stores_down, share, block, slice, ring, streams, few, align; } md_tuning;
-extern md_tuning md_tune;

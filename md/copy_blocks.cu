@@ -3,63 +3,94 @@
 
 typedef unsigned long long u64;
 
-struct Item {
-    u64 dst, src;
+// md/site.c launches it with these.
+constexpr unsigned TILE = 4096, WARP = 32, WARPS = 8;
+constexpr unsigned VECTOR = sizeof(uint4), EACH = TILE / VECTOR / WARP;
+
+// A tile, as the bytes before its first aligned vector, the vectors, and the bytes after them.
+struct Parts {
+    unsigned head, vectors, tail_start, tail;
+
+    __device__ Parts(u64 address, unsigned length)
+        : head(min(length, (unsigned)(-address % VECTOR))), vectors((length - head) / VECTOR),
+          tail_start(head + vectors * VECTOR), tail(length - tail_start)
+    {
+    }
 };
 
-constexpr unsigned TILE = 4096, WARP = 32;
+// One warp's share of a tile. All loads are issued before any store, to hide the link's latency.
+struct Share {
+    uint4 vectors[EACH];
+    char head, tail;
 
-// All of a tile's loads are issued before its first store, to hide the link's latency.
-__device__ static void move_vectors(uint4 *dst, const uint4 *src, unsigned count, unsigned lane)
-{
-    constexpr unsigned EACH = TILE / sizeof(uint4) / WARP;
-    uint4 values[EACH];
+    __device__ void load(const char *from, Parts parts, unsigned lane)
+    {
 #pragma unroll
-    for (unsigned i = 0; i < EACH; i++)
-        if (lane + i * WARP < count)
-            values[i] = __ldcs(src + lane + i * WARP);
+        for (unsigned i = 0; i < EACH; i++)
+            if (lane + i * WARP < parts.vectors)
+                vectors[i] = __ldcs((const uint4 *)(from + parts.head) + lane + i * WARP);
+        if (lane < parts.head)
+            head = from[lane];
+        if (lane < parts.tail)
+            tail = from[parts.tail_start + lane];
+    }
+
+    // The same from shared memory, where the vectors need not be aligned.
+    __device__ void gather(const uint4 *scratch, unsigned offset, Parts parts, unsigned lane)
+    {
+        const char *from = (const char *)scratch + offset;
+        const unsigned *words = (const unsigned *)scratch + (offset + parts.head) / 4;
+        const unsigned shift = (offset + parts.head) % 4 * 8;
 #pragma unroll
-    for (unsigned i = 0; i < EACH; i++)
-        if (lane + i * WARP < count)
-            __stcs(dst + lane + i * WARP, values[i]);
-}
+        for (unsigned i = 0; i < EACH; i++)
+            if (lane + i * WARP < parts.vectors) {
+                const unsigned *w = words + (lane + i * WARP) * 4;
+                vectors[i] = {
+                    __funnelshift_r(w[0], w[1], shift), __funnelshift_r(w[1], w[2], shift),
+                    __funnelshift_r(w[2], w[3], shift), __funnelshift_r(w[3], w[4], shift)};
+            }
+        if (lane < parts.head)
+            head = from[lane];
+        if (lane < parts.tail)
+            tail = from[parts.tail_start + lane];
+    }
 
-// Builds each word from the two aligned ones that hold it. Both must lie within the block.
-__device__ static void move_words(unsigned *dst, u64 src, unsigned count, unsigned lane)
-{
-    const unsigned *words = (const unsigned *)(src & ~3ull);
-    unsigned shift = src % 4 * 8;
-#pragma unroll 4
-    for (unsigned i = lane; i < count; i += WARP)
-        dst[i] = __funnelshift_r(words[i], shift ? words[i + 1] : 0, shift);
-}
+    __device__ void store(char *to, Parts parts, unsigned lane) const
+    {
+#pragma unroll
+        for (unsigned i = 0; i < EACH; i++)
+            if (lane + i * WARP < parts.vectors)
+                ((uint4 *)(to + parts.head))[lane + i * WARP] = vectors[i];
+        if (lane < parts.head)
+            to[lane] = head;
+        if (lane < parts.tail)
+            to[parts.tail_start + lane] = tail;
+    }
+};
 
-__device__ static void move_bytes(u64 dst, u64 src, unsigned from, unsigned to, unsigned lane)
+// Each item is a destination and a source.
+extern "C" __global__ __launch_bounds__(WARPS *WARP) void md_copy_blocks(const ulonglong2 *items,
+                                                                         u64 count, u64 bytes)
 {
-    for (unsigned i = from + lane; i < to; i += WARP)
-        ((char *)dst)[i] = ((const char *)src)[i];
-}
-
-extern "C" __global__ void md_copy_blocks(const Item *items, u64 count, u64 bytes)
-{
-    const u64 tiles = (bytes + TILE - 1) / TILE, warps = (u64)gridDim.x * blockDim.x / WARP;
+    __shared__ uint4 scratches[WARPS][TILE / VECTOR + 2];
+    uint4 *scratch = scratches[threadIdx.x / WARP];
+    const u64 tiles = (bytes + TILE - 1) / TILE;
     const unsigned lane = threadIdx.x % WARP;
-    for (u64 tile = ((u64)blockIdx.x * blockDim.x + threadIdx.x) / WARP; tile < count * tiles;
-         tile += warps) {
-        const ulonglong2 item = *(const ulonglong2 *)(items + tile / tiles);
+    for (u64 tile = (u64)blockIdx.x * WARPS + threadIdx.x / WARP; tile < count * tiles;
+         tile += (u64)gridDim.x * WARPS) {
+        const ulonglong2 item = items[tile / tiles];
         const u64 offset = tile % tiles * TILE, dst = item.x + offset, src = item.y + offset;
         const unsigned length = min(bytes - offset, (u64)TILE);
-        unsigned head, body;
-        if ((dst ^ src) % 16 == 0) {
-            head = min(length, (unsigned)(-dst % 16));
-            body = (length - head) & ~15u;
-            move_vectors((uint4 *)(dst + head), (const uint4 *)(src + head), body / 16, lane);
-        } else {
-            head = min(length, (unsigned)(-dst % 4) + 4);
-            body = length - head < 4 ? 0 : (length - head - 4) & ~3u;
-            move_words((unsigned *)(dst + head), src + head, body / 4, lane);
+        const Parts read(src, length), written(dst, length);
+        Share share;
+        share.load((const char *)src, read, lane);
+        // Narrow accesses waste the link, so differing alignments meet in shared memory.
+        if ((dst ^ src) % VECTOR) {
+            __syncwarp();
+            share.store((char *)scratch + src % VECTOR, read, lane);
+            __syncwarp();
+            share.gather(scratch, src % VECTOR, written, lane);
         }
-        move_bytes(dst, src, 0, head, lane);
-        move_bytes(dst, src, head + body, length, lane);
+        share.store((char *)dst, written, lane);
     }
 }

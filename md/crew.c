@@ -11,13 +11,23 @@ static struct crew {
     void (*work)(void *);
     void *job;
     unsigned threads, seats, taken, working;
-} crew = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER,
-          PTHREAD_COND_INITIALIZER, NULL, NULL, 0, 0, 0, 0};
+} crew = {PTHREAD_MUTEX_INITIALIZER,
+          PTHREAD_MUTEX_INITIALIZER,
+          PTHREAD_COND_INITIALIZER,
+          PTHREAD_COND_INITIALIZER,
+          NULL,
+          NULL,
+          0,
+          0,
+          0,
+          0};
 
 void md_crew_after_fork(void)
 {
-    crew = (struct crew){.turn = PTHREAD_MUTEX_INITIALIZER, .lock = PTHREAD_MUTEX_INITIALIZER,
-                         .called = PTHREAD_COND_INITIALIZER, .finished = PTHREAD_COND_INITIALIZER};
+    crew = (struct crew){.turn = PTHREAD_MUTEX_INITIALIZER,
+                         .lock = PTHREAD_MUTEX_INITIALIZER,
+                         .called = PTHREAD_COND_INITIALIZER,
+                         .finished = PTHREAD_COND_INITIALIZER};
 }
 
 static void *serve(void *unused)

@@ -35,7 +35,8 @@ static const char *load(int flags)
     pthread_mutex_lock(&loading);
     void *library = loaded ? NULL : dlopen("libcuda.so.1", RTLD_NOW | flags);
     bool whole = library;
-#define RESOLVE(member, symbol, ...) whole = whole && (*(void **)&md_cuda.member = dlsym(library, symbol));
+#define RESOLVE(member, symbol, ...)                                                               \
+    whole = whole && (*(void **)&md_cuda.member = dlsym(library, symbol));
     MD_CUDA_FUNCTIONS(RESOLVE)
 #undef RESOLVE
     if (whole) {
@@ -94,12 +95,12 @@ int md_cuda_pointer(uintptr_t address, md_pointer *found)
     unsigned type = 0, managed = 0, access = 0;
     uintptr_t size = 0, mapping = 0, mapping_size = 0;
     *found = (md_pointer){0};
-    int keys[] = {CONTEXT,        MEMORY_TYPE, DEVICE_POINTER, BUFFER_ID,     IS_MANAGED,
-                  DEVICE_ORDINAL, RANGE_START, RANGE_SIZE,     MAPPING_START, MAPPING_SIZE,
-                  ACCESS_FLAGS};
-    void *values[] = {&found->context, &type,         &found->mapped_at, &found->id, &managed,
-                      &found->device,  &found->start, &size,             &mapping,   &mapping_size,
-                      &access};
+    int keys[] = {CONTEXT,       MEMORY_TYPE,    DEVICE_POINTER, BUFFER_ID,
+                  IS_MANAGED,    DEVICE_ORDINAL, RANGE_START,    RANGE_SIZE,
+                  MAPPING_START, MAPPING_SIZE,   ACCESS_FLAGS};
+    void *values[] = {
+        &found->context, &type, &found->mapped_at, &found->id,    &managed, &found->device,
+        &found->start,   &size, &mapping,          &mapping_size, &access};
     int status = md_cuda.pointer_attributes(sizeof keys / sizeof *keys, keys, values, address);
     if (status || !type) {
         *found = (md_pointer){0};

@@ -79,9 +79,12 @@ int md_find_overlap(const md_pair *pairs, uint64_t count)
     qsort(parts, 2 * count, sizeof *parts, by_start);
     int worst = MD_DISJOINT;
     for (uint64_t i = 0; i < 2 * count && worst >= 0 && worst < MD_WRITES_TWICE; i++)
-        for (uint64_t j = i + 1; j < 2 * count && parts[j].start < parts[i].end && worst >= 0; j++) {
+        for (uint64_t j = i + 1; j < 2 * count && parts[j].start < parts[i].end && worst >= 0;
+             j++) {
             int harm = is_written(&parts[i]) + is_written(&parts[j]);
-            int meet = harm > worst && !interleave(&parts[i], &parts[j]) ? blocks_meet(&parts[i], &parts[j]) : 0;
+            int meet = harm > worst && !interleave(&parts[i], &parts[j])
+                           ? blocks_meet(&parts[i], &parts[j])
+                           : 0;
             worst = meet < 0 ? meet : meet ? harm : worst;
         }
     free(parts);

@@ -9,41 +9,49 @@
 #include <string.h>
 
 enum {
+    /* The GPU writes at half the rate to lines that are still in a core's cache from the last
+     * time round. So the ring is larger than those caches, and each job goes on from the last. */
     RING_BYTES = 64 << 20,
+    LONGEST_CHUNK = 4 << 20,
+    SHORTEST_CHUNK = 512 << 10, /* a transfer costs about as much as 256 KiB more would */
+    FEWEST_CHUNKS =
+        8, /* the link idles during an upload's first, and the CPU during a download's */
+    SLICE = 64 << 10,
+    SHARE = 512 << 10, /* the least that repays waking a thread */
+    WINDOW = MD_CHUNKS_IN_FLIGHT,
     LIST_BYTES = MD_LIST_ITEMS * sizeof(md_item),
-    STAGING = RING_BYTES + MD_RING_CHUNKS * LIST_BYTES,
+    STAGING = RING_BYTES + WINDOW * LIST_BYTES,
     STREAMING_FLOOR = 1024, /* a shorter copy does not repay the fence */
     HOST_SLICE = 1 << 20,
-    HOST_SHARE = 2 << 20,   /* the least that repays waking a thread */
+    HOST_SHARE = 2 << 20,
     CACHE_SIZED = 32 << 20, /* a host copy up to this may be read next, from the cache */
     PORTABLE_AND_MAPPED = 1 | 2,
     NON_BLOCKING = 1,
     NO_TIMING = 2,
 };
 
-md_tuning md_tune = {2 << 20, 512 << 10, 32, 0, 0, 512 << 10, 256, 128 << 10, 8, 2, 16, 4096};
-
 typedef struct {
     const md_pair *pair;
     md_mover *move; /* NULL for memmove */
-    uint64_t total, slice;
+    uint64_t total;
     atomic_uint_fast64_t next; /* slice */
 
     md_site *site;
     md_handle context;
     bool upload, kernel;
-    uint64_t chunk, chunks, slices_per_chunk, ring;
+    uint64_t chunk, chunks, slices_per_chunk;
+    uint64_t pitch, first; /* of the chunks in the ring, and where this job starts */
     atomic_int status;
     atomic_flag pumping;
-    uint64_t issued;             /* chunks handed to the link; the pump's */
-    atomic_uint_fast64_t landed; /* those that it has finished */
-    atomic_uint_fast64_t moved[MD_RING_CHUNKS]; /* bytes that the CPU has done of each */
+    uint64_t issued;                    /* chunks handed to the link; the pump's */
+    atomic_uint_fast64_t landed;        /* those that it has finished */
+    atomic_uint_fast64_t moved[WINDOW]; /* bytes that the CPU has done of each */
 } job;
 
 /* One job has it at a time, as it has the threads. */
 static struct {
     uintptr_t memory;
-    uint64_t id;
+    uint64_t id, cursor;
 } staging;
 
 static uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
@@ -72,8 +80,8 @@ static void work_on_host(void *argument)
 {
     job *work = argument;
     md_item part;
-    for (uint64_t start, length; (start = work->next++ * work->slice) < work->total;) {
-        uint64_t end = least(start + work->slice, work->total);
+    for (uint64_t start, length; (start = work->next++ * HOST_SLICE) < work->total;) {
+        uint64_t end = least(start + HOST_SLICE, work->total);
         while (next_part(work->pair, &start, end, &part, &length))
             move(work, part.dst, part.src, length);
     }
@@ -87,7 +95,7 @@ void md_copy_on_host(const md_pair *pair, bool wait_for_threads)
         memmove((void *)dst, (void *)src, total);
         return;
     }
-    job work = {.pair = pair, .total = total, .slice = HOST_SLICE};
+    job work = {.pair = pair, .total = total};
     work.move = total > CACHE_SIZED ? md_movers()[0] : NULL;
     unsigned seats = (unsigned)least(total / HOST_SHARE, MD_MAX_THREADS);
     if (seats < 2 || !md_crew_take(wait_for_threads)) {
@@ -110,10 +118,9 @@ static int prepare(md_site *site)
         staging.id = md_cuda_buffer_id(staging.memory);
     }
     md_handle made;
-    for (int i = 0; i < MD_RING_STREAMS && !status; i++)
-        if (!site->streams[i] && !(status = md_cuda.stream_create(&made, NON_BLOCKING)))
-            site->streams[i] = made;
-    for (int i = 0; i < MD_RING_CHUNKS && !status; i++)
+    if (!site->stream && !(status = md_cuda.stream_create(&made, NON_BLOCKING)))
+        site->stream = made;
+    for (int i = 0; i < WINDOW && !status; i++)
         if (!site->events[i] && !(status = md_cuda.event_create(&made, NO_TIMING)))
             site->events[i] = made;
     return status;
@@ -121,7 +128,7 @@ static int prepare(md_site *site)
 
 static uintptr_t buffer_of(const job *work, uint64_t chunk)
 {
-    return staging.memory + chunk % work->ring * ((work->chunk + 4095) / 4096 * 4096);
+    return staging.memory + (work->first + chunk * work->pitch) % RING_BYTES;
 }
 
 static uint64_t size_of(const job *work, uint64_t chunk)
@@ -131,8 +138,8 @@ static uint64_t size_of(const job *work, uint64_t chunk)
 
 static int issue(const job *work, uint64_t chunk)
 {
-    md_handle stream = work->site->streams[chunk % md_tune.streams];
-    md_item part, *items = (md_item *)(staging.memory + RING_BYTES + chunk % work->ring * LIST_BYTES);
+    md_handle stream = work->site->stream;
+    md_item part, *items = (md_item *)(staging.memory + RING_BYTES + chunk % WINDOW * LIST_BYTES);
     uintptr_t buffer = buffer_of(work, chunk);
     uint64_t start = chunk * work->chunk, end = start + size_of(work, chunk), length, count = 0;
     int status = 0;
@@ -145,14 +152,14 @@ static int issue(const job *work, uint64_t chunk)
     }
     if (work->kernel)
         status = md_site_launch(work->site, items, count, work->pair->length, true, stream);
-    return status ? status : md_cuda.event_record(work->site->events[chunk % work->ring], stream);
+    return status ? status : md_cuda.event_record(work->site->events[chunk % WINDOW], stream);
 }
 
 /* Whether the CPU has filled a chunk, or has emptied the one that had its place before. */
 static bool can_issue(const job *work, uint64_t chunk)
 {
-    uint64_t moved = work->moved[chunk % work->ring];
-    return work->upload ? moved == size_of(work, chunk) : chunk < work->ring || moved == work->chunk;
+    uint64_t moved = work->moved[chunk % WINDOW];
+    return work->upload ? moved == size_of(work, chunk) : chunk < WINDOW || moved == work->chunk;
 }
 
 /* Hands the link what is ready, and with `poll` notes what it has finished. */
@@ -161,13 +168,13 @@ static void pump(job *work, bool poll)
     if (atomic_flag_test_and_set(&work->pumping))
         return;
     int status = work->status;
-    while (!status && work->issued < work->chunks && work->issued < work->landed + work->ring &&
+    while (!status && work->issued < work->chunks && work->issued < work->landed + WINDOW &&
            can_issue(work, work->issued)) {
-        work->moved[work->issued % work->ring] = 0;
+        work->moved[work->issued % WINDOW] = 0;
         status = issue(work, work->issued++);
     }
     while (!status && poll && work->landed < work->issued &&
-           !(status = md_cuda.event_query(work->site->events[work->landed % work->ring])))
+           !(status = md_cuda.event_query(work->site->events[work->landed % WINDOW])))
         work->landed++;
     if (status && status != MD_CUDA_NOT_READY)
         work->status = status;
@@ -176,11 +183,12 @@ static void pump(job *work, bool poll)
 
 static void move_slices(job *work)
 {
-    for (uint64_t slice, chunk; (chunk = (slice = work->next++) / work->slices_per_chunk) < work->chunks;) {
-        uint64_t offset = slice % work->slices_per_chunk * work->slice, size = size_of(work, chunk);
+    for (uint64_t slice, chunk;
+         (chunk = (slice = work->next++) / work->slices_per_chunk) < work->chunks;) {
+        uint64_t offset = slice % work->slices_per_chunk * SLICE, size = size_of(work, chunk);
         if (offset >= size)
             return;
-        for (int tries = 0; chunk >= work->landed + (work->upload ? work->ring : 0); tries++) {
+        for (int tries = 0; chunk >= work->landed + (work->upload ? WINDOW : 0); tries++) {
             if (work->status)
                 return;
             if (tries)
@@ -188,11 +196,12 @@ static void move_slices(job *work)
             pump(work, true);
         }
         uintptr_t buffer = buffer_of(work, chunk) + offset;
-        uint64_t start = chunk * work->chunk + offset, bytes = least(work->slice, size - offset), length;
+        uint64_t start = chunk * work->chunk + offset, bytes = least(SLICE, size - offset), length;
         md_item part;
-        for (uint64_t end = start + bytes; next_part(work->pair, &start, end, &part, &length); buffer += length)
+        for (uint64_t end = start + bytes; next_part(work->pair, &start, end, &part, &length);
+             buffer += length)
             move(work, work->upload ? buffer : part.dst, work->upload ? part.src : buffer, length);
-        if ((work->moved[chunk % work->ring] += bytes) == size)
+        if ((work->moved[chunk % WINDOW] += bytes) == size)
             pump(work, false);
     }
 }
@@ -213,41 +222,43 @@ static void work_staged(void *argument)
 static void divide(job *work)
 {
     uint64_t length = work->pair->length;
-    /* The link is idle during the first chunk of an upload, and the last of a download. */
-    for (work->chunk = md_tune.chunk; work->chunk > md_tune.floor && work->total / work->chunk < md_tune.few;)
-        work->chunk /= 2;
+    work->pitch = LONGEST_CHUNK;
+    while (work->pitch > SHORTEST_CHUNK && work->total / work->pitch < FEWEST_CHUNKS)
+        work->pitch /= 2;
+    work->chunk = work->pitch;
     /* The kernel moves whole blocks. */
     work->kernel &= 2 * length <= work->chunk;
     if (work->kernel)
         work->chunk = least(work->chunk / length, MD_LIST_ITEMS) * length;
-    work->ring = md_tune.ring;
-    work->slice = md_tune.slice;
     work->chunks = (work->total + work->chunk - 1) / work->chunk;
-    work->slices_per_chunk = (work->chunk + work->slice - 1) / work->slice;
+    work->slices_per_chunk = (work->chunk + SLICE - 1) / SLICE;
 }
 
 int md_stage(const md_pair *pair, md_site *site, md_handle context, bool kernel, uint64_t *wanted)
 {
-    job work = {.pair = pair, .total = pair->length * pair->count, .site = site, .context = context,
-                .upload = pair->src.host, .kernel = kernel, .pumping = ATOMIC_FLAG_INIT};
-    unsigned choice = pair->src.host ? md_tune.stores_up : md_tune.stores_down;
-    work.move = choice == 9 ? NULL : md_movers()[choice];
+    job work = {.pair = pair,
+                .total = pair->length * pair->count,
+                .site = site,
+                .context = context,
+                .upload = pair->src.host,
+                .kernel = kernel,
+                .pumping = ATOMIC_FLAG_INIT};
+    work.move = md_movers()[0];
     divide(&work);
     *wanted = STAGING;
     md_crew_take(true);
     int status = prepare(site);
     if (!status) {
+        work.first = (staging.cursor + work.pitch - 1) / work.pitch * work.pitch;
+        staging.cursor = (work.first + work.chunks * work.pitch) % RING_BYTES;
         if (!work.upload)
             pump(&work, false);
-        md_crew_run(work_staged, &work, (unsigned)least(work.total / md_tune.share + 1, MD_MAX_THREADS));
+        md_crew_run(work_staged, &work, (unsigned)least(work.total / SHARE + 1, MD_MAX_THREADS));
         /* A thread that filled the last chunks may have found another at the pump. */
         while (!work.status && work.issued < work.chunks)
             pump(&work, true);
-        status = work.status;
-        for (int i = 0; i < MD_RING_STREAMS && (work.upload || work.status); i++) {
-            int finished = md_cuda.stream_finish(site->streams[i]);
-            status = status ? status : finished;
-        }
+        status = work.upload || work.status ? md_cuda.stream_finish(site->stream) : 0;
+        status = work.status ? work.status : status;
     }
     md_crew_return();
     return status;

@@ -10,6 +10,9 @@ enum {
     /* As in copy_blocks.cu: a warp moves one tile at a time. */
     TILE = 4096,
     WARP = 32,
+    WARPS = 8,
+    /* A few multiprocessors fill the link; the rest stay with the application. */
+    BLOCKS_OVER_LINK = 48,
     BLOCKS_WITHIN_GPU = 2048,
 };
 
@@ -56,13 +59,11 @@ bool md_site_has_kernel(md_site *site)
 int md_site_launch(const md_site *site, const md_item *items, uint64_t count, uint64_t length,
                    bool over_link, md_handle stream)
 {
-    unsigned warps = md_tune.block / WARP;
-    uint64_t blocks = (count * ((length + TILE - 1) / TILE) + warps - 1) / warps;
-    /* A few multiprocessors fill the link; the rest stay with the application. */
-    uint64_t limit = over_link ? md_tune.grid : BLOCKS_WITHIN_GPU;
+    uint64_t blocks = (count * ((length + TILE - 1) / TILE) + WARPS - 1) / WARPS;
+    uint64_t limit = over_link ? BLOCKS_OVER_LINK : BLOCKS_WITHIN_GPU;
     void *arguments[] = {&items, &count, &length};
     return md_cuda.launch(site->kernel, (unsigned)(blocks < limit ? blocks : limit), 1, 1,
-                          md_tune.block, 1, 1, 0, stream, arguments, NULL);
+                          WARPS * WARP, 1, 1, 0, stream, arguments, NULL);
 }
 
 /* They are never freed, because freeing pinned memory waits for the whole GPU. */
@@ -98,7 +99,7 @@ int md_site_take_list(md_site *site, md_list **list)
         if (take)
             md_list_remove(&(*list)->link);
         pthread_mutex_unlock(&lock);
-        int status = !take ? add_lists(site)
+        int status = !take            ? add_lists(site)
                      : (*list)->event ? md_cuda.event_finish((*list)->event)
                                       : md_cuda.event_create(&(*list)->event, NO_TIMING);
         if (take && status) {

@@ -9,6 +9,7 @@ from cuda.bindings import driver as cu
 
 import ucx_md
 from test_driver_rules import Gpu, ok
+from ucx_md import _janitor
 
 KINDS = ("pageable", "registered", "seams", "pinned", "device", "managed", "vmm")
 HOST_KINDS = KINDS[:4]
@@ -19,7 +20,7 @@ def gpu():
     with ucx_md.cuda.context(0), Gpu() as opened:
         yield opened
         ok(cu.cuCtxSynchronize())
-        ucx_md._janitor.poll()
+        _janitor.poll()
 
 
 def noise(size, seed=0):

@@ -15,7 +15,7 @@ from copy_support import Memory, gpu, noise  # noqa: F401
 from doubles import sim_cuda
 from test_copy import run
 from test_driver_rules import ok, status
-from ucx_md import MemoryType, Span
+from ucx_md import MemoryType, Span, _janitor
 from ucx_md.cuda import pinned_range
 
 MIB = 1 << 20
@@ -197,7 +197,7 @@ def test_finalizers_do_not_break_a_graph_capture(gpu):
     ok(cu.cuMemsetD8Async(device, 1, 64, stream))
     del garbage
     gc.collect()
-    ucx_md._janitor.poll()
+    _janitor.poll()
     ok(cu.cuGraphDestroy(ok(cu.cuStreamEndCapture(stream))))
     assert not pinned_range(address)
 

@@ -20,7 +20,7 @@ Pair: TypeAlias = tuple[Side, Side, int, int]
 
 _HOST = MemoryType.HOST
 _NOT_READY = 600
-_MAX_THREADS = 16  # more do not raise the rate of one link
+_MAX_THREADS = 12  # more do not raise the rate of one link
 _PATHS = {
     lib.MD_MEMMOVE: "memmove",
     lib.MD_DIRECT: "direct",

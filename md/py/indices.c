@@ -5,12 +5,12 @@
 
 static int read_array(const md_view *view, bool is_signed, int64_t *indices, Py_ssize_t count)
 {
-#define READ(type)                                                                             \
-    for (Py_ssize_t i = 0; i < count; i++) {                                                   \
-        type item;                                                                             \
-        memcpy(&item, (void *)(view->first + (uintptr_t)(i * view->strides[0])), sizeof item); \
-        indices[i] = item;                                                                     \
-    }                                                                                          \
+#define READ(type)                                                                                 \
+    for (Py_ssize_t i = 0; i < count; i++) {                                                       \
+        type item;                                                                                 \
+        memcpy(&item, (void *)(view->first + (uintptr_t)(i * view->strides[0])), sizeof item);     \
+        indices[i] = item;                                                                         \
+    }                                                                                              \
     return 0
     switch (is_signed ? -view->itemsize : view->itemsize) {
     case -1: READ(int8_t);
@@ -87,7 +87,9 @@ static PyObject *find_repeat(PyObject *Py_UNUSED(module), PyObject *args)
     uint64_t *seen = PyMem_Calloc(slots, sizeof *seen);
     if (!seen)
         return PyErr_NoMemory();
-    for (; dense && i < count && indices[i] <= highest && !(seen[indices[i] / 64] >> indices[i] % 64 & 1); i++)
+    for (; dense && i < count && indices[i] <= highest &&
+           !(seen[indices[i] / 64] >> indices[i] % 64 & 1);
+         i++)
         seen[indices[i] / 64] |= (uint64_t)1 << indices[i] % 64;
     for (; !dense && i < count; i++) {
         size_t slot = indices[i] * 0x9e3779b97f4a7c15u >> (64 - bits);

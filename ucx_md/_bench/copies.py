@@ -123,7 +123,7 @@ def _registered(rig: _Rig, size: int, quick: bool) -> Iterator[Row]:
         rig.verify(array)
         for way in _WAYS:
             name = f"registered {format_size(size)} {way}"
-            ours, link = compare(rig.ours(way, array), rig.link(way, size), rounds=15)
+            ours, link = compare(rig.ours(way, array), rig.link(way, size), rounds=61)
             yield _rate(name, size, ours, _LINK, link, target_ratio=None if quick else 0.97)
         if rig.torch:
             ours, theirs = compare(rig.ours("upload", array), rig.by_torch("upload", unpinned))

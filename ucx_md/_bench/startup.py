@@ -22,6 +22,8 @@ def _import_ms(module: str, bytecode: str) -> float:
 
 def rows(quick: bool) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        trials = (functools.partial(_import_ms, module, folder) for module in ("ucx_md", _PEER))
-        ours, peer = medians(*trials, rounds=1 if quick else 9)
+        modules = ("ucx_md", "ucx_md; ucx_md.register", _PEER)
+        trials = (functools.partial(_import_ms, module, folder) for module in modules)
+        ours, loaded, peer = medians(*trials, rounds=1 if quick else 9)
     yield Row("import ucx_md", ours, "ms", peer=f"import {_PEER}", peer_value=peer, target_value=30)
+    yield Row("import ucx_md, and load its core at the first use of a name", loaded, "ms")
