@@ -131,5 +131,5 @@ def test_mpi_gets_its_arguments_and_gives_the_status(bench):
 
 
 def test_the_import_is_measured():
-    (row,) = json.loads(command.ucx_md("bench", "startup", "--quick", "--json").stdout)["rows"]
+    row, _ = json.loads(command.ucx_md("bench", "startup", "--quick", "--json").stdout)["rows"]
     assert row["value"] > 0 and row["peer_value"] > 0 and row["target_value"] == 30

@@ -24,7 +24,7 @@ def state():
     }
 
 before, modules = state(), set(sys.modules)
-import ucx_md
+from ucx_md import register  # a first name loads the package
 after, modules = state(), sorted(set(sys.modules) - modules)
 import json
 print(json.dumps([before, after, modules, open("/proc/self/maps").read()]))
