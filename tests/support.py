@@ -252,6 +252,15 @@ def in_child(work, *arguments, path: Path | None = None, **variables):
     return command.run(sys.executable, "-c", program, path=path, **variables)
 
 
+def install(folder: Path, package: str, source: str, *entry_points: str) -> None:
+    """Lay out a plugin of one module in a folder, as pip would."""
+    (folder / f"{package}.py").write_text(source)
+    info = folder / f"{package}-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("\n".join(["[ucx_md.domains]", *entry_points, ""]))
+
+
 def meddler() -> dict[str, str]:
     """Return the variables that put doubles/meddler.c between a child and the kernel."""
     library = doubles.build("libmeddler.so", [TESTS / "doubles" / "meddler.c"], ["-ldl"])

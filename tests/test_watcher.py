@@ -111,10 +111,10 @@ def test_a_stale_exclusive_pin_takes_all_of_its_holders_with_it():
     need_watcher()
     pages = Pages(4)
     with Rig(Fake(exclusive=True)) as rig:
-        with rig.register(pages.span()), rig.register(pages.span(0, 2)) as part:
-            pages.replace(3, 4)
-            assert not part.valid
-            rig.touch(pages.span())
+        held = [rig.register(pages.span()), rig.register(pages.span(0, 2))]
+        pages.replace(3, 4)
+        assert not any(each.valid for each in held)
+        rig.touch(pages.span())
 
 
 def test_pages_that_were_moved_are_watched_at_their_new_address(rig):
