@@ -49,6 +49,7 @@ typedef struct md_region {
     bool findable, keepable, exclusive, stale;
     bool indivisible; /* when idle it serves no smaller request, whose hold its rest could end */
     pthread_t thread; /* the one that pins or unpins it */
+    uint64_t death;   /* its number among the regions that have become DEAD */
     void *domain, *handle, *ids; /* the caller's */
 } md_region;
 
@@ -134,6 +135,8 @@ void md_cache_evict_range(uintptr_t start, uintptr_t end);
 void md_cache_retire(md_cache *cache, const void *domain);
 
 bool md_cache_has_dead(void);
+/* The latest `death`. */
+uint64_t md_cache_deaths(void);
 /* Moves every DEAD region to `list`, for this thread to unpin. */
 void md_cache_take_dead(md_link *list);
 /* Returns once every unmap begun so far has been heard of; false if that takes too long. */

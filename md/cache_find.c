@@ -62,6 +62,10 @@ md_region *md_cache_find(const md_request *request, md_hold *hold)
     md_region *region = NULL;
     LOCKED {
         region = lookup(&state);
+        if (region) { /* its idle neighbours arrive while the kernel is asked */
+            __builtin_prefetch(region->queue.prev, 1);
+            __builtin_prefetch(region->queue.next, 1);
+        }
         if (region && state.needs_settling && md_watcher_busy()) {
             state.settled = md_table_settle();
             region = state.settled ? lookup(&state) : NULL;

@@ -13,6 +13,7 @@ sem_t md_cache_wakeup;
 
 static md_link dead;
 static atomic_bool has_dead;
+static _Atomic uint64_t deaths;
 
 void md_cache_reset(void)
 {
@@ -53,6 +54,7 @@ void md_table_bury(md_region *region)
 {
     leave_idle(region);
     region->state = MD_DEAD;
+    region->death = ++deaths;
     region->cache->stats.regions--;
     region->cache->stats.bytes -= length(region);
     md_list_append(&dead, &region->queue);
@@ -168,6 +170,8 @@ bool md_cache_settle(void)
 }
 
 bool md_cache_has_dead(void) { return has_dead; }
+
+uint64_t md_cache_deaths(void) { return deaths; }
 
 void md_cache_take_dead(md_link *list)
 {

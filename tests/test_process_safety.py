@@ -4,6 +4,7 @@ import _thread
 import atexit
 import contextlib
 import gc
+import operator
 import os
 import random
 import signal
@@ -98,6 +99,39 @@ def test_a_slow_hook_holds_up_no_other_thread(exclusive, hook):
         assert rig.touch(warm) == rig.pin_of(held)
         with anonymous(PAGE) as other:  # nor a miss, nor an unmap
             rig.touch(other)
+
+
+@pytest.mark.parametrize("call", ["context.flush", "context.close", "domain.close"])
+def test_flush_and_close_wait_for_an_unpin_that_the_janitor_has_begun(call):
+    need_watcher()
+    pages, begun = Pages(1), threading.Event()
+    with Rig() as rig:
+        rig.touch(pages.span())
+        rig.domain.on_unpin = lambda _: (begun.set(), time.sleep(0.05))
+        pages.replace()
+        assert begun.wait(60)
+        operator.attrgetter(call)(rig)()
+        assert not rig.domain.live
+
+
+def test_flush_does_not_wait_for_unpins_that_begin_after_it():
+    def unpin(pin):
+        # Each ends only when the next has begun, so there is never a moment without one.
+        begun.append(pin)
+        eventually(lambda: begun[-1] is not pin or flushed.is_set(), 60)
+
+    def work(index):
+        while index and not flushed.is_set():
+            rig.touch(anonymous(PAGE))
+        if not index:
+            assert eventually(lambda: begun)
+            rig.context.flush()
+            flushed.set()
+
+    begun, flushed = [], threading.Event()
+    with Rig(Fake(cached=False)) as rig:
+        rig.domain.on_unpin = unpin
+        in_threads(3, work)
 
 
 @pytest.mark.parametrize("closing", ["context", "domain"])

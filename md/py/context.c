@@ -314,22 +314,26 @@ static PyObject *flush(md_context *context, PyObject *Py_UNUSED(args))
     return !cache || md_finish_unpins() ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *close_context(md_context *context, PyObject *Py_UNUSED(args))
+static void retire(md_context *context)
 {
     context->closed = true;
     if (context->cache && context->generation == md_generation)
         md_cache_retire(context->cache, NULL);
     forget_defaults(context);
-    return md_reap() ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *close_context(md_context *context, PyObject *Py_UNUSED(args))
+{
+    retire(context);
+    return md_finish_unpins() ? NULL : Py_NewRef(Py_None);
 }
 
 static void finalize(md_context *context)
 {
     md_raised raised = md_set_aside();
-    PyObject *result = close_context(context, NULL);
-    if (!result)
+    retire(context);
+    if (md_reap()) /* a finalizer waits for no other thread */
         PyErr_WriteUnraisable(NULL);
-    Py_XDECREF(result);
     md_raise_again(raised);
 }
 

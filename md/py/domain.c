@@ -70,7 +70,7 @@ static PyObject *close_domain(md_domain *domain, PyObject *Py_UNUSED(args))
     if (domain->users)
         md_cache_retire(NULL, domain);
     shut_down_if_unused(domain);
-    return md_reap() ? NULL : Py_NewRef(Py_None);
+    return md_finish_unpins() ? NULL : Py_NewRef(Py_None);
 }
 
 static void finalize(md_domain *domain)

@@ -133,12 +133,16 @@ int md_reap_now(void)
 
 int md_reap(void) { return md_cache_has_dead() && !md_hook_depth ? md_reap_now() : 0; }
 
-static bool is_leaving(md_node *node, void *Py_UNUSED(argument))
+static bool is_on_this_thread(const md_region *region)
+{
+    return region->state != MD_DEAD && pthread_equal(region->thread, pthread_self());
+}
+
+static bool died_by(md_node *node, void *death)
 {
     const md_region *region = (md_region *)node;
-    if (region->state == MD_UNPINNING || (region->state == MD_PENDING && region->stale))
-        return !pthread_equal(region->thread, pthread_self());
-    return region->state == MD_DEAD;
+    return region->state > MD_LIVE && region->death <= *(uint64_t *)death &&
+           !is_on_this_thread(region);
 }
 
 static bool is_exclusive(md_node *node, void *Py_UNUSED(argument))
@@ -146,21 +150,27 @@ static bool is_exclusive(md_node *node, void *Py_UNUSED(argument))
     return ((md_region *)node)->exclusive;
 }
 
-static bool is_exclusive_and_leaving(md_node *node, void *argument)
+static bool is_exclusive_and_leaving(md_node *node, void *Py_UNUSED(argument))
 {
-    return is_exclusive(node, argument) && is_leaving(node, argument);
+    const md_region *region = (md_region *)node;
+    return region->exclusive && (region->state > MD_LIVE || region->stale) &&
+           !is_on_this_thread(region);
 }
 
-/* Returns once the regions in a range that are on their way out have gone. */
-static int await_unpins(uintptr_t start, uintptr_t end, md_visitor *leaving)
+/* Returns once the regions in a range that `leaving` picks have gone. */
+static int await_unpins(uintptr_t start, uintptr_t end, md_visitor *leaving, void *argument)
 {
-    while (Py_IsInitialized() && md_cache_walk(start, end, leaving, NULL))
+    while (Py_IsInitialized() && md_cache_walk(start, end, leaving, argument))
         if (md_cache_has_dead() ? md_reap_now() : md_pause())
             return -1;
     return 0;
 }
 
-int md_finish_unpins(void) { return md_hook_depth ? 0 : await_unpins(0, UINTPTR_MAX, is_leaving); }
+int md_finish_unpins(void)
+{
+    uint64_t latest = md_cache_deaths(); /* busy threads may never leave a moment without any */
+    return md_hook_depth ? 0 : await_unpins(0, UINTPTR_MAX, died_by, &latest);
+}
 
 PyObject *md_call_with_room(PyObject *function, PyObject *args, const md_domain *domain)
 {
@@ -220,7 +230,7 @@ int md_drop_stale_pins(const md_view *view)
     md_owner owner = {view->owner, view->base, view->base + view->base_length};
     if (md_audit(start, end, view->owner ? &owner : NULL, NULL))
         return -1;
-    return await_unpins(start, end, is_exclusive_and_leaving);
+    return await_unpins(start, end, is_exclusive_and_leaving, NULL);
 }
 
 int md_region_init(PyObject *module)
