@@ -4,6 +4,7 @@ Left out, as they test UCX's own machinery: create_fail, unmap_dereg_with_lock, 
 enum_pfn. Where this cache differs on purpose, the case says so.
 """
 
+import itertools
 import mmap
 from pathlib import Path
 
@@ -306,7 +307,7 @@ class TestRcacheInvQGrowth:
         memory = anonymous(2 * PAGE)
         first = memoryview(memory)[:PAGE]
         kept, before = strict.touch(first), resident()
-        for _ in range(40_000):
+        for _ in itertools.repeat(None, 40_000):  # which allocates no integers
             memory.madvise(mmap.MADV_DONTNEED, PAGE, PAGE)
         assert resident() - before < 512 << 10
         assert strict.touch(first) == kept
