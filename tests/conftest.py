@@ -59,6 +59,20 @@ def _clear_injected_failures():
         sim_cuda.clear_failures()
 
 
+@pytest.fixture
+def gpu():
+    """GPU 0's context, made current. What it hands out is released after all queued work."""
+    # Not at the top: the driver is chosen first, and some runs never import the package.
+    import ucx_md
+    from driver_support import Gpu
+    from ucx_md import _janitor
+
+    with ucx_md.cuda.context(0), Gpu() as opened:
+        yield opened
+        ucx_md.cuda.call("cuCtxSynchronize")
+        _janitor.poll()
+
+
 def _ran_on(domain) -> str:
     if not domain.available:
         return f"did not run: {domain.reason}"

@@ -4,23 +4,13 @@ import ctypes
 import mmap
 
 import numpy as np
-import pytest
 from cuda.bindings import driver as cu
 
 import ucx_md
-from test_driver_rules import Gpu, ok
-from ucx_md import _janitor
+from driver_support import ok
 
 KINDS = ("pageable", "registered", "seams", "pinned", "device", "managed", "vmm")
 HOST_KINDS = KINDS[:4]
-
-
-@pytest.fixture
-def gpu():
-    with ucx_md.cuda.context(0), Gpu() as opened:
-        yield opened
-        ok(cu.cuCtxSynchronize())
-        _janitor.poll()
 
 
 def noise(size, seed=0):
@@ -77,3 +67,26 @@ class Memory:
             ok(cu.cuMemcpyDtoH(found.ctypes.data, self.address, len(found)))
         wrong = np.flatnonzero(found != self.expected)
         assert not len(wrong), f"{len(wrong)} wrong bytes, from {wrong[0]} to {wrong[-1]}"
+
+
+def shuffle(dsts, srcs, count, size, *, strides=None, offsets=(0, 0), seed=0, **options):
+    """Copy `count` random blocks between lists of Memory, and update their references."""
+    to_stride, of_stride = strides or (size, size)
+    random = np.random.default_rng(seed)
+    to = random.permutation((len(dsts[0].expected) - offsets[0]) // to_stride)[:count]
+    of = random.integers((len(srcs[0].expected) - offsets[1]) // of_stride, size=count)
+    for dst, src in zip(dsts, srcs, strict=True):
+        for d, s in zip(to * to_stride + offsets[0], of * of_stride + offsets[1], strict=True):
+            dst.expected[d : d + size] = src.expected[s : s + size]
+    transfer = ucx_md.copy_blocks(
+        [dst.part(offsets[0]) for dst in dsts],
+        [src.part(offsets[1]) for src in srcs],
+        dst_blocks=to,
+        src_blocks=of,
+        block_bytes=size,
+        dst_stride=to_stride,
+        src_stride=of_stride,
+        **options,
+    )
+    to[:] = of[:] = -1  # they may be reused on return
+    return transfer

@@ -7,9 +7,9 @@ import os
 import numpy as np
 import pytest
 
+import command
 import ucx_md
 from copy_support import noise
-from test_copy import run
 
 MIB = 1 << 20
 pytestmark = pytest.mark.real_gpu
@@ -127,7 +127,7 @@ def test_torchs_graph_capture_survives_a_refused_copy_and_finalizers(torch):
 
 
 def test_expandable_segments_are_proved_chunk_by_chunk(torch):
-    run(
+    command.python(
         """
 import torch, ucx_md
 first = torch.empty(5 << 20, dtype=torch.uint8, device="cuda")

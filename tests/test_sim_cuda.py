@@ -9,7 +9,7 @@ import pytest
 from cuda.bindings import driver as cu
 
 from doubles import sim_cuda
-from test_driver_rules import (
+from driver_support import (
     CHUNK,
     FD,
     GLOBAL,
