@@ -5,8 +5,10 @@
 #include <string.h>
 
 enum {
-    PIPELINE_FLOOR = 1 << 20, /* below this the driver's own staging is as quick */
-    ENGINE_RUN = 2 << 20,     /* from this length on, a call for each run costs next to nothing */
+    PIPELINE_FLOOR = 1 << 20,  /* below this the driver's own staging is as quick */
+    ENGINE_RUN = 2 << 20,      /* from this length on, a call for each run costs next to nothing */
+    ALIGNING_FLOOR = 16 << 20, /* a download this long repays a call to reach a boundary */
+    BOUNDARY = 4096,
     CAPTURE_IMPLICIT = 906,
     NO_TIMING = 2,
 };
@@ -108,8 +110,7 @@ static int by_pipeline(copier *self, const md_pair *pair, bool kernel)
     if (!status)
         status = md_cuda.stream_finish(self->stream);
     self->order->paths |= MD_STAGED;
-    return status ? status
-                  : md_stage(pair, self->site, self->scope.context, kernel, &self->order->staging);
+    return status ? status : md_stage(pair, self->site, self->scope.context, kernel, self->order);
 }
 
 static void run_on_host(void *pair)
@@ -145,8 +146,33 @@ static int by_cpu(copier *self, const md_pair *pair)
     return status;
 }
 
-/* The copy engines. The driver refuses a copy that starts in a pin and runs past its end. */
+/* The copy engines. */
 
+static int context_of(const md_pointer *memory, md_handle *context)
+{
+    md_scope scope;
+    int status = md_cuda_enter(memory->device, (md_handle)memory->context, &scope);
+    if (!status)
+        md_cuda_leave(&scope);
+    *context = scope.context;
+    return status;
+}
+
+/* Without peer access, only the peer call reaches another GPU's VMM or pool memory. */
+static int issue(const copier *self, uintptr_t dst, uintptr_t src, uint64_t length)
+{
+    md_pointer to, from;
+    if (!self->order->several_gpus || md_cuda_pointer(dst, &to) || md_cuda_pointer(src, &from) ||
+        !to.on_device || !from.on_device || to.managed || from.managed || to.device == from.device)
+        return md_cuda.copy(dst, src, length, self->stream);
+    md_handle to_context, from_context;
+    int status = context_of(&to, &to_context);
+    if (status || (status = context_of(&from, &from_context)))
+        return status;
+    return md_cuda.copy_peer(dst, to_context, src, from_context, length, self->stream);
+}
+
+/* The driver refuses a copy that starts in a pin and runs past its end. */
 static int by_engine(copier *self, const md_pair *pair, uintptr_t dst, uintptr_t src,
                      uint64_t length)
 {
@@ -164,8 +190,11 @@ static int by_engine(copier *self, const md_pair *pair, uintptr_t dst, uintptr_t
             /* The driver may read pageable memory at once, whatever is queued before it. */
             if (pageable && self->order->queued)
                 status = md_cuda.stream_finish(self->stream);
+            /* The link slows when its writes straddle cache lines, so the head goes apart. */
+            if (pair->dst.host && step >= ALIGNING_FLOOR && host % BOUNDARY)
+                step = -host % BOUNDARY;
             if (!status)
-                status = md_cuda.copy(dst, src, step, self->stream);
+                status = issue(self, dst, src, step);
             /* Another thread has moved a pin's edge since we asked. */
             if (status == MD_CUDA_INVALID_VALUE && host) {
                 retried = true;
@@ -279,12 +308,29 @@ static bool involves_cuda(const md_pair *pairs, uint64_t count, const md_order *
     return false;
 }
 
+/* Each pair goes on its own GPU, whose memory another's engines and kernel may not reach. */
+static int copy_apart(const md_pair *pairs, uint64_t count, md_order *order)
+{
+    int status = md_stream_finish(order->stream, order->place);
+    md_order own = *order;
+    own.stream = 0;
+    for (const md_pair *pair = pairs; pair < pairs + count && !status; pair++) {
+        own.place = !pair->src.host ? pair->src.base : !pair->dst.host ? pair->dst.base : 0;
+        status = md_copy(pair, 1, &own);
+    }
+    order->paths = own.paths;
+    order->staging = own.staging;
+    return status;
+}
+
 int md_copy(const md_pair *pairs, uint64_t count, md_order *order)
 {
+    if (order->several_gpus && !order->queued && count > 1)
+        return copy_apart(pairs, count, order);
     if (!involves_cuda(pairs, count, order)) {
         for (uint64_t i = 0; i < count; i++)
             md_copy_on_host(&pairs[i], true);
-        order->paths = count ? MD_MEMMOVE : 0;
+        order->paths |= MD_MEMMOVE;
         return 0;
     }
     copier self = {.order = order, .stream = (md_handle)order->stream};

@@ -67,8 +67,8 @@ void md_crew_after_fork(void);
 
 /* pipeline.c: both return when the copy is complete. */
 
-/* Between pageable memory and the GPU, through pinned staging of `*wanted` bytes. */
-int md_stage(const md_pair *pair, md_site *site, md_handle context, bool kernel, uint64_t *wanted);
+/* Between pageable memory and the GPU, through pinned staging. */
+int md_stage(const md_pair *pair, md_site *site, md_handle context, bool kernel, md_order *order);
 void md_copy_on_host(const md_pair *pair, bool wait_for_threads);
 
 /* stores.c */

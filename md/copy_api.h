@@ -24,6 +24,8 @@ typedef struct {
     uintptr_t stream;
     bool queued;              /* the caller's stream: return when the work is queued, not done */
     uintptr_t place;          /* an address on the GPU whose default stream is meant, or 0 */
+    bool several_gpus;        /* the pairs are not all on one */
+    bool may_stage;           /* there is room to allocate staging, should there be none yet */
     unsigned paths;           /* out: those that were taken */
     uint64_t staging;         /* out: what could not be allocated */
     uintptr_t context, event; /* out, if queued */
@@ -31,7 +33,7 @@ typedef struct {
 
 /* `kernel` is PTX. */
 void md_copy_configure(const char *kernel, unsigned threads);
-/* Leaves nothing in flight if it fails. */
+/* Leaves nothing in flight if it fails, and may then be repeated. */
 int md_copy(const md_pair *pairs, uint64_t count, md_order *order);
 /* Waits for a stream's work so far. */
 int md_stream_finish(uintptr_t stream, uintptr_t place);

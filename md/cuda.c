@@ -59,12 +59,28 @@ static int count_loads(struct dl_phdr_info *info, size_t size, void *loads)
     return 1;
 }
 
+/* A fork in the middle of dl_iterate_phdr leaves the loader locked in the child for good. */
+static pthread_mutex_t counting = PTHREAD_MUTEX_INITIALIZER;
+
+static void begin_counting(void) { pthread_mutex_lock(&counting); }
+static void end_counting(void) { pthread_mutex_unlock(&counting); }
+
+__attribute__((constructor)) static void keep_forks_apart(void)
+{
+    pthread_atfork(begin_counting, end_counting, end_counting);
+}
+
 /* Looking searches the file system, so look only if some library has been loaded since. */
 static bool already_loaded(void)
 {
     static atomic_ullong looked_at;
     unsigned long long loads = 0;
-    if (!loaded && dl_iterate_phdr(count_loads, &loads) && loads != looked_at && load(RTLD_NOLOAD))
+    if (loaded)
+        return true;
+    begin_counting();
+    dl_iterate_phdr(count_loads, &loads);
+    end_counting();
+    if (loads != looked_at && load(RTLD_NOLOAD))
         looked_at = loads;
     return loaded;
 }

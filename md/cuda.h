@@ -30,13 +30,12 @@ typedef void *md_handle; /* a context, stream, event, module or function */
     F(pointer_attribute, "cuPointerGetAttribute", void *, int, uintptr_t)                      \
     F(pointer_attributes, "cuPointerGetAttributes", unsigned, int *, void **, uintptr_t)       \
     F(host_alloc, "cuMemHostAlloc", void **, size_t, unsigned)                                 \
-    F(host_free, "cuMemFreeHost", void *)                                                      \
     F(copy, "cuMemcpyAsync", uintptr_t, uintptr_t, size_t, md_handle)                          \
+    F(copy_peer, "cuMemcpyPeerAsync", uintptr_t, md_handle, uintptr_t, md_handle, size_t,      \
+      md_handle)                                                                               \
     F(stream_create, "cuStreamCreate", md_handle *, unsigned)                                  \
-    F(stream_destroy, "cuStreamDestroy_v2", md_handle)                                         \
     F(stream_context, "cuStreamGetCtx", md_handle, md_handle *)                                \
     F(stream_capturing, "cuStreamIsCapturing", md_handle, int *)                               \
-    F(stream_wait, "cuStreamWaitEvent", md_handle, md_handle, unsigned)                        \
     F(stream_finish, "cuStreamSynchronize", md_handle)                                         \
     F(host_function, "cuLaunchHostFunc", md_handle, void (*)(void *), void *)                  \
     F(event_create, "cuEventCreate", md_handle *, unsigned)                                    \

@@ -106,12 +106,14 @@ void md_copy_on_host(const md_pair *pair, bool wait_for_threads)
     md_crew_return();
 }
 
-static int prepare(md_site *site)
+static int prepare(md_site *site, bool may_allocate)
 {
     int status = 0;
     /* It dies with the context that it was allocated in. */
     if (!staging.memory || md_cuda_buffer_id(staging.memory) != staging.id) {
         void *memory;
+        if (!may_allocate)
+            return MD_NO_STAGING;
         if ((status = md_cuda.host_alloc(&memory, STAGING, PORTABLE_AND_MAPPED)))
             return status == MD_CUDA_OUT_OF_MEMORY ? MD_NO_STAGING : status;
         staging.memory = (uintptr_t)memory;
@@ -234,7 +236,7 @@ static void divide(job *work)
     work->slices_per_chunk = (work->chunk + SLICE - 1) / SLICE;
 }
 
-int md_stage(const md_pair *pair, md_site *site, md_handle context, bool kernel, uint64_t *wanted)
+int md_stage(const md_pair *pair, md_site *site, md_handle context, bool kernel, md_order *order)
 {
     job work = {.pair = pair,
                 .total = pair->length * pair->count,
@@ -245,9 +247,9 @@ int md_stage(const md_pair *pair, md_site *site, md_handle context, bool kernel,
                 .pumping = ATOMIC_FLAG_INIT};
     work.move = md_movers()[0];
     divide(&work);
-    *wanted = STAGING;
+    order->staging = STAGING;
     md_crew_take(true);
-    int status = prepare(site);
+    int status = prepare(site, order->may_stage);
     if (!status) {
         work.first = (staging.cursor + work.pitch - 1) / work.pitch * work.pitch;
         staging.cursor = (work.first + work.chunks * work.pitch) % RING_BYTES;

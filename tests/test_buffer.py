@@ -326,3 +326,38 @@ def test_torch_and_cupy_take_gpu_memory_in_place(mem_type):
         for array in (cupy.asarray(view), cupy.from_dlpack(view)):
             assert array.data.ptr == buffer.address
             assert array.get().sum() == 64
+
+
+def test_numpy_is_told_why_it_cannot_have_a_buffer():
+    with ucx_md.alloc(8, mem_type="cuda") as device, pytest.raises(BufferError, match="CPU"):
+        np.asarray(device)
+    with ucx_md.alloc(8) as host:
+        assert host.__array__().ctypes.data == host.address
+        assert host.__array__(copy=True).ctypes.data != host.address
+    with pytest.raises(ucx_md.InvalidParamError, match="closed"):
+        np.asarray(host)
+
+
+@pytest.mark.sim_gpu
+def test_an_interrupt_never_leaves_a_destroyed_event_to_be_asked_again(gpu, monkeypatch):
+    from ucx_md import _retire
+
+    driver, uses = ucx_md.cuda.driver(), _retire.StreamUses()
+    destroy, query, dead = driver.cuEventDestroy, driver.cuEventQuery, []
+
+    def interrupted(event):
+        destroy(event)
+        dead.append(event)
+        raise KeyboardInterrupt
+
+    def checked(event):
+        assert all(event is not each for each in dead)
+        return driver.cuEventSynchronize(event) and query(event)
+
+    uses.add(gpu.stream(), None)
+    monkeypatch.setattr(driver, "cuEventQuery", checked)
+    monkeypatch.setattr(driver, "cuEventDestroy", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        uses._finished()
+    monkeypatch.setattr(driver, "cuEventDestroy", destroy)
+    assert uses._finished()

@@ -3,24 +3,23 @@
 import gc
 import itertools
 import mmap
-import os
-import subprocess
-import sys
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from cuda.bindings import driver as cu
 
+import command
 import ucx_md
-from copy_support import HOST_KINDS, KINDS, Memory, gpu, noise  # noqa: F401
+from copy_support import HOST_KINDS, KINDS, Memory, noise
 from doubles import sim_cuda
-from test_driver_rules import Gpu, ok
+from driver_support import Gpu, ok
+from support import TESTS
 
 MIB = 1 << 20
-# ruff: noqa: F811
 
 
 def copy_part(dst, src, to, of, length, **options):
@@ -127,7 +126,7 @@ def test_a_mismatch_raises_before_a_byte_is_written(make, error, words):
     assert not dst.any()
 
 
-@pytest.mark.parametrize("stream", ["default", 1.5, -1, 4096, True])
+@pytest.mark.parametrize("stream", ["default", 1.5, -1, 4096, np.int64(4096), True])
 def test_a_bad_stream_is_refused(stream):
     with pytest.raises((TypeError, ucx_md.InvalidParamError), match="stream"):
         ucx_md.copy(bytearray(4), b"abcd", stream=stream)
@@ -162,6 +161,36 @@ def test_two_gpus(gpu):
         there.check()
         host.check()
     here.check()
+
+
+@pytest.mark.sim_gpu
+@pytest.mark.parametrize("queued", [False, True])
+def test_another_gpus_vmm_memory_is_reached_by_the_peer_call(gpu, queued):
+    here, stream = Memory(gpu, "vmm", MIB, 1), gpu.stream() if queued else None
+    with Gpu(1) as other:
+        there, before = Memory(other, "vmm", MIB, 2), sim_cuda.calls("cuMemcpyPeerAsync")
+        copy_part(there, here, 5, 9, 70001, stream=stream).wait()
+        assert sim_cuda.calls("cuMemcpyPeerAsync") == before + 1
+        there.check()
+
+
+@pytest.mark.sim_gpu
+@pytest.mark.parametrize("kind", ["device", "pinned"])
+def test_a_default_stream_of_torchs_means_the_gpu_that_it_names(gpu, kind):
+    src, dst = Memory(gpu, kind, 4096, 1), Memory(gpu, "device", 4096, 2)
+    stream = SimpleNamespace(cuda_stream=0, device=SimpleNamespace(index=1))
+    with Gpu(1):
+        sim_cuda.stall(0, 0.1)
+        ok(cu.cuMemsetD8Async(src.address, 7, 4096, 0))
+    src.expected[:] = 7
+    copy_part(dst, src, 0, 0, 4096, stream=stream).wait()
+    dst.check()
+
+
+def test_a_long_download_to_an_odd_address_arrives(gpu):
+    host, device = Memory(gpu, "pinned", 17 * MIB, 1), Memory(gpu, "device", 17 * MIB, 2)
+    assert copy_part(host, device, 17, 3, 16 * MIB + 5).path == "direct"
+    host.check()
 
 
 @pytest.mark.parametrize("size", [100, 3 * MIB])
@@ -247,8 +276,8 @@ def test_an_open_pin_of_replaced_pages_never_supplies_old_bytes(gpu):
             mapping.madvise(mmap.MADV_DONTNEED)
             mapping[:] = bytes([value]) * MIB
             ucx_md.copy(device.part(), mapping)
-            assert registration.valid != ucx_md._native.watcher_mode()[0]
-        if not ucx_md._native.watcher_mode()[0]:
+            assert registration.valid != ucx_md._watcher.mode()[0]
+        if not ucx_md._watcher.mode()[0]:
             pytest.skip("without the watcher nothing reports MADV_DONTNEED")
         device.expected[:] = value
         device.check()
@@ -291,15 +320,10 @@ def test_an_error_in_mid_copy_leaves_nothing_in_flight(gpu, after, upload):
     dst.check()
 
 
-def run(program, **variables):
-    folders = filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(folders), **variables}
-    subprocess.run([sys.executable, "-c", program], env=environment, check=True, timeout=120)
-
-
 @pytest.mark.sim_gpu
 def test_no_memory_for_staging_is_an_out_of_memory_error():
-    run("""
+    command.python(
+        """
 import pytest, ucx_md
 from doubles import sim_cuda
 device, data = ucx_md.alloc("8M", mem_type="cuda"), bytes(range(256)) * 32768
@@ -311,11 +335,52 @@ sim_cuda.clear_failures()
 ucx_md.copy(device, data)
 ucx_md.copy(back := bytearray(len(data)), device)
 assert back == data
+""",
+        path=TESTS,
+    )
+
+
+@pytest.mark.parametrize("stream", [None, 0])
+def test_staging_is_checked_against_the_cgroup_limit_first(stream):
+    command.python(f"""
+import pytest, ucx_md
+from ucx_md import limits
+device, data = ucx_md.alloc("8M", mem_type="cuda"), bytes(range(256)) * 32768
+limits.cgroup_room = lambda: limits.Room(1 << 20, 1 << 30)
+with pytest.raises(ucx_md.OutOfMemoryError, match="staging.*cgroup"):
+    ucx_md.copy(device, data, stream={stream})
+limits.cgroup_room = lambda: None
+assert ucx_md.copy(device, data, stream={stream}).path == "staged"
+ucx_md.copy(back := bytearray(len(data)), device)
+assert back == data
+""")
+
+
+def test_a_fork_beside_host_copies_leaves_the_child_able_to_copy():
+    command.python("""
+import os, signal, sys, threading, ucx_md
+sys.setswitchinterval(1e-4)
+ucx_md.copy(bytearray(1), b"a")
+def copy_on():
+    while going:
+        ucx_md.copy(bytearray(1), b"a")
+going, failed = True, False
+for _ in range(3):
+    threading.Thread(target=copy_on).start()
+for _ in range(200):
+    if not os.fork():
+        signal.alarm(20)
+        ucx_md.copy(bytearray(1), b"a")
+        os._exit(0)
+    if failed := os.wait()[1]:
+        break
+going = False
+assert not failed
 """)
 
 
 def test_host_copies_need_no_cuda_and_their_threads_sleep_and_survive_fork():
-    run(
+    command.python(
         """
 import glob, os, time, warnings, ucx_md
 warnings.simplefilter("ignore", DeprecationWarning)
@@ -341,7 +406,8 @@ assert os.wait()[1] == 0
 
 
 def test_exit_with_a_copy_still_queued_is_clean():
-    run("""
+    command.python(
+        """
 import ucx_md
 from doubles import sim_cuda
 first, second = ucx_md.alloc("4M"), ucx_md.alloc("4M")
@@ -349,7 +415,9 @@ with ucx_md.cuda.context():
     stream = ucx_md.cuda.call("cuStreamCreate", 1)
     sim_cuda.stall(stream, 0.3)
     assert not ucx_md.copy(first, second, stream=stream).done()
-""")
+""",
+        path=TESTS,
+    )
 
 
 @pytest.mark.real_gpu

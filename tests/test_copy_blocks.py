@@ -1,9 +1,7 @@
 """`copy_blocks` against a plain reference, on every path."""
 
 import array
-import os
 import shutil
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,12 +9,12 @@ import numpy as np
 import pytest
 from cuda.bindings import driver as cu
 
+import command
 import ucx_md
-from copy_support import Memory, gpu, noise  # noqa: F401
+from copy_support import Memory, noise, shuffle
 from doubles import sim_cuda
-from test_driver_rules import Gpu, ok
-
-# ruff: noqa: F811
+from driver_support import Gpu, ok
+from support import TESTS
 
 ROUTES = [
     ("device", "pinned", "kernel"),
@@ -29,29 +27,6 @@ ROUTES = [
     ("pageable", "pinned", "memmove"),
     ("pinned", "registered", "memmove"),
 ]
-
-
-def shuffle(dsts, srcs, count, size, *, strides=None, offsets=(0, 0), seed=0, **options):
-    """Copy `count` random blocks between lists of Memory, and update their references."""
-    to_stride, of_stride = strides or (size, size)
-    random = np.random.default_rng(seed)
-    to = random.permutation((len(dsts[0].expected) - offsets[0]) // to_stride)[:count]
-    of = random.integers((len(srcs[0].expected) - offsets[1]) // of_stride, size=count)
-    for dst, src in zip(dsts, srcs, strict=True):
-        for d, s in zip(to * to_stride + offsets[0], of * of_stride + offsets[1], strict=True):
-            dst.expected[d : d + size] = src.expected[s : s + size]
-    transfer = ucx_md.copy_blocks(
-        [dst.part(offsets[0]) for dst in dsts],
-        [src.part(offsets[1]) for src in srcs],
-        dst_blocks=to,
-        src_blocks=of,
-        block_bytes=size,
-        dst_stride=to_stride,
-        src_stride=of_stride,
-        **options,
-    )
-    to[:] = of[:] = -1  # they may be reused on return
-    return transfer
 
 
 @pytest.mark.parametrize(("dst_kind", "src_kind", "path"), ROUTES)
@@ -156,6 +131,19 @@ def test_two_gpus_and_a_driver_that_refuses_the_kernel_use_the_engines(gpu):
         there.check()
 
 
+@pytest.mark.sim_gpu
+def test_layers_on_two_gpus_each_go_through_their_own(gpu):
+    hosts, here = [Memory(gpu, "pinned", 65536, n) for n in (1, 2)], Memory(gpu, "vmm", 65536, 3)
+    with Gpu(1) as other:
+        there = Memory(other, "vmm", 65536, 4)
+        sim_cuda.stall(0, 0.05)
+        ok(cu.cuMemsetD8Async(there.address, 9, 65536, 0))
+        there.expected[:] = 9
+        assert shuffle(hosts, [here, there], 20, 1000).path == "kernel"
+    for host in hosts:
+        host.check()
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -197,6 +185,9 @@ def test_indices_may_be_on_the_gpu():
         ({"dst_blocks": np.array([0, 1], ">i4")}, TypeError, "byte order"),
         ({"dst_blocks": np.array([[0, 1]])}, ucx_md.InvalidParamError, "one dimension"),
         ({"dst_blocks": {0, 1}}, TypeError, "sequence"),
+        ({"dst_blocks": ucx_md.Span(4096, 2, mem_type="cuda", device=0)}, TypeError, "integers"),
+        ({"dst_blocks": range(2**70)}, ucx_md.OutOfMemoryError, "reading dst_blocks"),
+        ({"dst_blocks": np.broadcast_to(0, 2**50)}, ucx_md.OutOfMemoryError, "reading dst_blocks"),
         ({"block_bytes": 0}, ucx_md.InvalidParamError, "at least 1"),
         ({"block_bytes": 65}, ucx_md.InvalidParamError, "has 0 blocks"),
         ({"dst_stride": 4}, ucx_md.InvalidParamError, "below block_bytes"),
@@ -249,8 +240,8 @@ def test_threads_share_the_kernels_lists(gpu):
 def test_the_kernel_stays_within_its_blocks_under_compute_sanitizer():
     # The first and last blocks end with their allocations, where the tool sees any overrun.
     program = """
-from copy_support import Gpu, Memory
-from test_copy_blocks import shuffle
+from copy_support import Memory, shuffle
+from driver_support import Gpu
 with Gpu() as gpu:
     for size in (1, 3, 9, 17, 4096, 4101, 12290):
         for kind in ("device", "pinned"):
@@ -260,13 +251,6 @@ with Gpu() as gpu:
                 assert shuffle([dst], [src], 4, size, offsets=(to, of), seed=2).path == "kernel"
                 dst.check()
 """
-    folders = filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])
-    result = subprocess.run(
-        ["compute-sanitizer", "--report-api-errors=no", sys.executable, "-c", program],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(folders)},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout + result.stderr
-    assert result.returncode == 0, result.stderr
+    sanitizer = ("compute-sanitizer", "--report-api-errors=no")
+    output = command.run(*sanitizer, sys.executable, "-c", program, path=TESTS).stdout
+    assert "ERROR SUMMARY: 0 errors" in output, output

@@ -1,5 +1,7 @@
 """The `cuda_copy` domain: exact pins, other libraries' pins, contexts and detection."""
 
+import _thread
+import functools
 import gc
 import itertools
 import mmap
@@ -10,16 +12,15 @@ import numpy as np
 import pytest
 from cuda.bindings import driver as cu
 
+import command
 import ucx_md
-from copy_support import Memory, gpu, noise  # noqa: F401
+from copy_support import Memory, noise
 from doubles import sim_cuda
-from test_copy import run
-from test_driver_rules import ok, status
+from driver_support import ok, status
 from ucx_md import MemoryType, Span, _janitor
 from ucx_md.cuda import pinned_range
 
 MIB = 1 << 20
-# ruff: noqa: F811
 
 
 def pins(start, end):
@@ -103,6 +104,26 @@ def test_a_read_only_mapping_is_pinned(gpu, tmp_path):
     device.check()
 
 
+@pytest.mark.sim_gpu
+def test_bytes_are_pinned_on_a_gpu_without_read_only_pins(gpu):
+    sim_cuda.fail("cuMemHostRegister", cu.CUresult.CUDA_ERROR_NOT_SUPPORTED)
+    with ucx_md.register(bytes(MIB)) as registration:
+        assert pinned_range(registration.address)
+    assert not pinned_range(registration.address)
+
+
+@pytest.mark.sim_gpu
+def test_ctrl_c_during_the_drivers_allocation_leaks_nothing(gpu, monkeypatch):
+    # Built of C functions alone, so that like the driver's call it runs no signal handler.
+    answers = map(cu.cuMemAlloc, [64 * MIB])
+    interrupted = map(next, map(iter, zip(answers, iter(_thread.interrupt_main, 0), strict=False)))
+    monkeypatch.setattr(cu, "cuMemAlloc", functools.partial(next, interrupted))
+    before = sim_cuda.device_bytes_used(), sim_cuda.calls("cuMemAlloc")
+    with pytest.raises(KeyboardInterrupt):
+        ucx_md.alloc(64 * MIB, mem_type="cuda")
+    assert (sim_cuda.device_bytes_used(), sim_cuda.calls("cuMemAlloc") - 1) == before
+
+
 def test_registering_for_reading_leaves_others_free_to_write(gpu):
     host, device = Memory(gpu, "pageable", MIB, 1), Memory(gpu, "device", MIB, 2)
     with ucx_md.register(host.array, access=ucx_md.Access.READ), ucx_md.register(host.array):
@@ -173,7 +194,7 @@ def test_any_thread_works_and_keeps_its_context_and_flags(gpu):
 
 @pytest.mark.sim_gpu
 def test_no_context_is_opened_on_a_gpu_that_the_process_does_not_use():
-    run("""
+    command.python("""
 import ucx_md
 from cuda.bindings import driver as cu
 active = lambda: [cu.cuDevicePrimaryCtxGetState(device)[2] for device in (0, 1)]
@@ -225,7 +246,7 @@ def test_the_drivers_out_of_memory_names_the_limit_and_leaves_no_piece_pinned(gp
 
 @pytest.mark.parametrize("starter", ["ucx_md.register(bytearray(9))", "cu.cuInit(0)"])
 def test_a_forked_child_is_told_to_spawn_and_falls_back_on_host(starter):
-    run(f"""
+    command.python(f"""
 import os, warnings, ucx_md
 from cuda.bindings import driver as cu
 warnings.simplefilter("ignore", DeprecationWarning)

@@ -279,3 +279,16 @@ def test_a_torch_stream_holds_a_block():
     assert pool.stats().blocks == 1
     assert eventually(lambda: is_empty(pool))
     assert device.cpu().tolist() == [5] * 4096
+
+
+def test_a_block_longer_than_a_chunk_is_told_of_the_seams():
+    with (
+        ucx_md.Pool("2M", chunk_size="1M") as pool,
+        pytest.raises(ucx_md.OutOfMemoryError, match="chunk_size"),
+    ):
+        pool.alloc("2M")
+
+
+def test_a_context_must_be_one():
+    with pytest.raises(ucx_md.InvalidParamError, match="Context"):
+        ucx_md.Pool(4096, context=3)

@@ -1,5 +1,6 @@
 """`Buffer`: memory of ours, its views, and the protocols by which other libraries take it."""
 
+import importlib
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -132,6 +133,12 @@ class Buffer(_core.BufferBase):
         from ucx_md import _share
 
         return _share.export(self)
+
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> Any:
+        # NumPy asks when the buffer protocol has refused, and would else wrap this in an array.
+        memory = memoryview(self)
+        options = {} if copy is None else {"copy": copy}
+        return importlib.import_module("numpy").asarray(memory, dtype, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         if self.mem_type not in _DL_DEVICES:

@@ -53,6 +53,8 @@ class Pool(_core.PoolBase):
     ) -> None:
         from ucx_md import _context
 
+        if not isinstance(context, _context.Context | None):
+            raise InvalidParamError(f"context must be a ucx_md.Context, not {context!r}")
         size = checked_size("nbytes", nbytes)
         if not size:
             raise InvalidParamError("a Pool needs at least one byte")
@@ -120,6 +122,8 @@ class Pool(_core.PoolBase):
             largest = limits.format_size(stats.largest_free)
             operation = f"Pool.alloc{aligned} with a largest free block of {largest}"
             limit = "fragmentation"
+            if not stats.used and self._region.seams:
+                operation += " (no block crosses a seam: raise the Pool's chunk_size)"
         return limits.exceeded(operation, limit, nbytes, stats.free, stats.capacity)
 
     def stats(self) -> PoolStats:

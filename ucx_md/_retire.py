@@ -5,28 +5,22 @@ from typing import Any
 from ucx_md import _core, _janitor, _streams, cuda
 from ucx_md._errors import Error
 
-_LEGACY, _PER_THREAD = 1, 2
 _NOT_READY, _CAPTURE_IMPLICIT = 600, 906
 
 
 class _Use:
     """One stream, and the event that marks the end of its use of the memory."""
 
-    def __init__(self, stream: object, handle: int, device: int, context: Any) -> None:
+    def __init__(self, stream: object, handle: int, context: int) -> None:
         self._stream = stream  # so that its library does not destroy it
         self._handle = handle
-        self._device = device
         self._context = context
         self._event: Any = None
 
     def finished(self) -> bool:
         try:
-            with cuda.context(self._device):
-                cuda.call("cuCtxPushCurrent", self._context)
-                try:
-                    return self._advance(cuda.driver())
-                finally:
-                    cuda.call("cuCtxPopCurrent")
+            with _core.CudaScope(-1, 0, self._context):
+                return self._advance(cuda.driver())
         except Error:
             return True  # the context is gone or broken, and runs nothing more
 
@@ -45,7 +39,9 @@ class _Use:
             return int(driver.cuStreamQuery(self._handle)[0]) != _NOT_READY
         if int(driver.cuEventQuery(self._event)[0]) == _NOT_READY:
             return False
-        driver.cuEventDestroy(self._event)
+        # Forgotten first: after an interrupt this runs again, and the driver follows any handle.
+        event, self._event = self._event, None
+        driver.cuEventDestroy(event)
         return True
 
 
@@ -60,12 +56,11 @@ class StreamUses:
     def add(self, stream: object, device: int | None) -> None:
         handle = _streams.handle(stream)
         # The last view may die on another thread. The legacy stream waits for every thread's own.
-        handle = _LEGACY if handle in (0, _PER_THREAD) else handle
-        # A default stream's number is the same on every GPU: torch's says which it means.
-        index = getattr(getattr(stream, "device", None), "index", None)
-        with cuda.context(index if isinstance(index, int) else device) as ordinal:
-            context = cuda.call("cuStreamGetCtx", handle)
-        self._uses[int(context), handle] = _Use(stream, handle, ordinal, context)
+        handle = _streams.LEGACY if handle <= _streams.PER_THREAD else handle
+        named = _streams.device(stream)
+        with cuda.context(device if named is None else named):
+            context = int(cuda.call("cuStreamGetCtx", handle))
+        self._uses[context, handle] = _Use(stream, handle, context)
 
     def __call__(self, memory: object, core: Any = _core) -> None:
         if not core.is_finalizing() and self._generation == core.generation():

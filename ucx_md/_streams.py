@@ -6,6 +6,8 @@ from ucx_md._errors import InvalidParamError
 from ucx_md._md import lib
 from ucx_md._ranges import unsigned
 
+LEGACY, PER_THREAD = 1, 2  # with 0, the default streams
+
 
 def handle(stream: Any) -> int:
     """Accept torch's, CuPy's, cuda.core's and cuda.bindings' streams, or an integer."""
@@ -18,12 +20,23 @@ def handle(stream: Any) -> int:
             stream = stream.ptr
         elif type(stream).__name__ in ("CUstream", "cudaStream_t"):
             stream = int(stream)
-        elif not hasattr(stream, "__index__"):
+        elif hasattr(stream, "__index__"):
+            return handle(unsigned("stream", stream))
+        else:
             raise TypeError(
                 f"stream must be a torch, CuPy or cuda.core stream, or its handle, not {stream!r}"
             )
         return unsigned("stream", stream)
     # A handle is a pointer, which the driver would follow wherever it leads.
-    if unsigned("stream", stream) > 2 and not lib.md_maps_exist(stream):
+    if unsigned("stream", stream) > PER_THREAD and not lib.md_maps_exist(stream):
         raise InvalidParamError(f"stream={stream} is no CUDA stream's handle")
     return stream
+
+
+def device(stream: Any) -> int | None:
+    """Return the GPU that a torch stream names. A default stream's handle is the same on all."""
+    return (
+        stream.device.index
+        if hasattr(stream, "cuda_stream") and hasattr(stream, "device")
+        else None
+    )

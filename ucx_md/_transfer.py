@@ -20,7 +20,7 @@ Pair: TypeAlias = tuple[Side, Side, int, int]
 
 _HOST = MemoryType.HOST
 _NOT_READY = 600
-_MAX_THREADS = 12  # more do not raise the rate of one link
+_MAX_THREADS = 14  # more do not raise the rate of one link
 _PATHS = {
     lib.MD_MEMMOVE: "memmove",
     lib.MD_DIRECT: "direct",
@@ -67,8 +67,9 @@ class Transfer:
         status = lib.md_order_poll(order, wait)
         if status == _NOT_READY:
             return False
-        self._status, self._order = status, None
+        self._status = status
         transit.close()
+        self._order = None
         return True
 
     def __repr__(self) -> str:
@@ -105,12 +106,28 @@ def _check(operation: str, status: int, staging: int = 0) -> None:
             f"{operation} cannot run while its stream is capturing a graph, which would replay it "
             "after its buffers are gone; copy before or after the capture, or on another stream"
         )
-    if status in (lib.MD_NO_STAGING, lib.MD_NO_MEMORY):
+    if status == lib.MD_NO_STAGING:
         raise limits.ram_exceeded(f"allocating pinned staging for {operation}", staging)
+    if status == lib.MD_NO_MEMORY:
+        raise limits.exceeded(f"listing the blocks of {operation}", "ram", None, None, None)
     cuda.check(operation, status)
 
 
-def overlap(operation: str, pairs: Any, on_host: bool) -> bool:
+def _recover(operation: str, status: int, packed: Any, order: Any) -> None:
+    """Raise for a copy's status, unless it only lacked staging for which there is room."""
+
+    def repeat() -> None:
+        limits.check_ram(f"allocating pinned staging for {operation}", order.staging)
+        order.may_stage = True
+        _check(operation, lib.md_copy(packed, len(packed), order), order.staging)
+
+    if status == lib.MD_NO_STAGING:
+        _core.with_room(repeat)
+    else:
+        _check(operation, status)
+
+
+def _overlap(operation: str, pairs: Any, on_host: bool) -> bool:
     """Tell whether a host copy reads bytes that it writes. Raise for any other overlap."""
     found = lib.md_find_overlap(pairs, len(pairs))
     if found == lib.MD_WRITES_TWICE:
@@ -145,28 +162,43 @@ def submit(
     # The ranges of one plain pair need no search, and on the host memmove serves them.
     (dst, *_), (src, *_), length, count = pairs[0]
     plain = len(pairs) == count == 1 and (not producers or abs(dst - src) >= length)
-    if not plain and overlap(operation, packed, not producers):
-        return _through_temporary(operation, views, pairs, handle)
-    (_, own), place = producers.popitem() if producers else ((None, 0), 0)
-    if handle is None:
-        for (_, other), address in producers.items():
-            _check(operation, lib.md_stream_finish(other, address))
-    order = ffi.new("md_order *", (own, False, place) if handle is None else (handle, True, place))
-    transit = _core.Transit(*views)
+    if not plain and _overlap(operation, packed, not producers):
+        return _through_temporary(operation, views, pairs, stream)
     if handle is not None:
-        return _queue(operation, packed, ffi.gc(order, lib.md_order_free), transit)
+        places = {device: address for (device, _), address in producers.items()}
+        named = _streams.device(stream) if handle <= _streams.PER_THREAD else None
+        if named is None or places.keys() == {named}:
+            place = next(iter(places.values())) if len(places) == 1 else 0
+            return _queue(operation, views, packed, handle, place, len(places) > 1)
+        with cuda.context(named):
+            return _queue(operation, views, packed, handle, 0, len(places) > 1)
+    (device, own), place = producers.popitem() if producers else ((None, 0), 0)
+    order = ffi.new("md_order *", (own, False, place))
+    for (other_device, other), address in producers.items():
+        order.several_gpus |= other_device != device
+        _check(operation, lib.md_stream_finish(other, address))
+    transit = _core.Transit(*views)
     try:
-        status = lib.md_copy(packed, len(pairs), order)
+        if status := lib.md_copy(packed, len(pairs), order):
+            _recover(operation, status, packed, order)
     finally:
         transit.close()
-    if status:
-        _check(operation, status, order.staging)
     return Transfer(_path(order.paths))
 
 
-def _queue(operation: str, packed: Any, order: Any, transit: _core.Transit) -> Transfer:
+def _queue(
+    operation: str,
+    views: Sequence[_core.View],
+    packed: Any,
+    handle: int,
+    place: int,
+    several_gpus: bool,
+) -> Transfer:
+    order = ffi.gc(ffi.new("md_order *", (handle, True, place, several_gpus)), lib.md_order_free)
+    transit = _core.Transit(*views)
     try:
-        _check(operation, lib.md_copy(packed, len(packed), order), order.staging)
+        if status := lib.md_copy(packed, len(packed), order):
+            _recover(operation, status, packed, order)
         transfer = Transfer(_path(order.paths))
         transfer._generation = _core.generation()
         transfer._order, transfer._transit = order, transit
@@ -181,7 +213,7 @@ def _queue(operation: str, packed: Any, order: Any, transit: _core.Transit) -> T
 
 
 def _through_temporary(
-    operation: str, views: Sequence[_core.View], pairs: Sequence[Pair], handle: int | None
+    operation: str, views: Sequence[_core.View], pairs: Sequence[Pair], stream: object
 ) -> Transfer:
     """Read every source before writing any destination."""
     total = sum(length * count for _, _, length, count in pairs)
@@ -194,8 +226,8 @@ def _through_temporary(
         gather.append(((address, length, ffi.NULL, True), src, length, count))
         scatter.append((dst, (address, length, ffi.NULL, True), length, count))
         address += length * count
-    submit(operation, (*views, temporary), gather, handle)
-    return submit(operation, (*views, temporary), scatter, handle)
+    submit(operation, (*views, temporary), gather, stream)
+    return submit(operation, (*views, temporary), scatter, stream)
 
 
 def _by_plugin(
@@ -210,7 +242,7 @@ def _by_plugin(
         raise UnsupportedError(f"{operation}: no installed domain copies {named} memory")
     if handle is not None:
         raise UnsupportedError(f"{operation}: {named} memory takes no CUDA stream; leave it out")
-    overlap(operation, ffi.new("md_pair[]", pairs), on_host=False)
+    _overlap(operation, ffi.new("md_pair[]", pairs), on_host=False)
 
     def block(side: Side, index: int, length: int) -> Span:
         base, stride, indices, _ = side

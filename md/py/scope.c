@@ -6,7 +6,7 @@
 typedef struct {
     PyObject_HEAD
     int device;
-    unsigned long address;
+    unsigned long address, context;
     bool entered;
     md_scope scope;
 } cuda_scope;
@@ -14,7 +14,7 @@ typedef struct {
 static PyObject *new_scope(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
     cuda_scope *self = (cuda_scope *)PyType_GenericAlloc(type, 0);
-    if (self && !PyArg_ParseTuple(args, "ik", &self->device, &self->address))
+    if (self && !PyArg_ParseTuple(args, "ik|k", &self->device, &self->address, &self->context))
         Py_CLEAR(self);
     return (PyObject *)self;
 }
@@ -24,7 +24,7 @@ static PyObject *enter(cuda_scope *self, PyObject *Py_UNUSED(args))
     if (self->entered)
         return PyErr_Format(md_invalid_param_error, "this CUDA scope is already in use");
     self->entered = true;
-    md_pointer found = {0};
+    md_pointer found = {.context = self->context};
     int status;
     Py_BEGIN_ALLOW_THREADS /* making a context takes a third of a second */
     if (self->address)

@@ -1,9 +1,10 @@
 """The `cuda_copy` domain: memory that the GPU's copy engines can reach."""
 
 import errno
+import itertools
 import mmap
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ucx_md import (
     Access,
@@ -27,6 +28,11 @@ __all__ = ["CudaCopyDomain"]
 
 _PORTABLE_AND_MAPPED = 1 | 2
 _ATTACH_GLOBAL = 1
+_ALLOCATORS: dict[MemoryType, tuple[str, *tuple[int, ...]]] = {
+    MemoryType.HOST: ("cuMemHostAlloc", _PORTABLE_AND_MAPPED),
+    MemoryType.CUDA: ("cuMemAlloc",),
+    MemoryType.CUDA_MANAGED: ("cuMemAllocManaged", _ATTACH_GLOBAL),
+}
 
 
 class _Allocation(NamedTuple):
@@ -93,12 +99,20 @@ class CudaCopyDomain(MemoryDomain):
     def allocate(
         self, length: int, mem_type: MemoryType, device: int | None, alignment: int
     ) -> Region:
-        with cuda.context(device) as ordinal:
-            allocation = _allocate(length, mem_type, ordinal)
-            if allocation.address % alignment:
-                self.free(allocation)
-                allocation = _allocate(length + alignment, mem_type, ordinal)
-        return Region(-(-allocation.address // alignment) * alignment, length, allocation)
+        results: list[tuple[int, int]] = []
+        try:
+            with cuda.context(device) as ordinal:
+                address = _allocate(length, mem_type, ordinal, results)
+                if address % alignment:
+                    self.free(_Allocation(int(results.pop()[1]), mem_type))
+                    address = _allocate(length + alignment, mem_type, ordinal, results)
+            aligned = -(-address // alignment) * alignment
+            return Region(aligned, length, _Allocation(address, mem_type))
+        except BaseException:  # a Ctrl-C during the driver's call is raised when that returns
+            for status, address in results:
+                if not status:
+                    self.free(_Allocation(int(address), mem_type))
+            raise
 
     def free(self, handle: _Allocation) -> None:
         with cuda.context(address=handle.address):
@@ -118,22 +132,22 @@ class CudaCopyDomain(MemoryDomain):
         return int(fd), info.address - start
 
 
-def _allocate(length: int, mem_type: MemoryType, device: int) -> _Allocation:
+def _allocate(length: int, mem_type: MemoryType, device: int, results: list[Any]) -> int:
+    """Return the address of new memory, having added the driver's answer to `results`."""
     operation = f"allocating {mem_type} memory"
     if mem_type is MemoryType.HOST:
         limits.check_ram(operation, length)
     elif mem_type is MemoryType.CUDA_MANAGED and length > cuda.call("cuMemGetInfo")[0]:
         # The driver would say yes, and the process die when it touches the pages.
         limits.check_ram(operation, length)
+    function, *flags = _ALLOCATORS[mem_type]
+    # One step for the interpreter, so no interrupt can part the call from its record.
+    results.extend(itertools.starmap(getattr(cuda.driver(), function), [(length, *flags)]))
+    status, address = results[-1]
     try:
-        if mem_type is MemoryType.HOST:
-            address = cuda.call("cuMemHostAlloc", length, _PORTABLE_AND_MAPPED)
-        elif mem_type is MemoryType.CUDA:
-            address = cuda.call("cuMemAlloc", length)
-        else:
-            address = cuda.call("cuMemAllocManaged", length, _ATTACH_GLOBAL)
+        cuda.check(function, int(status))
     except OutOfMemoryError:
         if mem_type is MemoryType.HOST:
             raise limits.ram_exceeded(operation, length) from None
         raise cuda.out_of_memory(operation, length, device) from None
-    return _Allocation(int(address), mem_type)
+    return int(address)

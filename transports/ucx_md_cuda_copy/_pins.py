@@ -8,7 +8,7 @@ from typing import Any
 from ucx_md import Error, InvalidParamError, cuda, limits
 
 _PORTABLE_AND_MAPPED, _READ_ONLY = 1 | 2, 8
-_OUT_OF_MEMORY, _ALREADY_REGISTERED, _NOT_REGISTERED = 2, 712, 713
+_OUT_OF_MEMORY, _ALREADY_REGISTERED, _NOT_REGISTERED, _NOT_SUPPORTED = 2, 712, 713, 801
 
 
 @dataclass(slots=True)
@@ -62,12 +62,15 @@ class HostPin:
                 if foreign := cuda.pinned_range(start):
                     start = foreign[1]
                     continue
+                if status == _NOT_SUPPORTED and flags & _READ_ONLY:
+                    flags ^= _READ_ONLY  # some GPUs lack it, and `bytes` has writable pages
+                    continue
                 if status == _ALREADY_REGISTERED:
                     edge = self._next_foreign(start, end, flags)
                     if edge > start and not (status := self._register(start, edge, flags)):
                         start = edge
                         continue
-                raise _explain(operation, status, end - start, writable)
+                raise _explain(operation, status, end - start, writable, flags)
 
     def release(self) -> None:
         """Undo what `cover` did, also after the unmap. Releasing twice is harmless."""
@@ -78,7 +81,7 @@ class HostPin:
                 cuda.check("cuMemHostUnregister", status)
 
 
-def _explain(operation: str, status: int, length: int, writable: bool) -> Error:
+def _explain(operation: str, status: int, length: int, writable: bool, flags: int) -> Error:
     if status == _OUT_OF_MEMORY:
         return limits.ram_exceeded(operation, length)
     try:
@@ -89,5 +92,7 @@ def _explain(operation: str, status: int, length: int, writable: bool) -> Error:
         causes = "not all mapped"
         if writable:
             causes += ", read-only (pass access=Access.READ) or a shared mapping of a disk file"
+        elif not flags & _READ_ONLY:
+            causes += ", or read-only, which this GPU cannot pin (copy needs no registration)"
         return InvalidParamError(f"{error}: the pages are {causes}")
     raise AssertionError(status)
