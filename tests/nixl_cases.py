@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import math
 import mmap
 import os
 import random
@@ -28,6 +29,7 @@ class Spy:
         self.agent = agent
         self.calls = self.entries = self.inside = self.most_inside = 0
         self.error_after_call = None
+        self.room = math.inf
 
     def __getattr__(self, name):
         return getattr(self.agent, name)
@@ -44,6 +46,8 @@ class Spy:
         self.entries += sign * descriptors.descCount()
 
     def register_memory(self, descriptors):
+        if self.entries + descriptors.descCount() > self.room:
+            raise RuntimeError("NIXL_ERR_BACKEND")
         self._call(self.agent.register_memory, descriptors, 1)
         if self.error_after_call:
             raise self.error_after_call
@@ -157,6 +161,27 @@ def test_a_refusal_is_explained_and_undoes_the_batch(agent):
             assert fetch(array) == array.tobytes()
 
 
+def test_idle_regions_make_way_when_the_agent_refuses(domain, agent):
+    agent.room = 1
+    first, second = (mmap.mmap(-1, SIZE, flags=mmap.MAP_PRIVATE) for _ in range(2))
+    with ucx_md.register(first, domains=[domain]), pytest.raises(ucx_md.DriverError) as caught:
+        ucx_md.register(second, domains=[domain])
+    assert caught.value.status == "UCS_ERR_IO_ERROR"
+    with ucx_md.register(second, domains=[domain]):
+        assert fetch(second) == second[:]
+
+
+def test_a_refused_bridge_undoes_its_registration(domain, agent):
+    array, agent.room = noise(), 2
+    with ucx_md.register(array[1000:2000], domains=[domain]):
+        with pytest.raises(ucx_md.DriverError):
+            ucx_md.register(array, domains=[domain])
+        assert agent.entries == 1
+        agent.room = 3
+        with ucx_md.register(array, domains=[domain]):
+            assert fetch(array[5000:6000]) == array[5000:6000].tobytes()
+
+
 def test_an_agent_without_a_backend_is_refused(agent):
     agent.backend_mems = {}
     with pytest.raises(ucx_md.NoDeviceError, match="no backend"):
@@ -243,6 +268,20 @@ def test_a_small_region_does_not_hide_the_one_around_it(domain, agent):
         assert fetch(array[5000:6000]) == array[5000:6000].tobytes()
 
 
+def test_closing_a_nested_region_looks_at_no_other(domain, agent, monkeypatch):
+    pool, looked_at = noise((200, 64)), []
+    needed = domain._table._needed_bridges
+    with ucx_md.Context(domains=[domain], cache=False) as context:
+        views = [context.register(row) for row in pool]
+        with context.register(pool):
+            monkeypatch.setattr(
+                domain._table, "_needed_bridges", lambda: looked_at.extend(n := needed()) or n
+            )
+            for view in views:
+                view.close()
+            assert (len(looked_at), agent.entries) == (len(views), 1)
+
+
 def test_every_open_buffer_stays_reachable_however_they_overlap(domain, agent):
     array, choices, opened = noise(64), random.Random(0), []
     for _ in range(400):
@@ -289,6 +328,20 @@ def test_an_interrupt_leaves_nothing_registered(domain, agent):
     with pytest.raises(KeyboardInterrupt):
         ucx_md.register(noise(), domains=[domain])
     assert (agent.calls, agent.entries) == (2, 0)
+
+
+def test_an_interrupted_release_is_finished_by_the_next_call(domain, agent, monkeypatch):
+    def interrupt(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    with ucx_md.Context(domains=[domain], cache=False) as context:
+        reg = context.register(noise())
+        monkeypatch.setitem(vars(agent), "get_reg_descs", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            reg.close()
+        with context.register(noise()):
+            assert agent.entries == 1
 
 
 def test_a_forked_child_leaves_the_agent_alone(domain, agent):

@@ -15,6 +15,12 @@ _SEGMENTS = {MemoryType.HOST: "DRAM", MemoryType.CUDA: "VRAM"}
 _AGENT = ("backend_mems", "get_reg_descs", "register_memory", "deregister_memory")
 
 
+class NixlError(ucx_md.DriverError, ucx_md.OutOfMemoryError):
+    """NIXL gives one status for every cause, so the core must try again without idle regions."""
+
+    status = ucx_md.DriverError.status
+
+
 class NixlDomain(ucx_md.MemoryDomain):
     """Registers memory with every backend of `agent`, a `nixl_agent`, and keeps that alive.
 
@@ -74,17 +80,19 @@ class NixlDomain(ucx_md.MemoryDomain):
         except Exception as error:
             segment, _, start, end = entries[0]
             others = f" and {len(entries) - 1} more ranges" if len(entries) > 1 else ""
-            raise ucx_md.DriverError(
+            raise NixlError(
                 f"NIXL cannot register {end - start} bytes of {segment} at {start:#x}{others}: "
                 f"{error}; its log has the cause, such as ulimit -l or a UCX without CUDA"
             ) from error
         return entries
 
     def unpin(self, handle: Entry) -> None:
-        self._table.remove([handle])
+        self._table.released.append(handle)  # first, so that no interrupt can lose it
+        self._table.tidy()
 
     def unpin_many(self, handles: Sequence[Entry]) -> None:
-        self._table.remove(handles)
+        self._table.released.extend(handles)
+        self._table.tidy()
 
 
 def _entry(span: ucx_md.Span) -> Entry:

@@ -24,55 +24,60 @@ class Entry(NamedTuple):
     end: int
 
 
+_Place = tuple[str, int, int]  # an entry less its end
+
+
 class Table:
     """Use `with` to keep other threads' calls out. It nests."""
 
     def __init__(self, agent: Any) -> None:
         self.agent = agent
         self.pid = os.getpid()
+        self.released: list[Entry] = []
+        """What `tidy` is to deregister. Any thread may append."""
         self._lock = threading.RLock()
         self._changing = False
         self._entries: list[Entry] = []
-        self._bridges: set[Entry] = set()
-        self._released: collections.deque[Entry] = collections.deque()
+        self._bridges: dict[_Place, int] = {}
+        self._unbridged: set[Entry] = set()  # came or went since the bridges were last right
 
     def __enter__(self) -> None:
         self._lock.acquire()
 
     def __exit__(self, *_: object) -> None:
         self._lock.release()
-        self._tidy()
+        self.tidy()
 
     def add(self, entries: Sequence[Entry]) -> None:
         """Register all or none."""
+        added: list[Entry] = []
         try:
             with self._lock:
-                self._add(entries)
-        finally:
-            self._tidy()
+                self._add(entries, added)
+            self.tidy()
+        except BaseException:
+            self.released += added
+            self.tidy()
+            raise
 
-    def _add(self, entries: Sequence[Entry]) -> None:
-        added: list[Entry] = []
+    def _add(self, entries: Sequence[Entry], added: list[Entry]) -> None:
         try:
             self._changing = True
             # NIXL prefers the oldest of equal entries, and that one may be stale.
             self._remove_released()
-            self._register(entries, added)
-            if self._bridges or any(map(self._nests, entries)):
-                self._rebuild_bridges()
-        except BaseException:
-            self._released.extend(added)
-            raise
+            for batch in _batches(entries):
+                self._call_register(batch)
+                added += batch
+                for entry in batch:
+                    bisect.insort(self._entries, entry)
+            self._unbridged.update(added)
+            self._rebuild_bridges()
         finally:
             self._changing = False
 
-    def remove(self, entries: Iterable[Entry]) -> None:
+    def tidy(self) -> None:
         """Deregister now, or leave that to the thread that holds the lock: finalizers call this."""
-        self._released.extend(entries)
-        self._tidy()
-
-    def _tidy(self) -> None:
-        while self._released and self.pid == os.getpid() and self._lock.acquire(blocking=False):
+        while self.released and self.pid == os.getpid() and self._lock.acquire(blocking=False):
             if self._changing:
                 self._lock.release()
                 return
@@ -83,35 +88,55 @@ class Table:
                 self._changing = False
                 self._lock.release()
 
-    def _register(self, entries: Iterable[Entry], added: list[Entry]) -> None:
-        for batch in _batches(entries):
-            self._call_register(batch)
-            added += batch
-            for entry in batch:
-                bisect.insort(self._entries, entry)
-
     def _remove_released(self) -> None:
-        entries = [self._released.popleft() for _ in range(len(self._released))]
-        for entry in entries:
-            del self._entries[bisect.bisect_left(self._entries, entry)]
-        self._deregister(entries)
-        if entries and self._bridges:
-            with contextlib.suppress(Exception):  # NIXL has logged it; the next add tries again
-                self._rebuild_bridges()
+        entries = self.released[:]
+        if not entries:
+            return
+        # An interrupt during this, the slow part, leaves them for the next call.
+        batches = list(map(self._describe, _batches(entries)))
+        self._unbridged.update(entries)
+        del self.released[: len(entries)]
+        try:
+            self._deregister(batches)
+        finally:
+            for entry in entries:
+                index = bisect.bisect_left(self._entries, entry)
+                if self._entries[index : index + 1] == [entry]:
+                    del self._entries[index]
+        with contextlib.suppress(Exception):  # NIXL has logged it; the next change tries again
+            self._rebuild_bridges()
 
-    def _nests(self, entry: Entry) -> bool:
-        """Tell whether an entry and a neighbour lie one inside the other."""
-        first = bisect.bisect_left(self._entries, entry)
-        last = bisect.bisect_right(self._entries, entry)
-        return bool(_bridges(self._entries[max(first - 1, 0) : last + 1]))
+    def _needed_bridges(self) -> dict[_Place, int]:
+        """Give the end of the bridge, or 0, for each place that the changes bear on.
+
+        NIXL looks for an address only in the entries that start nearest to it, so a small entry
+        inside a large one hides the rest of that. A bridge is an extra entry from the small one's
+        start to the large one's end.
+        """
+        needed: dict[_Place, int] = {}
+        for segment, device, start, end in sorted(self._unbridged):
+            first = bisect.bisect_left(self._entries, (segment, device, start))
+            last = bisect.bisect_left(self._entries, (segment, device, end), first)
+            needed[segment, device, start] = reach = 0
+            if first and (before := self._entries[first - 1])[:2] == (segment, device):
+                reach = max(before.end, needed.get(before[:3], self._bridges.get(before[:3], 0)))
+            for entry in self._entries[first:last]:
+                needed[entry[:3]] = reach if reach > entry.end else 0
+                reach = max(reach, entry.end)
+        return needed
 
     def _rebuild_bridges(self) -> None:
-        needed = _bridges(self._entries)
-        self._deregister(self._bridges - needed)
-        self._bridges &= needed
-        for batch in _batches(needed - self._bridges):
+        changes = {
+            place: end
+            for place, end in self._needed_bridges().items()
+            if end != self._bridges.get(place, 0)
+        }
+        old = [Entry(*at, self._bridges.pop(at)) for at in changes if at in self._bridges]
+        self._deregister(map(self._describe, _batches(old)))
+        for batch in _batches(Entry(*place, end) for place, end in changes.items() if end):
             self._call_register(batch)
-            self._bridges.update(batch)
+            self._bridges.update((entry[:3], entry.end) for entry in batch)
+        self._unbridged.clear()
 
     def _call_register(self, batch: list[Entry]) -> None:
         descriptors = self._describe(batch)
@@ -129,12 +154,14 @@ class Table:
                 self.agent.deregister_memory(descriptors)
             raise
 
-    def _deregister(self, entries: Iterable[Entry]) -> None:
-        for batch in _batches(entries):
+    def _deregister(self, batches: Iterable[Any]) -> None:
+        for descriptors in batches:
             try:
-                self.agent.deregister_memory(self._describe(batch))
+                self.agent.deregister_memory(descriptors)
             except Exception as error:
-                _log.warning("NIXL did not deregister %d regions: %s", len(batch), error)
+                _log.warning(
+                    "NIXL did not deregister %d regions: %s", descriptors.descCount(), error
+                )
 
     def _describe(self, batch: list[Entry]) -> Any:
         rows = [(start, end - start, device, "") for _, device, start, end in batch]
@@ -157,20 +184,3 @@ def _batches(entries: Iterable[Entry]) -> Iterable[list[Entry]]:
         seen[entry] = seen.get(entry, 0) + 1
         batches[entry.segment, seen[entry]].append(entry)
     return batches.values()
-
-
-def _bridges(entries: Iterable[Entry]) -> set[Entry]:
-    """Return the extra entries that make every one of these sorted entries reachable.
-
-    NIXL looks for an address only in the entries that start nearest to it, so a small entry
-    inside a large one hides the rest of that. A bridge runs from the small one's start to the
-    large one's end.
-    """
-    bridges = set()
-    reach = None
-    for entry in entries:
-        if reach is None or reach[:2] != entry[:2] or reach.end <= entry.end:
-            reach = entry
-        else:
-            bridges.add(entry._replace(end=reach.end))
-    return bridges
