@@ -150,6 +150,23 @@ class TestFailures(WithContext):
                 registration.write(0, b"in a gap")
             assert gpu.read(span.address, 8) == b"in a gap"
 
+    def test_a_neighbour_that_is_freed_meanwhile_fails_nothing(self, gpu, context, monkeypatch):
+        addresses = [gpu.malloc(8) for _ in range(2 * PAGE // 256)]
+        index = next(index for index, address in enumerate(addresses) if not address % PAGE)
+        ours, neighbour = addresses[index : index + 2]
+        identify = ucx_md.cuda.identify
+
+        def identify_then_free(address, length):
+            info = identify(address, length)
+            if info and address == neighbour:
+                gpu.free(neighbour)
+            return info
+
+        monkeypatch.setattr(ucx_md.cuda, "identify", identify_then_free)
+        with context.register(Span(ours, 8)) as registration:
+            registration.write(0, b"survivor")
+        assert (gpu.read(ours, 8), identify(neighbour, 1)) == (b"survivor", None)
+
     def test_vmm_memory_must_be_rdma_capable(self, gpu, context, variant):
         if variant.mode == "dmabuf":
             pytest.skip("only gdrdrv needs that")

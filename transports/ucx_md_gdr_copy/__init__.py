@@ -15,7 +15,7 @@ __all__ = ["GdrCopyDomain"]
 Pins = tuple[pygdrcopy.Pin, ...]
 
 _ALLOCATION_ALIGNMENT = 256
-_CUDA_OUT_OF_MEMORY = 2
+_CUDA_INVALID_VALUE, _CUDA_OUT_OF_MEMORY = 1, 2
 _AUTO: tuple[bool, ...] = (False,)
 
 
@@ -190,9 +190,14 @@ def _allocations(span: ucx_md.Span) -> Iterator[ucx_md.Span]:
 def _synchronize_copies(address: int) -> None:
     """Make the driver's synchronous copies to an allocation complete before they return."""
     attribute = cuda.driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_SYNC_MEMOPS
-    # VMM memory has no such attribute, and the context's flag is not ours to set.
-    with contextlib.suppress(ucx_md.UnsupportedError):
+    try:
         cuda.call("cuPointerSetAttribute", 1, attribute, address)
+    except ucx_md.UnsupportedError:
+        pass  # VMM memory has no such attribute, and the context's flag is not ours to set
+    except ucx_md.DriverError as error:
+        # Another thread may have freed a neighbour in the same page.
+        if error.code != _CUDA_INVALID_VALUE:
+            raise
 
 
 def _split(
