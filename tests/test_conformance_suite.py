@@ -7,6 +7,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 import ucx_md
 import ucx_md.testing
 from ucx_md import MdFlag, MemoryType
@@ -87,7 +89,7 @@ class TestAccelerator(ucx_md.testing.DomainTests):
 
 
 FAULTY = """
-import ucx_md, ucx_md.testing
+import ctypes, os, ucx_md, ucx_md.testing
 
 class Uncounted(ucx_md.MemoryDomain):
     # As with a bare munlock, one unpin drops pages that another pin still needs.
@@ -117,19 +119,97 @@ class TestUncounted(ucx_md.testing.DomainTests):
     def read_back(self, domain, registration):
         assert all(region.handle <= domain.pages for region in registration.regions(domain))
         return super().read_back(domain, registration)
+
+class Careless(ucx_md.MemoryDomain):
+    name = "careless"
+
+    def describe(self):
+        flags = ucx_md.MdFlag.REG | ucx_md.MdFlag.NEED_RKEY
+        return ucx_md.MdAttr(flags=flags, reg_mem_types={"host"}, rkey_packed_size=4)
+
+    def pin(self, span, access):
+        os.dup(0)
+        return span
+
+    def pin_many(self, requests):
+        return [span for span, _ in reversed(requests)]
+
+    def unpin(self, handle):
+        pass
+
+    def pack(self, handle, span):
+        return bytes(5)
+
+    def unpack(self, data, span):
+        return data
+
+    def shutdown(self):
+        raise RuntimeError("cannot shut down")
+
+class TestCareless(ucx_md.testing.DomainTests):
+    domains = ("careless:0",)
+
+    def open_domain(self, name):
+        return Careless()
+
+    def read_back(self, domain, registration):
+        (region,) = registration.regions(domain)
+        return ctypes.string_at(region.handle.address, registration.length)
+
+class Crashing(ucx_md.MemoryDomain):
+    def __init__(self):
+        misspelt
+
+class Absent(ucx_md.MemoryDomain):
+    def __init__(self):
+        raise ucx_md.NoDeviceError("no such hardware")
+
+class TestInstalled(ucx_md.testing.DomainTests):
+    domains = ("crashing", "unloadable", "absent")
+"""
+ENTRY_POINTS = """
+[ucx_md.domains]
+crashing = test_faulty:Crashing
+unloadable = no_such_module:Domain
+absent = test_faulty:Absent
 """
 
 
-def test_a_faulty_domain_fails_the_cases_that_it_breaks(tmp_path):
-    (tmp_path / "test_faulty.py").write_text(FAULTY)
-    cases = "identical or half_overlapping or attributes"
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("faulty")
+    (folder / "test_faulty.py").write_text(FAULTY)
+    (folder / "faulty-1.dist-info").mkdir()
+    (folder / "faulty-1.dist-info" / "entry_points.txt").write_text(ENTRY_POINTS)
+    cases = (
+        "attributes or (Uncounted and (identical or half_overlapping)) "
+        "or (Careless and (batch or descriptor or rkey_compare or named))"
+    )
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=no", "-rf", "-k", cases],
-        cwd=tmp_path,
+        [sys.executable, "-m", "pytest", "-v", "--tb=no", "-k", cases],
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
     )
-    failed = re.findall(r"(?m)^FAILED \S+::(\S+)", result.stdout)
-    assert "test_the_attributes_agree_with_the_hooks[uncounted]" in failed, result.stdout
-    assert any("half_overlapping" in name for name in failed), result.stdout
-    assert not any("identical" in name for name in failed)
+    return re.findall(r"(?m)^\S+::(\S+ [A-Z]+)", result.stdout)
+
+
+@pytest.mark.parametrize(
+    "outcome",
+    [
+        r"attributes.*uncounted.* FAILED",
+        r"half_overlapping.* FAILED",
+        r"identical.* PASSED",
+        r"batch.* FAILED",
+        r"descriptor.* FAILED",
+        r"rkey_compare\[.* FAILED",
+        r"named.* FAILED",
+        r"attributes.*careless.* ERROR",
+        r"attributes.*crashing.* ERROR",
+        r"attributes.*unloadable.* ERROR",
+        r"attributes.*absent.* SKIPPED",
+    ],
+)
+def test_a_faulty_domain_fails_the_cases_that_it_breaks(outcomes, outcome):
+    assert any(re.search(outcome, each) for each in outcomes), outcomes

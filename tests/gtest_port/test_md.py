@@ -19,7 +19,8 @@ from ucx_md import cuda
 
 
 class TestMd(ucx_md.testing.DomainTests):
-    domains = tuple(each.name for each in ucx_md.domains())
+    # A plugin whose name was taken is listed as "name (module)", and cannot be opened.
+    domains = tuple(each.name for each in ucx_md.domains() if " " not in each.name)
 
 
 class TestGdrCopy(EveryLibrary):

@@ -18,6 +18,6 @@ class DomainTests(UctCases, Promises):
     """UCX's test_md.cc and this package's promises, for each of `domains`.
 
     Give the subclass a name that starts with "Test". A case skips when the domain's attributes
-    rule it out, and all skip when opening it raises `NoDeviceError`. Override `open_domain` to
+    rule it out, and all skip when the plugin raises `NoDeviceError`. Override `open_domain` to
     pass options, and `read_back` to have the bytes checked through the driver's own pin.
     """

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 import pytest
 
 import ucx_md
-from ucx_md import MdFlag, MemoryDomain, MemoryType, Span
+from ucx_md import MdFlag, MemoryDomain, MemoryType, Span, _discovery
 from ucx_md.testing._ledger import Ledger
 from ucx_md.testing._memory import Memory, read, write
 
@@ -97,12 +97,18 @@ class Base:
         try:
             domain = self.open_domain(domain_name)
         except ucx_md.NoDeviceError as error:
+            # Discovery gives the same error for a plugin that does not load, or that crashes.
+            *_, (raiser, _) = traceback.walk_tb(error.__traceback__)
+            if raiser.f_globals is vars(_discovery):
+                raise
             pytest.skip(str(error))
         ledger, memory = Ledger(domain), Memory(domain)
         yield domain, ledger, memory
         domain.close()
         memory.close()
         ledger.detach()
+        if ledger.failures:
+            raise ledger.failures[0]
         assert not ledger.live, "these are still pinned after the domain was closed"
 
     @pytest.fixture
@@ -110,10 +116,10 @@ class Base:
         """The open domain, for a subclass's own tests too."""
         return _opened[0]
 
-    @pytest.fixture
-    def ledger(self, _opened: tuple[MemoryDomain, Ledger, Memory]) -> Ledger:
+    @pytest.fixture(name="ledger")
+    def _ledger(self, _opened: tuple[MemoryDomain, Ledger, Memory]) -> Ledger:
         return _opened[1]
 
-    @pytest.fixture
-    def memory(self, _opened: tuple[MemoryDomain, Ledger, Memory]) -> Memory:
+    @pytest.fixture(name="memory")
+    def _memory(self, _opened: tuple[MemoryDomain, Ledger, Memory]) -> Memory:
         return _opened[2]

@@ -6,7 +6,7 @@ from typing import Any
 
 from ucx_md import Access, MemoryDomain, Span
 
-_HOOKS = ("pin", "unpin", "pin_many", "unpin_many")
+_HOOKS = ("pin", "unpin", "pin_many", "unpin_many", "shutdown")
 
 
 class Ledger:
@@ -17,6 +17,8 @@ class Ledger:
         """Everything that was ever pinned."""
         self.live: list[object] = []
         """The handles that are not unpinned yet."""
+        self.failures: list[Exception] = []
+        """What the hooks raised where the core can only log it."""
         self._domain = domain
         self._hooks: dict[str, Callable[..., Any]] = {n: getattr(domain, n) for n in _HOOKS}
         self._lock = threading.RLock()
@@ -37,6 +39,10 @@ class Ledger:
         self._thread.inside = True
         try:
             return self._hooks[hook](*args), outermost
+        except Exception as error:
+            if outermost and hook not in ("pin", "pin_many"):
+                self.failures.append(error)
+            raise
         finally:
             self._thread.inside = not outermost
 
@@ -69,3 +75,6 @@ class Ledger:
     def _unpin_many(self, handles: Sequence[object]) -> None:
         if self._call("unpin_many", handles)[1]:
             self._remove(handles)
+
+    def _shutdown(self) -> None:
+        self._call("shutdown")

@@ -1,8 +1,10 @@
 """What `register` promises, checked on one domain."""
 
 import contextlib
+import gc
 import itertools
 import mmap
+import os
 import random
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -39,8 +41,8 @@ class _Refusing(MemoryDomain):
 
 
 class Promises(Base):
-    @pytest.fixture(params=["cache", "no_cache"])
-    def context(self, request: pytest.FixtureRequest, domain: MemoryDomain) -> Iterator[Context]:
+    @pytest.fixture(name="context", params=["cache", "no_cache"])
+    def _context(self, request: pytest.FixtureRequest, domain: MemoryDomain) -> Iterator[Context]:
         with Context(domains=[domain], cache=request.param == "cache") as context:
             yield context
 
@@ -72,6 +74,13 @@ class Promises(Base):
         assert not {hook for hook in needed if not domain._defines(hook)}, "hooks are missing"
         assert (MdFlag.REG in attr.flags) == bool(attr.reg_mem_types)
         assert (MdFlag.ALLOC in attr.flags) == bool(attr.alloc_mem_types and attr.max_alloc)
+
+    def test_an_instance_is_named_after_its_device(
+        self, domain: MemoryDomain, domain_name: str
+    ) -> None:
+        if ":" not in domain_name:
+            pytest.skip(f"{domain_name} names no device")
+        assert domain.name == domain_name, 'set self.name = f"{name}:{device}" in __init__'
 
     @pytest.mark.parametrize("layout", _LAYOUTS)
     def test_overlaps_close_in_any_order(
@@ -152,6 +161,41 @@ class Promises(Base):
                 with context.register(part(whole, _page(domain) + 3, 100)) as view:
                     self._check(domain, ledger, view)
                 assert not ledger.spans
+
+    def test_a_batch_gives_each_buffer_its_own_pin(
+        self, domain: MemoryDomain, ledger: Ledger, memory: Memory, context: Context
+    ) -> None:
+        page = _page(domain)
+        for mem_type in reg_types(domain, memory):
+            whole = memory.allocate(9 * page, mem_type)
+            fill(domain, whole)
+            spans = [part(whole, index * page + 5, page - 9) for index in (4, 0, 8)]
+            with context.register_many(spans):
+                ledger.spans.clear()
+                for span in spans:
+                    with context.register(span) as registration:
+                        self._check(domain, ledger, registration)
+                assert not ledger.spans
+            context.flush()
+            assert not ledger.live
+
+    def test_closing_gives_back_every_descriptor(
+        self, domain: MemoryDomain, domain_name: str, memory: Memory
+    ) -> None:
+        types = reg_types(domain, memory) if MdFlag.REG in domain.attr.flags else []
+        spans = [memory.allocate(_page(domain), mem_type) for mem_type in types]
+
+        def open_after(cycles: int) -> int:
+            for _ in range(cycles):
+                with self.open_domain(domain_name) as fresh:
+                    ucx_md.register_many(spans, domains=[fresh]).close()
+            return len(os.listdir("/proc/self/fd"))
+
+        # Libraries open some once, and keep them.
+        before = open_after(1)
+        if open_after(4) >= before + 4:
+            gc.collect()
+            assert open_after(0) < before + 4
 
     def test_a_reused_address_is_pinned_afresh(
         self, domain: MemoryDomain, ledger: Ledger, memory: Memory, context: Context

@@ -78,7 +78,7 @@ class UctCases(Base):
         for mem_type in sorted(domain.attr.alloc_mem_types):
             outcomes = []
             for _ in rounds(300, 0.5):
-                size = sizes.randrange(1, 63356)
+                size = sizes.randrange(1, min(63356, _large(domain, domain.attr.max_alloc) + 1))
                 try:
                     memh = domain.mem_alloc(size, mem_type=mem_type)
                 except ucx_md.OutOfMemoryError:
@@ -224,6 +224,7 @@ class UctCases(Base):
             span = memory.allocate(mmap.PAGESIZE, mem_type)
             handles = [domain.mem_reg(span.address, span.length, _ALL) for _ in range(2)]
             first, second = (domain.rkey_unpack(domain.mkey_pack(memh)) for memh in handles)
+            assert len(domain.pack(handles[0].handle, span)) <= domain.attr.rkey_packed_size
             assert domain.rkey_compare(first, first) == 0
             assert domain.rkey_compare(first, second) == -domain.rkey_compare(second, first)
             for rkey, memh in zip((first, second), handles, strict=True):
