@@ -105,10 +105,11 @@ def test_a_subclass_of_a_built_in_does_not_take_its_place(add):
 def test_devices_are_listed_and_opened_by_name(add):
     source = GOOD + (
         "    instances = classmethod(lambda cls: ['a', 'b'])\n"
-        "    def __init__(self, *, device='a'): self.name = f'mine:{device}'\n"
+        "    def __init__(self, *, device='a'): self.device = device\n"
     )
     add(source, "mine = {}:Plugin")
     assert [name for name in listed() if name.startswith("mine")] == ["mine:a", "mine:b"]
+    assert [_discovery.shared(f"mine:{device}").device for device in "ab"] == ["a", "b"]
     assert ucx_md.open_domain("mine:b").name == "mine:b"
 
 

@@ -114,6 +114,19 @@ def test_flush_and_close_wait_for_an_unpin_that_the_janitor_has_begun(call):
         assert not rig.domain.live
 
 
+@both_kinds
+def test_a_pin_waits_for_the_janitors_unpin_of_the_same_addresses(exclusive):
+    need_watcher()
+    pages, begun = Pages(2), threading.Event()
+    with Rig(Fake(exclusive=exclusive)) as rig:
+        rig.touch(pages.span())
+        rig.domain.on_unpin = lambda _: (begun.set(), time.sleep(0.05))
+        pages.replace()
+        assert begun.wait(60)
+        pin = rig.touch(pages.span(1))
+        assert list(rig.domain.live.values()) == [pin]
+
+
 def test_flush_does_not_wait_for_unpins_that_begin_after_it():
     def unpin(pin):
         # Each ends only when the next has begun, so there is never a moment without one.

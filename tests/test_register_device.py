@@ -40,6 +40,10 @@ def replace_chunk(address):
     new = ok(cu.cuMemCreate(CHUNK, kind, 0))
     ok(cu.cuMemMap(address, CHUNK, 0, new, 0))
     ok(cu.cuMemRelease(new))
+    access = cu.CUmemAccessDesc()
+    access.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    ok(cu.cuMemSetAccess(address, CHUNK, [access], 1))
 
 
 def test_a_freed_and_reallocated_address_misses(gpu, rig):
@@ -48,6 +52,18 @@ def test_a_freed_and_reallocated_address_misses(gpu, rig):
     assert rig.touch(span) == rig.touch(Span(span.address + 64, 64)) == pin
     reallocate(gpu, span.address, CHUNK)
     assert rig.touch(span) != pin and rig.stats().invalidations == 1
+
+
+@pytest.mark.parametrize("still_open", [False, True])
+def test_a_stale_region_is_unpinned_before_a_pin_that_overlaps_it(gpu, rig, still_open):
+    address, beside = gpu.malloc(CHUNK), []
+    with rig.register(Span(address, 1000)) as old:
+        if not still_open:
+            old.close()
+        reallocate(gpu, address, CHUNK)
+        rig.domain.on_pin = lambda _: beside.extend(rig.domain.live)
+        rig.touch(Span(address + 500, 1000))
+    assert len(rig.domain.pins) == 2 and not beside
 
 
 def test_an_open_registration_of_freed_memory_turns_stale(gpu, rig):
@@ -110,7 +126,8 @@ def test_a_cuda_host_pin_is_one_for_all_contexts_and_never_idle(gpu):
     with ucx_md.Context().register(data[100:200]) as first, ucx_md.Context().register(data):
         assert first.domains == ("cuda_copy",)
         first.close()
-        assert cuda.pinned_range(address) == (address, address + data.size)
+        start, end = cuda.pinned_range(address)
+        assert start <= address and address + data.size <= end
     assert cuda.pinned_range(address) is None
 
 

@@ -226,7 +226,9 @@ def test_watching_stops_well_short_of_the_limit_on_mappings_and_resumes():
 
 def other_memory():
     yield mmap.mmap(-1, PAGE)
-    with tempfile.TemporaryFile() as file, open(os.memfd_create("test"), "r+b") as shared:
+    name = ctypes.create_string_buffer(b"test")
+    in_memory = libc("memfd_create", ctypes.addressof(name), 0)  # not every Python has it
+    with tempfile.TemporaryFile() as file, open(in_memory, "r+b") as shared:
         for each in (file, shared):
             each.truncate(PAGE)
             yield mmap.mmap(each.fileno(), PAGE)

@@ -122,9 +122,9 @@ def open_domain(name: str, **options: object) -> MemoryDomain:
         )
     try:
         domain = plugin(**options)
-        # A subclass of another plugin inherits its name, and must not take its place.
-        if getattr(domain, "name", "").partition(":")[0] != family:
-            domain.name = family
+        # A name that is inherited, or the same for each device, would take another's place.
+        if not getattr(domain, "name", "").startswith(f"{family}:"):
+            domain.name = f"{family}:{device}" if device else family
         _ = domain.attr
     except Error:
         raise

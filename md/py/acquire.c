@@ -173,6 +173,15 @@ static int pin_shared(acquisition *work, const md_run *run, const md_request *re
     }
 }
 
+/* Stale regions go before a new pin comes: a driver may know them by their addresses. */
+static int clear_way(const md_request *request)
+{
+    /* An unmap that the watcher has yet to hear of may have left one too. */
+    if (request->mem_type == MD_HOST)
+        md_cache_settle();
+    return md_check_overlapping_ids(request) || md_finish_overlapping_unpins(request) ? -1 : 0;
+}
+
 /* A range over `max_reg` is served in pieces. */
 static int serve_shared(acquisition *work, const md_run *run, const md_request *whole,
                         md_hold *hold)
@@ -185,8 +194,7 @@ static int serve_shared(acquisition *work, const md_run *run, const md_request *
         piece.used_end = md_least(piece.end, whole->used_end);
         int found = hold || (hold = new_hold(work)) ? find(&piece, hold) : -1;
         work->missed |= !found;
-        /* Stale regions go first: a driver may know them by their addresses. */
-        if (found < 0 || (!found && (md_reap() || pin_shared(work, run, &piece, hold))))
+        if (found < 0 || (!found && (clear_way(&piece) || pin_shared(work, run, &piece, hold))))
             return -1;
     }
     return 0;

@@ -74,6 +74,8 @@ int md_reap(void);
 int md_reap_now(void);
 /* Like md_reap, and waits for the unpins that other threads have begun. */
 int md_finish_unpins(void);
+/* The same, but waits only for those of a request's domain and range. */
+int md_finish_overlapping_unpins(const md_request *request);
 /* Calls; while that runs out of memory and idle regions can be released, again. */
 PyObject *md_call_with_room(PyObject *function, PyObject *args, const md_domain *domain);
 /* An exclusive pin redirects every copy in its range: waits until none that is stale or on its
@@ -89,6 +91,8 @@ void md_free_ids(void *ids);
 size_t md_count_ids(const md_region *region);
 /* Checks the ids behind a hold and expires what has changed. 1 if the hold stands, 0, or -1. */
 int md_check_ids(const md_hold *hold, uintptr_t start, uintptr_t end);
+/* Expires the regions of a request's domain whose device memory in its range is gone. 0 or -1. */
+int md_check_overlapping_ids(const md_request *request);
 /* Expires those of the next few idle regions whose device memory is gone, and sets `any` if it
  * met one. 1 when it has been through all, 0 if more are to come, or -1. */
 int md_check_idle_ids(size_t budget, bool *any);

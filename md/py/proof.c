@@ -117,48 +117,73 @@ int md_check_ids(const md_hold *hold, uintptr_t start, uintptr_t end)
     return region != NULL;
 }
 
+/* A place in the tree's order. The region there may be gone. */
 typedef struct {
-    uintptr_t start, region; /* the tree's order; the region may be gone */
+    uintptr_t start, region;
+    const void *key; /* the regions to go through are this domain's; if NULL, the idle ones */
 } cursor;
 
-static bool is_next_idle(md_node *node, void *argument)
+static bool is_next(md_node *node, void *argument)
 {
     const cursor *last = argument;
     const md_region *region = (md_region *)node;
-    return region->proof == MD_BY_ID && region->state == MD_LIVE && !region->holders &&
+    return region->proof == MD_BY_ID && region->state == MD_LIVE &&
+           (last->key ? region->key == last->key : !region->holders) &&
            md_tree_follows(node, last->start, last->region);
 }
 
-static bool is_same_idle(md_node *node, void *argument)
+static bool is_still_there(md_node *node, void *argument)
 {
     const md_region *region = (md_region *)node;
     return node == argument && region->state == MD_LIVE && region->ids;
+}
+
+/* Moves to the next region in a range, and expires those of its chunks there that have changed.
+ * 1 if there was a region, 0, or -1. */
+static int check_next(cursor *last, uintptr_t start, uintptr_t end)
+{
+    md_region *region = md_cache_walk(md_most(start, last->start), end, is_next, last);
+    if (!region)
+        return 0;
+    uintptr_t at = last->start = region->node.start;
+    last->region = (uintptr_t)region;
+    for (size_t i = 0; region && i < md_count_ids(region); i++) {
+        const id_list *ids = region->ids;
+        chunk expected = ids->chunks[i];
+        if (expected.end <= start || expected.start >= end)
+            continue;
+        int current = is_current(ids->prober, expected);
+        if (current < 0)
+            return -1;
+        region = md_cache_walk(at, at + 1, is_still_there, (void *)last->region);
+        if (region && !current && i < md_count_ids(region) &&
+            ((id_list *)region->ids)->chunks[i].id == expected.id)
+            md_cache_expire(region, expected.start, expected.end);
+    }
+    return 1;
 }
 
 int md_check_idle_ids(size_t budget, bool *any)
 {
     static cursor last;
     for (; budget; budget--) {
-        md_region *region = md_cache_walk(last.start, UINTPTR_MAX, is_next_idle, &last);
-        if (!region) {
+        int found = check_next(&last, 0, UINTPTR_MAX);
+        if (found <= 0) {
             last = (cursor){0};
-            return 1;
+            return found < 0 ? -1 : 1;
         }
         *any = true;
-        last = (cursor){region->node.start, (uintptr_t)region};
-        for (size_t i = 0; region && i < ((id_list *)region->ids)->count; i++) {
-            const id_list *ids = region->ids;
-            chunk expected = ids->chunks[i];
-            int current = is_current(ids->prober, expected);
-            if (current < 0)
-                return -1;
-            region = md_cache_walk(last.start, last.start + 1, is_same_idle, (void *)last.region);
-            if (region && !current && i < ((id_list *)region->ids)->count &&
-                ((id_list *)region->ids)->chunks[i].id == expected.id)
-                md_cache_expire(region, expected.start, expected.end);
-        }
     }
     return 0;
+}
+
+int md_check_overlapping_ids(const md_request *request)
+{
+    cursor last = {.key = request->key};
+    int found = request->mem_type != MD_HOST;
+    while (found > 0)
+        found = check_next(&last, request->start, request->end);
+    return found;
 }
 
 size_t md_count_ids(const md_region *region)

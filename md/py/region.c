@@ -138,11 +138,17 @@ static bool is_on_this_thread(const md_region *region)
     return region->state != MD_DEAD && pthread_equal(region->thread, pthread_self());
 }
 
-static bool died_by(md_node *node, void *death)
+typedef struct {
+    uint64_t latest; /* busy threads may never leave a moment without any, so later ones are out */
+    const void *key; /* NULL for any domain */
+} deaths;
+
+static bool is_among(md_node *node, void *argument)
 {
+    const deaths *awaited = argument;
     const md_region *region = (md_region *)node;
-    return region->state > MD_LIVE && region->death <= *(uint64_t *)death &&
-           !is_on_this_thread(region);
+    return region->state > MD_LIVE && region->death <= awaited->latest &&
+           (!awaited->key || region->key == awaited->key) && !is_on_this_thread(region);
 }
 
 static bool is_exclusive(md_node *node, void *Py_UNUSED(argument))
@@ -166,10 +172,17 @@ static int await_unpins(uintptr_t start, uintptr_t end, md_visitor *leaving, voi
     return 0;
 }
 
-int md_finish_unpins(void)
+static int finish_unpins(uintptr_t start, uintptr_t end, const void *key)
 {
-    uint64_t latest = md_cache_deaths(); /* busy threads may never leave a moment without any */
-    return md_hook_depth ? 0 : await_unpins(0, UINTPTR_MAX, died_by, &latest);
+    deaths awaited = {md_cache_deaths(), key};
+    return md_reap() ? -1 : md_hook_depth ? 0 : await_unpins(start, end, is_among, &awaited);
+}
+
+int md_finish_unpins(void) { return finish_unpins(0, UINTPTR_MAX, NULL); }
+
+int md_finish_overlapping_unpins(const md_request *request)
+{
+    return finish_unpins(request->start, request->end, request->key);
 }
 
 PyObject *md_call_with_room(PyObject *function, PyObject *args, const md_domain *domain)
