@@ -41,9 +41,11 @@ int md_pages_map(size_t length, size_t alignment, uintptr_t *address)
     return 0;
 }
 
-void md_pages_unmap(uintptr_t address, size_t length)
+void md_pages_unmap(uintptr_t *address, size_t length)
 {
-    munmap((void *)(address - page_size()), length + 2 * page_size());
+    if (*address)
+        munmap((void *)(*address - page_size()), length + 2 * page_size());
+    *address = 0;
 }
 
 int md_pages_huge(uintptr_t address, size_t length, bool wanted)

@@ -7,7 +7,8 @@
 
 /* Maps private pages at a multiple of `alignment`. Both sizes are multiples of the page's. */
 int md_pages_map(size_t length, size_t alignment, uintptr_t *address);
-void md_pages_unmap(uintptr_t address, size_t length);
+/* Sets `*address` to 0, which stands for nothing to unmap. */
+void md_pages_unmap(uintptr_t *address, size_t length);
 
 /* Asks for transparent huge pages, or for none. */
 int md_pages_huge(uintptr_t address, size_t length, bool wanted);

@@ -1,11 +1,10 @@
 """The `cuda_copy` domain: exact pins, other libraries' pins, contexts and detection."""
 
-import _thread
-import functools
 import gc
 import itertools
 import mmap
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -113,15 +112,38 @@ def test_bytes_are_pinned_on_a_gpu_without_read_only_pins(gpu):
 
 
 @pytest.mark.sim_gpu
-def test_ctrl_c_during_the_drivers_allocation_leaks_nothing(gpu, monkeypatch):
-    # Built of C functions alone, so that like the driver's call it runs no signal handler.
-    answers = map(cu.cuMemAlloc, [64 * MIB])
-    interrupted = map(next, map(iter, zip(answers, iter(_thread.interrupt_main, 0), strict=False)))
-    monkeypatch.setattr(cu, "cuMemAlloc", functools.partial(next, interrupted))
-    before = sim_cuda.device_bytes_used(), sim_cuda.calls("cuMemAlloc")
+@pytest.mark.parametrize(
+    ("function", "work"),
+    [
+        ("cuMemAlloc", lambda: ucx_md.alloc(64 * MIB, mem_type="cuda")),
+        ("cuMemHostRegister", lambda: ucx_md.alloc(MIB)),
+        ("cuMemHostRegister", lambda: ucx_md.register(bytearray(MIB))),
+    ],
+)
+def test_ctrl_c_during_a_call_of_the_drivers_leaks_nothing(gpu, function, work):
+    before, calls = (sim_cuda.device_bytes_used(), sim_cuda.host_pins()), sim_cuda.calls(function)
+
+    def interrupt(_frame, event, _argument):
+        # As a signal is: in the first Python code to run afterwards, also the bindings' own.
+        if event in ("call", "c_return") and sim_cuda.calls(function) > calls:
+            raise KeyboardInterrupt
+
     with pytest.raises(KeyboardInterrupt):
-        ucx_md.alloc(64 * MIB, mem_type="cuda")
-    assert (sim_cuda.device_bytes_used(), sim_cuda.calls("cuMemAlloc") - 1) == before
+        sys.setprofile(interrupt)
+        try:
+            work()
+        finally:
+            sys.setprofile(None)
+    assert (sim_cuda.device_bytes_used(), sim_cuda.host_pins()) == before
+
+
+@pytest.mark.sim_gpu
+def test_an_allocation_that_its_caller_dropped_is_freed_once(gpu):
+    before = sim_cuda.device_bytes_used(), sim_cuda.calls("cuMemFree") + 2
+    with ucx_md.open_domain("cuda_copy") as domain:
+        domain.allocate(64 * MIB, MemoryType.CUDA, 0, 256)
+        domain.free(domain.allocate(64 * MIB, MemoryType.CUDA, 0, 256).handle)
+    assert (sim_cuda.device_bytes_used(), sim_cuda.calls("cuMemFree")) == before
 
 
 def test_registering_for_reading_leaves_others_free_to_write(gpu):

@@ -1,6 +1,8 @@
 """`Pool`: the allocator against a model, its errors, and when a block comes back."""
 
+import _thread
 import itertools
+import operator
 import random
 import time
 import weakref
@@ -11,6 +13,7 @@ import pytest
 
 import ucx_md
 from doubles import sim_cuda
+from support import eventually
 from ucx_md import InvalidParamError, OutOfMemoryError, Pool, cuda
 
 UNIT, KIB, MIB = 256, 1 << 10, 1 << 20
@@ -19,13 +22,6 @@ UNIT, KIB, MIB = 256, 1 << 10, 1 << 20
 def is_empty(pool):
     stats = pool.stats()
     return (stats.requested, stats.used, stats.blocks, stats.free) == (0, 0, 0, stats.capacity)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.005)
-    return condition()
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -292,3 +288,16 @@ def test_a_block_longer_than_a_chunk_is_told_of_the_seams():
 def test_a_context_must_be_one():
     with pytest.raises(ucx_md.InvalidParamError, match="Context"):
         ucx_md.Pool(4096, context=3)
+
+
+def test_ctrl_c_as_a_block_dies_is_passed_on_and_the_block_still_waits(gpu):
+    with ucx_md.Pool(4096) as pool:
+        block, stream = pool.alloc(4096), gpu.stream()
+        block.record_stream(stream)
+        sim_cuda.stall(stream, 0.5)
+        with pytest.raises(KeyboardInterrupt):
+            # With no Python between the two, the signal is first seen inside the finalizer.
+            list(map(operator.call, [_thread.interrupt_main, block.close]))
+            time.sleep(0.01)
+        assert pool.stats().used
+        assert eventually(lambda: not pool.stats().used)

@@ -45,10 +45,17 @@ class Allocation:
         self.undo.append(functools.partial(_core.evict, address, address + length))
 
     def release(self) -> None:
-        with contextlib.ExitStack() as steps:  # last first, and one failure stops no other
-            for step in self.undo:
-                steps.callback(step)
-            self.undo.clear()
+        """Take every step. One that fails stops no other, and one cut short is taken again."""
+        try:
+            while self.undo:
+                self.undo[-1]()
+                del self.undo[-1]
+        except Exception:
+            del self.undo[-1]
+            raise
+        finally:
+            if self.undo:
+                self.release()
 
     def __del__(self, core: Any = _core) -> None:
         if not core.is_finalizing() and self._generation == core.generation():

@@ -15,6 +15,7 @@ from ucx_md._ranges import unsigned
 from ucx_md.options import parse_bool, resolve
 
 Undo = list[Callable[[], object]]
+"""Steps to take, last first. Each may be taken twice."""
 
 _ONE_THREAD = 16 << 20  # less than this is not worth starting another
 _SLICE = 256 << 20  # a thread's work between two looks at the limits and at Ctrl-C
@@ -77,7 +78,7 @@ class HostPages:
     def map(self, alignment: int, undo: Undo) -> int:
         """Map private pages and return their address."""
         found, length = ffi.new("uintptr_t *"), self._length
-        undo.append(lambda: found[0] and lib.md_pages_unmap(found[0], length))
+        undo.append(functools.partial(lib.md_pages_unmap, found, length))
         self._check("mmap", lib.md_pages_map(length, alignment, found))
         return int(found[0])
 

@@ -63,13 +63,15 @@ class StreamUses:
         self._uses[context, handle] = _Use(stream, handle, context)
 
     def __call__(self, memory: object, core: Any = _core) -> None:
-        if not core.is_finalizing() and self._generation == core.generation():
+        ours = not core.is_finalizing() and self._generation == core.generation()
+        if ours and not self._finished():
+            self.later(memory)
+
+    def later(self, memory: object) -> None:
+        """Leave the waiting to the janitor. The core calls this if the call above raised."""
+        if self._generation == _core.generation():
             self._memory = memory
-            try:
-                self._finished()
-            finally:
-                if self._uses:
-                    _janitor.later(self._finished)
+            _janitor.later(self._finished)
 
     def _finished(self) -> bool:
         self._uses = {key: use for key, use in self._uses.items() if not use.finished()}

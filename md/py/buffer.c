@@ -1,5 +1,6 @@
 /* The base of `Buffer`: a layout over a block of memory, and the block's lifetime. */
 #include "buffer.h"
+#include "core.h"
 
 #include <string.h>
 
@@ -16,6 +17,18 @@ static void bequeath(md_block *self)
     if (heir) {
         heir->is = self->is;
         result = PyObject_CallFunctionObjArgs(self->on_release, heir, NULL);
+    }
+    /* A Ctrl-C must neither free the memory early nor be lost. */
+    if (heir && !result) {
+        md_raised raised = md_set_aside();
+        result = PyObject_CallMethod(self->on_release, "later", "O", heir);
+        Py_CLEAR(result);
+        md_raise_again(raised);
+        if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
+            PyErr_Clear();
+            PyErr_SetInterrupt();
+            result = Py_NewRef(Py_None);
+        }
     }
     if (!result)
         PyErr_WriteUnraisable(self->on_release);

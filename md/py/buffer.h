@@ -18,7 +18,9 @@ typedef struct md_block {
         unsigned generation;
         bool inherited; /* whether a forked child has this memory too */
     } is;
-    PyObject *on_release; /* if set, called at the end with an object that keeps the memory */
+    /* If set, called at the end with an object that keeps the memory; if that raises, its
+     * `later` is. */
+    PyObject *on_release;
 } md_block;
 
 enum { MD_INLINE_DIMS = 4, MD_MAX_DIMS = 64 };

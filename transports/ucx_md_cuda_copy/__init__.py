@@ -1,10 +1,8 @@
 """The `cuda_copy` domain: memory that the GPU's copy engines can reach."""
 
 import errno
-import itertools
 import mmap
 import os
-from typing import Any, NamedTuple
 
 from ucx_md import (
     Access,
@@ -15,29 +13,16 @@ from ucx_md import (
     MemoryDomain,
     MemoryType,
     NoDeviceError,
-    OutOfMemoryError,
     Region,
     Span,
     align_ptr_range,
     cuda,
     limits,
 )
+from ucx_md_cuda_copy._allocation import Allocation
 from ucx_md_cuda_copy._pins import HostPin
 
 __all__ = ["CudaCopyDomain"]
-
-_PORTABLE_AND_MAPPED = 1 | 2
-_ATTACH_GLOBAL = 1
-_ALLOCATORS: dict[MemoryType, tuple[str, *tuple[int, ...]]] = {
-    MemoryType.HOST: ("cuMemHostAlloc", _PORTABLE_AND_MAPPED),
-    MemoryType.CUDA: ("cuMemAlloc",),
-    MemoryType.CUDA_MANAGED: ("cuMemAllocManaged", _ATTACH_GLOBAL),
-}
-
-
-class _Allocation(NamedTuple):
-    address: int
-    mem_type: MemoryType
 
 
 class CudaCopyDomain(MemoryDomain):
@@ -99,25 +84,20 @@ class CudaCopyDomain(MemoryDomain):
     def allocate(
         self, length: int, mem_type: MemoryType, device: int | None, alignment: int
     ) -> Region:
-        results: list[tuple[int, int]] = []
+        allocation = Allocation(mem_type)
         try:
             with cuda.context(device) as ordinal:
-                address = _allocate(length, mem_type, ordinal, results)
+                address = allocation.take(length, ordinal)
                 if address % alignment:
-                    self.free(_Allocation(int(results.pop()[1]), mem_type))
-                    address = _allocate(length + alignment, mem_type, ordinal, results)
-            aligned = -(-address // alignment) * alignment
-            return Region(aligned, length, _Allocation(address, mem_type))
+                    allocation.release()
+                    address = allocation.take(length + alignment, ordinal)
         except BaseException:  # a Ctrl-C during the driver's call is raised when that returns
-            for status, address in results:
-                if not status:
-                    self.free(_Allocation(int(address), mem_type))
+            allocation.release()
             raise
+        return Region(-(-address // alignment) * alignment, length, allocation)
 
-    def free(self, handle: _Allocation) -> None:
-        with cuda.context(address=handle.address):
-            on_host = handle.mem_type is MemoryType.HOST
-            cuda.call("cuMemFreeHost" if on_host else "cuMemFree", handle.address)
+    def free(self, handle: Allocation) -> None:
+        handle.release()
 
     def export_dmabuf(self, info: MemInfo) -> tuple[int, int]:
         start, length = align_ptr_range(info.base_address, info.alloc_length, mmap.PAGESIZE)
@@ -130,24 +110,3 @@ class CudaCopyDomain(MemoryDomain):
         with cuda.context(address=info.address):
             fd = cuda.call("cuMemGetHandleForAddressRange", start, length, kind, 0)
         return int(fd), info.address - start
-
-
-def _allocate(length: int, mem_type: MemoryType, device: int, results: list[Any]) -> int:
-    """Return the address of new memory, having added the driver's answer to `results`."""
-    operation = f"allocating {mem_type} memory"
-    if mem_type is MemoryType.HOST:
-        limits.check_ram(operation, length)
-    elif mem_type is MemoryType.CUDA_MANAGED and length > cuda.call("cuMemGetInfo")[0]:
-        # The driver would say yes, and the process die when it touches the pages.
-        limits.check_ram(operation, length)
-    function, *flags = _ALLOCATORS[mem_type]
-    # One step for the interpreter, so no interrupt can part the call from its record.
-    results.extend(itertools.starmap(getattr(cuda.driver(), function), [(length, *flags)]))
-    status, address = results[-1]
-    try:
-        cuda.check(function, int(status))
-    except OutOfMemoryError:
-        if mem_type is MemoryType.HOST:
-            raise limits.ram_exceeded(operation, length) from None
-        raise cuda.out_of_memory(operation, length, device) from None
-    return int(address)

@@ -1,11 +1,9 @@
 """cuMemHostRegister over a range that other libraries may have pinned in part."""
 
-import itertools
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from ucx_md import Error, InvalidParamError, cuda, limits
+from ucx_md_cuda_copy._calls import record
 
 _PORTABLE_AND_MAPPED, _READ_ONLY = 1 | 2, 8
 _OUT_OF_MEMORY, _ALREADY_REGISTERED, _NOT_REGISTERED, _NOT_SUPPORTED = 2, 712, 713, 801
@@ -14,17 +12,12 @@ _OUT_OF_MEMORY, _ALREADY_REGISTERED, _NOT_REGISTERED, _NOT_SUPPORTED = 2, 712, 7
 @dataclass(slots=True)
 class _Piece:
     address: int
-    results: list[tuple[int]] = field(default_factory=list)  # of its register and unregister
-
-    def call(self, function: Callable[..., Any], *args: int) -> int:
-        # One step for the interpreter, so no interrupt can part the call from its record.
-        self.results.extend(itertools.starmap(function, [(self.address, *args)]))
-        return int(self.results[-1][0])
+    statuses: list[int] = field(default_factory=list)  # of its register and unregister
 
     def unregister(self) -> int:
-        if len(self.results) != 1 or self.results[0][0]:
+        if self.statuses != [0]:
             return 0
-        return self.call(cuda.driver().cuMemHostUnregister)
+        return record(self.statuses, "cuMemHostUnregister", self.address)
 
 
 class HostPin:
@@ -35,7 +28,7 @@ class HostPin:
 
     def _register(self, start: int, end: int, flags: int) -> int:
         self._pieces.append(piece := _Piece(start))
-        status = piece.call(cuda.driver().cuMemHostRegister, end - start, flags)
+        status = record(piece.statuses, "cuMemHostRegister_v2", start, end - start, flags)
         if status:
             self._pieces.pop()
         return status
