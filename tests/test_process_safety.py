@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import command
 import ucx_md
 from support import (
     PAGE,
@@ -435,6 +436,12 @@ def register_with_no_thread_to_be_had():
 
 def test_the_janitor_starts_later_if_it_cannot_start_now():
     in_child(register_with_no_thread_to_be_had)
+
+
+def test_a_program_may_exit_before_the_janitor_has_run():
+    program = "import ucx_md; ucx_md.register(b'', domains=()).close()"
+    for _ in range(5):
+        assert not command.python(program, PYTHONMALLOC="debug").stderr
 
 
 def leave_things_open():

@@ -13,10 +13,11 @@ _SOONEST, _ROUND = 0.001, 0.1  # seconds
 _DUTY = 200  # it rests this many times as long as its last round took
 
 _checks: deque[Callable[[], bool]] = deque()
-_running = _thread.allocate_lock()
+_thread_ids: list[int] = []  # empty, or the thread's
+_running = _thread.allocate_lock()  # taken from the start, and released when the thread ends
+_running.acquire()
 _polling = _thread.RLock()
 _stopping = False
-_thread_id = 0
 _delay = _SOONEST
 
 
@@ -24,8 +25,9 @@ def start() -> bool:
     """Start the thread. False if none can be had now, which is no reason to refuse a call."""
     # Not through `threading`, whose locks a finalizer on this very thread may be holding.
     try:
-        if not _stopping:
-            _thread.start_new_thread(_run, ())
+        if not _stopping and not _thread_ids:
+            # One step for the interpreter, so no interrupt can part the start from its record.
+            _thread_ids.extend(map(_thread.start_new_thread, [_run], [()]))
     except RuntimeError:
         return False
     return True
@@ -45,7 +47,7 @@ def poll() -> None:
     with _polling:
         _poll()
     # The janitor may have seen no check, while this thread had the last one in hand.
-    if _checks and _thread.get_ident() != _thread_id:
+    if _checks and _thread.get_ident() not in _thread_ids:
         _core.wake_janitor()
 
 
@@ -74,10 +76,9 @@ def _sweep() -> bool:
 
 
 def _run() -> None:
-    global _delay, _thread_id
-    _thread_id = _thread.get_ident()
+    global _delay
     due, watching = time.monotonic() + _ROUND, True
-    with _running:
+    try:
         while not _stopping:
             try:
                 pause = max(due - time.monotonic(), 0) if watching else None
@@ -94,6 +95,8 @@ def _run() -> None:
             except BaseException:
                 _faults.log("the janitor's round failed")
                 time.sleep(_ROUND)
+    finally:
+        _running.release()
 
 
 @atexit.register
@@ -101,8 +104,10 @@ def _stop() -> None:
     """Keep the thread out of drivers while the process tears them down."""
     global _stopping
     _stopping = True
-    _core.wake_janitor()
-    _running.acquire(timeout=5)
+    if _thread_ids:
+        _core.wake_janitor()
+        # Also if it has yet to run: before 3.11.6, a thread that starts during the exit crashes.
+        _running.acquire(timeout=5)
 
 
 _inherited: list[object] = []
@@ -112,6 +117,8 @@ def _after_fork() -> None:
     global _checks, _polling, _running
     _inherited.append(_checks)  # never run, and never collected
     _checks, _polling, _running = deque(), _thread.RLock(), _thread.allocate_lock()
+    _running.acquire()
+    _thread_ids.clear()
 
 
 os.register_at_fork(after_in_child=_after_fork)
