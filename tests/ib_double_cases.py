@@ -3,7 +3,11 @@
 import ctypes
 import errno
 import gc
+import itertools
+import mmap
 import os
+import sys
+import types
 
 import numpy
 import pytest
@@ -148,6 +152,22 @@ def test_a_busy_kernel_is_asked_again(verbs):
             assert verbs.mrs == 1
 
 
+@pytest.mark.parametrize(("release", "purges"), [("5.4.0-42-generic", 1), ("5.12.0", 0)])
+def test_a_fork_on_an_old_kernel_finds_no_idle_region(verbs, monkeypatch, release, purges):
+    before_fork = []
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "uname", lambda: types.SimpleNamespace(release=release))
+        patch.setattr(os, "register_at_fork", lambda before: before_fork.append(before))
+        ucx_md_ib._devices._load.__wrapped__()
+    assert len(before_fork) == purges
+    memory = mmap.mmap(-1, 100, flags=mmap.MAP_PRIVATE)
+    with ucx_md.open_domain("ib") as ib:
+        for purge in before_fork:
+            ucx_md.register(memory, domains=[ib]).close()
+            purge()
+            assert verbs.mrs == 0
+
+
 def test_an_open_region_outlives_its_domain(verbs):
     with ucx_md.open_domain("ib") as ib:
         reg = ucx_md.register(bytearray(100), domains=[ib])
@@ -211,9 +231,47 @@ def test_gpu_memory_goes_through_dma_buf_first(verbs, peermem, gpu):
         before = descriptors()
         with ucx_md.register(gpu, domains=[ib], access=Access.REMOTE_WRITE):
             assert (verbs.address, verbs.length, verbs.access) == (gpu.address, gpu.length, 3)
-            assert verbs.dmabuf_size >= verbs.dmabuf_offset + gpu.length
+            start, pages = ucx_md.align_ptr_range(gpu.address, gpu.length, mmap.PAGESIZE)
+            assert (verbs.dmabuf_offset, verbs.dmabuf_size) == (gpu.address - start, pages)
             assert descriptors() == before
         assert verbs.mrs == 0
+
+
+def interrupted(function, at):
+    """Run `function`, with an interrupt as the `at`th call in the ib package returns or starts."""
+    calls = itertools.count()
+
+    def profile(frame, event, _):
+        # The core repeats a hook that a signal stopped before its first line.
+        below_hook = event == "call" and "ucx_md_ib" in frame.f_back.f_code.co_filename
+        returned = event == "c_return" and "ucx_md_ib" in frame.f_code.co_filename
+        if (below_hook or returned) and next(calls) == at:
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        function()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_no_interrupt_leaves_a_key_working(verbs, gpu, on_gpu):
+    def cycle():
+        with ucx_md.register(gpu if on_gpu else bytearray(100), domains=[ib], access=remote):
+            pass
+
+    remote = Access.REMOTE_WRITE
+    with ucx_md.open_domain("ib") as ib:
+        cycle()
+        at = 0
+        while interrupted(cycle, at):
+            assert verbs.mrs == 0
+            at += 1
+        assert at
 
 
 @pytest.mark.parametrize(

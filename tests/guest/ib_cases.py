@@ -20,7 +20,7 @@ import ucx_md
 from ucx_md import Access
 
 sys.path.append(str(isolated.ROOT / "examples"))
-from queue_pair import QueuePair, WorkError
+from queue_pair import QueuePair, WorkError, fields
 
 SIZE = 64 << 10
 REMOTE = Access.REMOTE_READ | Access.REMOTE_WRITE
@@ -318,6 +318,10 @@ def test_a_key_is_of_no_use_in_another_protection_domain(ib):
 def test_a_false_handle_is_refused(ib):
     with pytest.raises(ucx_md.InvalidParamError, match="no protection domain"):
         ucx_md.open_domain("ib", cmd_fd=ib.cmd_fd, pd_handle=12345)
+    (context,) = fields(ib.pd, "P")
+    forged = (ctypes.c_uint64 * 32)(context, 12345)
+    with pytest.raises(ucx_md.InvalidParamError, match="no live ibv_pd"):
+        ucx_md.open_domain("ib", pd=ctypes.addressof(forged))
 
 
 def test_pyverbs_protection_domain_is_adopted(monkeypatch):

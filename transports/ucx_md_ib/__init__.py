@@ -1,10 +1,9 @@
 """The `ib` domain: memory regions for RDMA, through libibverbs."""
 
 import errno
-import functools
 import os
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ucx_md
 from ucx_md import Access, MdFlag, MemoryType, options
@@ -12,7 +11,7 @@ from ucx_md_ib import _devices, _regions
 from ucx_md_ib._devices import ProtectionDomain
 from ucx_md_ib._regions import MemoryRegion
 
-__all__ = ["IbDomain", "MemoryRegion", "PeerRegion"]
+__all__ = ["IbDomain"]
 
 _KEY = struct.Struct("<I")
 _PEERMEM = (
@@ -41,6 +40,7 @@ class IbDomain(ucx_md.MemoryDomain):
     """
 
     name = "ib"
+    _exporter: ucx_md.MemoryDomain | None = None
 
     def __init__(
         self,
@@ -64,12 +64,15 @@ class IbDomain(ucx_md.MemoryDomain):
         try:
             if pd is not None:
                 opened.adopt(_number("pd", pd, 64))
+                if not _regions.takes_regions(opened):
+                    raise ucx_md.InvalidParamError(
+                        f"pd={pd:#x} is no live ibv_pd; pass the address that ibv_alloc_pd gave"
+                    )
             elif cmd_fd is not None and pd_handle is not None:
                 opened.adopt_handle(
                     _number("cmd_fd", cmd_fd, 31), _number("pd_handle", pd_handle, 32)
                 )
-                # The kernel first sees the handle when something is registered.
-                if _regions.probe(opened) in (errno.EINVAL, errno.ENOENT):
+                if not _regions.takes_regions(opened):
                     raise _devices.not_a_pd(cmd_fd, pd_handle)
             else:
                 device = options.resolve("device", device, _name, None, domain="ib")
@@ -80,8 +83,7 @@ class IbDomain(ucx_md.MemoryDomain):
                 )
             self._device = opened.device
             self._max_reg = opened.max_mr_size()
-            # A device that takes dma-bufs gets as far as looking at the descriptor.
-            self._dmabuf = _regions.probe(opened, dmabuf=True) == errno.EBADF
+            self._dmabuf = _regions.takes_dmabufs(opened)
             self._peermem = any(map(os.path.exists, _PEERMEM))
             self.name = f"ib:{opened.device}"
             self._pds[os.getpid()] = opened
@@ -171,19 +173,21 @@ class IbDomain(ucx_md.MemoryDomain):
     def _operation(self, span: ucx_md.Span) -> str:
         return f"registering {span.length} bytes at {span.address:#x} with {self.name}"
 
-    @functools.cached_property
-    def _cuda(self) -> ucx_md.MemoryDomain:
-        return ucx_md.open_domain("cuda_copy")
+    def _export(self, span: ucx_md.Span) -> tuple[int, int]:
+        exporter = self._exporter = self._exporter or ucx_md.open_domain("cuda_copy")
+        if MemoryType.CUDA not in exporter.attr.dmabuf_mem_types:
+            raise ucx_md.UnsupportedError("the GPU or its driver cannot export one")
+        # Not the whole allocation: a device maps all of a dma-buf, and that takes BAR1 space.
+        info = exporter.mem_query(span.address, span.length)
+        return exporter.export_dmabuf(
+            replace(info, base_address=span.address, alloc_length=span.length)
+        )
 
     def _pin_gpu(self, pd: ProtectionDomain, span: ucx_md.Span, access: Access) -> MemoryRegion:
         dmabuf = peermem = None
         if self._dmabuf:
             try:
-                info = self._cuda.mem_query(span.address, span.length, dmabuf=True)
-                try:
-                    return _regions.register(pd, span, access, (info.dmabuf_fd, info.dmabuf_offset))
-                finally:
-                    os.close(info.dmabuf_fd)
+                return _regions.register(pd, span, access, self._export(span))
             except (ucx_md.UnsupportedError, ucx_md.DriverError, OSError) as error:
                 dmabuf = _refusal(error)
         if self._peermem:
@@ -206,8 +210,8 @@ class IbDomain(ucx_md.MemoryDomain):
             "open kernel modules, or run modprobe nvidia-peermem, or go through host memory"
         )
 
-    def unpin(self, handle: MemoryRegion) -> None:
-        _regions.deregister(handle)
+    # With no frame between, an interrupt cannot stop it short of revoking the key.
+    unpin = staticmethod(_regions.deregister)
 
     def pack(self, handle: MemoryRegion, span: ucx_md.Span) -> bytes:
         return _KEY.pack(handle.rkey)

@@ -26,8 +26,12 @@ def _load() -> None:
     # Since Linux 5.12, fork copies pinned pages for the child. Before, the parent could lose
     # them at its next write, unless libibverbs keeps them out of the child altogether.
     kernel = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
-    if kernel < (5, 12) and lib.md_verbs_fork_init():
+    if kernel >= (5, 12):
+        return
+    if lib.md_verbs_fork_init():
         _log.warning("too late to make RDMA safe across fork on this kernel; set RDMAV_FORK_SAFE=1")
+    # The child would fault on an idle region's pages, which the heap may have handed out again.
+    os.register_at_fork(before=ucx_md.flush)
 
 
 @contextlib.contextmanager

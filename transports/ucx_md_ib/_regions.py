@@ -33,37 +33,54 @@ class MemoryRegion:
 def register(
     pd: ProtectionDomain, span: ucx_md.Span, access: Access, dmabuf: tuple[int, int] | None = None
 ) -> MemoryRegion:
-    """Register by address, or by a dma-buf's descriptor and offset. Raise `OSError`."""
-    flags = 0
-    for right in access:
-        flags |= _FLAGS.get(right, 0)
-    request = pd.pointer, span.address, span.length, flags
-    mr = ffi.new("md_ibv_mr **")
+    """Register by address, or by a dma-buf's descriptor, which is closed, and an offset in it.
+
+    A refusal is an `OSError`.
+    """
+    mr = None
     try:
-        if dmabuf is None:
-            status = lib.md_verbs_reg_mr(*request, mr)
-        else:
-            status = lib.md_verbs_reg_dmabuf_mr(*request, *dmabuf, mr)
+        try:
+            mr, flags = ffi.new("md_ibv_mr **"), 0
+            for right in access:
+                flags |= _FLAGS.get(right, 0)
+            request = pd.pointer, span.address, span.length, flags
+            if dmabuf is None:
+                status = lib.md_verbs_reg_mr(*request, mr)
+            else:
+                status = lib.md_verbs_reg_dmabuf_mr(*request, *dmabuf, mr)
+        finally:
+            if dmabuf is not None and dmabuf[0] >= 0:
+                os.close(dmabuf[0])
         if status:
             raise OSError(status, os.strerror(status))
         return MemoryRegion(mr[0].lkey, mr[0].rkey, mr[0])
     except BaseException:
-        if mr[0]:
+        if mr and mr[0]:
             lib.md_verbs_dereg_mr(mr[0])
         raise
 
 
-def deregister(region: MemoryRegion) -> None:
-    status = lib.md_verbs_dereg_mr(region._mr)
+def deregister(handle: MemoryRegion) -> None:
+    status = lib.md_verbs_dereg_mr(handle._mr)
     if status:
         raise ucx_md.DriverError(
-            f"ibv_dereg_mr failed ({os.strerror(status)}), so rkey {region.rkey:#x} still works; "
+            f"ibv_dereg_mr failed ({os.strerror(status)}), so rkey {handle.rkey:#x} still works; "
             "release the memory windows that are bound to a region before closing it",
             code=status,
         )
 
 
-def probe(pd: ProtectionDomain, *, dmabuf: bool = False) -> int | None:
+def takes_regions(pd: ProtectionDomain) -> bool:
+    """Tell whether the kernel knows it. It first sees the handle when something is registered."""
+    return _probe(pd, dmabuf=False) not in (errno.EINVAL, errno.ENOENT)
+
+
+def takes_dmabufs(pd: ProtectionDomain) -> bool:
+    """Tell whether the device gets as far as looking at the descriptor."""
+    return _probe(pd, dmabuf=True) == errno.EBADF
+
+
+def _probe(pd: ProtectionDomain, *, dmabuf: bool) -> int | None:
     """Register one byte for a moment, or descriptor -1 as a dma-buf, and return the errno."""
     byte = ffi.new("char *")
     span = ucx_md.Span(int(ffi.cast("uintptr_t", byte)), 1)
