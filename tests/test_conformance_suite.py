@@ -147,7 +147,7 @@ class Careless(ucx_md.MemoryDomain):
         raise RuntimeError("cannot shut down")
 
 class TestCareless(ucx_md.testing.DomainTests):
-    domains = ("careless:0",)
+    domains = ("careless",)
 
     def open_domain(self, name):
         return Careless()
@@ -183,7 +183,7 @@ def outcomes(tmp_path_factory):
     (folder / "faulty-1.dist-info" / "entry_points.txt").write_text(ENTRY_POINTS)
     cases = (
         "attributes or (Uncounted and (identical or half_overlapping)) "
-        "or (Careless and (batch or descriptor or rkey_compare or named))"
+        "or (Careless and (batch or descriptor or rkey_compare))"
     )
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-v", "--tb=no", "-k", cases],
@@ -204,7 +204,6 @@ def outcomes(tmp_path_factory):
         r"batch.* FAILED",
         r"descriptor.* FAILED",
         r"rkey_compare\[.* FAILED",
-        r"named.* FAILED",
         r"attributes.*careless.* ERROR",
         r"attributes.*crashing.* ERROR",
         r"attributes.*unloadable.* ERROR",

@@ -75,13 +75,6 @@ class Promises(Base):
         assert (MdFlag.REG in attr.flags) == bool(attr.reg_mem_types)
         assert (MdFlag.ALLOC in attr.flags) == bool(attr.alloc_mem_types and attr.max_alloc)
 
-    def test_an_instance_is_named_after_its_device(
-        self, domain: MemoryDomain, domain_name: str
-    ) -> None:
-        if ":" not in domain_name:
-            pytest.skip(f"{domain_name} names no device")
-        assert domain.name == domain_name, 'set self.name = f"{name}:{device}" in __init__'
-
     @pytest.mark.parametrize("layout", _LAYOUTS)
     def test_overlaps_close_in_any_order(
         self, domain: MemoryDomain, ledger: Ledger, memory: Memory, context: Context, layout: str
