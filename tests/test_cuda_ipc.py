@@ -1,5 +1,6 @@
 """The cuda_ipc domain: allocators, devices and fabric handles."""
 
+import ctypes
 import os
 
 import pytest
@@ -173,6 +174,61 @@ def test_idle_mappings_give_way_when_the_driver_refuses_a_new_one(peer):
         assert eventually(lambda: peer("len(ucx_md._share.mappings.current().idle)"))
         code = "sim_cuda.fail('cuIpcOpenMemHandle', 208); ucx_md.attach(key).length"
         assert peer(code, key=second.export()) == CHUNK
+
+
+@pytest.mark.sim_gpu
+def test_an_attach_waits_out_an_unmap_in_the_background_that_is_in_its_way(spawn):
+    importer = spawn()
+    code = """
+        import threading
+        from doubles import sim_cuda
+        domain, closing = ucx_md._discovery.shared("cuda_ipc"), threading.Event()
+        def release(handle, original=domain.release):
+            sim_cuda.fail("cuIpcOpenMemHandle", 208, times=-1)  # ALREADY_MAPPED
+            closing.set()
+            time.sleep(0.3)
+            original(handle)
+            sim_cuda.clear_failures()
+        domain.release = release
+    """
+    with register(Malloc()) as second:
+        with register(Malloc()) as first:
+            importer("ucx_md.attach(key).close()", key=first.export())
+            importer(code)
+        assert importer("closing.wait(); ucx_md.attach(key).length", key=second.export()) == CHUNK
+
+
+@pytest.mark.sim_gpu
+def test_a_key_leaves_out_the_chunks_between_its_buffers(peer):
+    memory = Vmm(3)
+    write(memory.address, b"head"), write(memory.address + 2 * CHUNK, b"tail")
+    ends = [memory.span(0, 4), memory.span(2 * CHUNK, 4)]
+    with ucx_md.register(memory.span(), domains="cuda_ipc"):
+        registrations = ucx_md.register_many(ends, domains="cuda_ipc")
+    with registrations:
+        peer("views = ucx_md.attach_many(key)", key=registrations.export())
+    assert peer("[*map(contents, views)]") == [b"head", b"tail"]
+    assert eventually(lambda: not peer("is_mapped(views[0].address + CHUNK)"))
+
+
+@pytest.mark.sim_gpu
+def test_memory_that_another_library_mapped_is_refused_with_the_remedy(peer):
+    memory = Malloc()
+    with cuda.context(0):
+        handle = cuda.call("cuIpcGetMemHandle", memory.address)
+    code = """
+        handle = cuda.driver().CUipcMemHandle()
+        ctypes.memmove(handle.getPtr(), data, 64)
+        with cuda.context(0):
+            address = int(cuda.call("cuIpcOpenMemHandle", handle, 1))
+            try:
+                with ucx_md.register(ucx_md.Span(address, 8)) as registration:
+                    registration.export()
+            finally:
+                cuda.call("cuIpcCloseMemHandle", address)
+    """
+    with pytest.raises(ucx_md.UnsupportedError, match="in the process that allocated it"):
+        peer(code, data=ctypes.string_at(handle.getPtr(), 64))
 
 
 def test_fabric_by_name_without_an_imex_channel_says_so():

@@ -141,6 +141,17 @@ def test_both_sides_can_pin_it_for_cuda(peer, other):
     other("buffer.close()")
 
 
+def test_attach_pins_the_blocks_and_not_the_pool_between_them(peer):
+    with ucx_md.Pool(16 << 20, shared=True, domains=()) as pool:
+        ends = [pool.buffer.view(4096, "uint8", at) for at in (0, 15 << 20)]
+        with ucx_md.register_many(ends, domains=()) as registrations:
+            code = """
+                views = ucx_md.attach_many(key, domains=["cuda_copy"])
+                [cuda.pinned_range(view.address)[1] - view.address for view in views]
+            """
+            assert peer(code, key=registrations.export()) == [4096, 4096]
+
+
 def test_a_portable_build_of_python_is_enough(spawn):
     code = """
         import fcntl

@@ -1,5 +1,7 @@
 """SharedEvent."""
 
+from types import SimpleNamespace
+
 import pytest
 
 import ucx_md
@@ -41,6 +43,24 @@ def test_events_order_each_steps_writes_and_reads_in_both_directions(peer):
         consumed.synchronize()
         assert read(memory.address, 4) == bytes([3, 1, 2, 3])
         cuda.call("cuStreamDestroy", stream)
+
+
+@pytest.mark.sim_gpu
+def test_the_default_stream_of_another_gpu_waits_and_cannot_record():
+    stream, memory = new_stream(0), Malloc(device=1)
+    torch_default = SimpleNamespace(cuda_stream=0, device=SimpleNamespace(index=1))
+    with ucx_md.SharedEvent(0) as event:
+        for waiter, current in (torch_default, 0), (None, 1):
+            with cuda.context(0):
+                sim_cuda.stall(stream, 0.1)
+            event.record(stream)
+            with cuda.context(current):
+                event.wait(waiter)
+            write(memory.address, b"!")  # on that default stream
+            with cuda.context(0):
+                cuda.call("cuStreamQuery", stream)  # raises if work remains
+        with pytest.raises(ucx_md.InvalidParamError, match="event of GPU 0 on a stream of GPU 1"):
+            event.record(torch_default)
 
 
 def test_an_importer_keeps_an_event_that_its_maker_closed(peer):

@@ -6,7 +6,7 @@ import mmap
 import struct
 import weakref
 from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from ucx_md import _core, _envelope
 from ucx_md._errors import InvalidParamError, StaleError, UnsupportedError
@@ -24,6 +24,9 @@ from ucx_md._types import (
     device_index,
 )
 from ucx_md.options import parse_size
+
+if TYPE_CHECKING:
+    from ucx_md._registration import Registration
 
 _RKEY = struct.Struct("<QQB")  # address, length, length of the domain's name
 
@@ -62,10 +65,32 @@ class _Handle:
 
 
 class MemoryHandle(_Handle):
-    """UCT's memh, from `mem_reg` or `mem_alloc`: `address`, `length`, the domain's `handle`."""
+    """UCT's memh, from `mem_reg` or `mem_alloc`: `address`, `length`, the domain's `handle`.
+
+    If several pins make up the range, `handle` is that of the first.
+    """
 
     _allocated = False
-    _registration: _core.Holder | None = None
+    _registration: "Registration | None" = None
+
+    def _adopt(self, held: "Registration") -> None:
+        self._undo.append(held.close)
+        self._registration = held
+        self.handle = held.regions(self._domain)[0].handle
+
+    def _pieces(self, span: Span) -> list[tuple[object, Span]]:
+        """Cut a part of the range where its pins meet, and give each piece its pin's handle."""
+        if self._registration is None:
+            return [(self.handle, span)]
+        pieces = []
+        start, end = span.address, span.address + span.length
+        for region in self._registration.regions(self._domain):
+            stop = min(region.address + region.length, end)
+            if start < stop:
+                piece = dataclasses.replace(span, address=start, length=stop - start)
+                pieces.append((region.handle, piece))
+                start = stop
+        return pieces
 
 
 # Shareable memory of domains that cannot register it, which `export` finds by its address.
@@ -179,9 +204,8 @@ class MemoryDomain(Hooks, _core.Domain):
             )
         held = _context.register_raw(Span(address, length), self, access)
         span = Span(address, length, mem_type=held.mem_type, device=held.device)
-        memh = MemoryHandle(self, span, held.regions(self)[0].handle)
-        memh._registration = held
-        memh._undo.append(held.close)
+        memh = MemoryHandle(self, span, None)
+        memh._adopt(held)
         return memh
 
     def mem_dereg(self, memh: MemoryHandle) -> None:
@@ -234,12 +258,10 @@ class MemoryDomain(Hooks, _core.Domain):
         memh = self._allocate(length, mem_type, device, alignment)
         if MdFlag.REG in self.attr.flags and mem_type in self.attr.reg_mem_types:
             try:
-                held = _context.register_raw(memh._span, self, None)
+                memh._adopt(_context.register_raw(memh._span, self, None))
             except BaseException:
                 memh._close()
                 raise
-            memh._undo.append(held.close)
-            memh.handle = held.regions(self)[0].handle
         return memh
 
     def mem_free(self, memh: MemoryHandle) -> None:
@@ -269,7 +291,8 @@ class MemoryDomain(Hooks, _core.Domain):
         """Say that part of a region will be needed soon. It need not be aligned."""
         span = self._part(memh, address, length)
         self._require(MdFlag.ADVISE, "take advice")
-        self.advise(memh.handle, span)
+        for handle, piece in memh._pieces(span):
+            self.advise(handle, piece)
 
     def mkey_pack(
         self, memh: MemoryHandle, address: int | None = None, length: int | None = None
@@ -277,9 +300,16 @@ class MemoryDomain(Hooks, _core.Domain):
         """Return a key to all or part of a region, for a peer's `rkey_unpack`."""
         span = self._part(memh, address, length)
         self._require(MdFlag(0), "pack keys")
+        (handle, first), *rest = memh._pieces(span)
+        if rest:
+            raise InvalidParamError(
+                f"{self.name} cannot pack {span.length} bytes at {span.address:#x} as one key: "
+                f"they lie in {1 + len(rest)} pins, of which the first holds {first.length}; "
+                "pack each part by itself"
+            )
         name = self._family()
         header = _RKEY.pack(span.address, span.length, len(name))
-        return _envelope.seal(_envelope.Kind.RKEY, header + name + self.pack(memh.handle, span))
+        return _envelope.seal(_envelope.Kind.RKEY, header + name + self.pack(handle, span))
 
     def _family(self) -> bytes:
         return self.name.partition(":")[0].encode()

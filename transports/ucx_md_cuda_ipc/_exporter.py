@@ -5,6 +5,11 @@ from ucx_md_cuda_ipc import _driver, _importer, _key, _vmm
 from ucx_md_cuda_ipc._key import Chunk, Key
 
 _REMEDY = "copy it into ucx_md.alloc(mem_type='cuda', shared=True)"
+_FOREIGN = (
+    "is not this process's own from cudaMalloc (torch.multiprocessing, for one, may have mapped "
+    f"it from another); export it in the process that allocated it, or {_REMEDY}"
+)
+_INVALID_VALUE = 1
 
 
 class Pin:
@@ -45,7 +50,12 @@ class Pin:
                     f"cuda_ipc cannot share {span.length} bytes at {span.address:#x}: they lie "
                     f"in {len(chunks)} cudaMalloc allocations; share each by itself"
                 )
-            handle = _driver.to_bytes(cuda.call("cuIpcGetMemHandle", chunks[0].address))
+            try:
+                handle = _driver.to_bytes(cuda.call("cuIpcGetMemHandle", chunks[0].address))
+            except DriverError as error:
+                if error.code == _INVALID_VALUE:
+                    raise _refusal(span, _FOREIGN) from error
+                raise
         key = Key(_key.LEGACY, peers.origin(), _driver.uuids()[device], chunks, (handle,))
         self._legacy = chunks[0].address, chunks[0].end, (data := _key.pack(key))
         return data
@@ -58,6 +68,8 @@ class Pin:
             allowed &= _driver.attributes(chunk.address, "ALLOWED_HANDLE_TYPES")[0]
         if fabric and not allowed & _vmm.FABRIC:
             raise _no_fabric(span)
+        if not allowed and _driver.attributes(span.address, "CONTEXT")[0]:
+            raise _refusal(span, _FOREIGN)  # VMM memory has no context
         if not allowed:
             raise _refusal(
                 span,

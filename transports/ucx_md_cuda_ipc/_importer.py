@@ -4,11 +4,11 @@ Mappings end with their last reference, so releasing one takes no lock.
 """
 
 import ctypes
+import functools
 import os
 import threading
 import weakref
 from dataclasses import dataclass
-from typing import Any
 
 from ucx_md import (
     DriverError,
@@ -20,6 +20,7 @@ from ucx_md import (
     peers,
 )
 from ucx_md_cuda_ipc import _driver, _key, _vmm
+from ucx_md_cuda_ipc._driver import Owned
 from ucx_md_cuda_ipc._key import Chunk, Key
 
 _LAZY_PEER_ACCESS = 1
@@ -33,45 +34,40 @@ class Import:
     mappings: tuple[object, ...] = ()
 
 
-class _Opened:
+# By id. `valuerefs` reads it without a lock.
+_imported: "weakref.WeakValueDictionary[int, _Opened | _Window]" = weakref.WeakValueDictionary()
+
+
+class _Opened(Owned):
     """A cudaMalloc allocation of another process."""
 
     def __init__(self, key: Key, device: int) -> None:
         handle = cuda.driver().CUipcMemHandle()
         ctypes.memmove(handle.getPtr(), key.handles[0], _driver.HANDLE_BYTES)
-        self.address = int(cuda.call("cuIpcOpenMemHandle", handle, _LAZY_PEER_ACCESS))
-        _driver.when_collected(self, _undo, device, "cuIpcCloseMemHandle", self.address)
-        self.size = key.chunks[0].size
+        call = "cuIpcOpenMemHandle", handle, _LAZY_PEER_ACCESS
+        super().__init__(device, call, lambda address: ("cuIpcCloseMemHandle", address))
+        self.address, self.size = int(self.value), key.chunks[0].size
+        _imported[id(self)] = self
         base, size = cuda.call("cuMemGetAddressRange", self.address)
         if self.address + self.size > int(base) + size:
             raise UnreachableError(f"the key was altered: its allocation has only {size} bytes")
 
 
-def _undo(device: int, function: str, address: int, *args: int) -> None:
-    with cuda.context(device, address=address):
-        cuda.call(function, address, *args)
-
-
-class _Mapped:
-    """A chunk in a window."""
-
-
-class _Window:
+class _Window(_vmm.Reservation):
     """A mirror of the exporter's address reservation.
 
     Buffers that share a chunk there then share its one mapping here.
     """
 
     def __init__(self, base: int, size: int, device: int) -> None:
-        self.address = int(cuda.call("cuMemAddressReserve", size, 0, 0, 0))
-        _driver.when_collected(self, _undo, device, "cuMemAddressFree", self.address, size)
-        self.size = size
+        super().__init__(size, 0, device)
+        _imported[id(self)] = self
         self.shift = self.address - base
         self._device = device
         # A chunk stays listed until it is unmapped, which is after its reference has died.
-        self._chunks: dict[Chunk, weakref.ref[_Mapped]] = {}
+        self._chunks: dict[Chunk, weakref.ref[Owned]] = {}
 
-    def claim(self, chunks: tuple[Chunk, ...]) -> dict[Chunk, _Mapped] | None:
+    def claim(self, chunks: tuple[Chunk, ...]) -> dict[Chunk, Owned] | None:
         """Return those already mapped; None if they do not fit, or older memory is in the way."""
         start, end = chunks[0].address, chunks[-1].end
         if not self.address <= start + self.shift <= self.address + self.size - (end - start):
@@ -85,18 +81,20 @@ class _Window:
                 found[chunk] = mapped
         return found
 
-    def map(self, chunk: Chunk, handle: Any) -> _Mapped:
+    def map(self, chunk: Chunk, handle: Owned) -> Owned:
+        mapped = None
         try:
-            _vmm.map_chunk(chunk.address + self.shift, chunk.size, handle, self._device)
-            mapped = _Mapped()
-            _driver.when_collected(mapped, self._unmap, chunk)
+            at, forget = chunk.address + self.shift, functools.partial(self._forget, chunk)
+            mapped = _vmm.map_chunk(at, chunk.size, handle, self._device, forget)
             self._chunks[chunk] = weakref.ref(mapped)
-            return mapped
+        except BaseException:
+            del mapped  # or the traceback would keep it mapped, and unlisted
+            raise
         finally:
-            cuda.call("cuMemRelease", handle)
+            handle.close()
+        return mapped
 
-    def _unmap(self, chunk: Chunk) -> None:
-        _undo(self._device, "cuMemUnmap", chunk.address + self.shift, chunk.size)
+    def _forget(self, chunk: Chunk) -> None:
         self._chunks.pop(chunk, None)
 
 
@@ -114,21 +112,16 @@ _peers_lock = threading.RLock()
 
 
 def is_imported(address: int) -> bool:
-    with _peers_lock:
-        known = list(_peers.values())
-    for peer in known:
-        with peer.lock:
-            ranges: list[_Opened | _Window] = [*peer.opened.values(), *peer.windows]
-        if any(0 <= address - each.address < each.size for each in ranges):
-            return True
-    return False
+    alive = (reference() for reference in _imported.valuerefs())
+    return any(each and 0 <= address - each.address < each.size for each in alive)
 
 
 def open_key(key: Key, device: int | None, fabric: bool | None) -> Import:
     local = peers.is_local(key.origin)
     if key.kind == _key.LEGACY or not key.handles:
         peers.require_local(key.origin)
-    home = _driver.uuids().index(key.gpu) if key.gpu in _driver.uuids() else None
+    gpus = _driver.uuids()
+    home = gpus.index(key.gpu) if key.gpu in gpus else None
     if device is None and home is None and local:
         raise UnreachableError(
             f"the memory is on GPU-{key.gpu.hex()}, which this process does not see; add it to "
@@ -143,7 +136,8 @@ def open_key(key: Key, device: int | None, fabric: bool | None) -> Import:
         if key.origin == peers.origin() and (key.kind == _key.LEGACY or home == device):
             return _own(key, home, device)
         with _peers_lock:
-            peer = _peers.setdefault((key.origin, device), _Peer())
+            name = key.origin, device
+            peer = _peers.get(name) or _peers.setdefault(name, _Peer())
         try:
             with peer.lock:
                 if key.kind == _key.LEGACY:
@@ -196,7 +190,7 @@ def _open_vmm(peer: _Peer, key: Key, device: int, by_fd: bool) -> Import:
     try:
         for index, chunk in enumerate(key.chunks):
             if chunk not in mapped:
-                handle = _by_fd(key.ticket, index) if by_fd else _by_fabric(key.handles[index])
+                handle = (_by_fd if by_fd else _by_fabric)(key, index, device)
                 mapped[chunk] = window.map(chunk, handle)
     except BaseException:
         mapped.clear()  # or the traceback would keep them mapped
@@ -204,19 +198,22 @@ def _open_vmm(peer: _Peer, key: Key, device: int, by_fd: bool) -> Import:
     return Import(device, window.shift, (peer, *mapped.values()))
 
 
-def _by_fd(ticket: bytes, index: int) -> Any:
-    fd = peers.fetch(ticket, index)
+def _import(source: int, bit: int, device: int) -> Owned:
+    return _vmm.own_handle(device, "cuMemImportFromShareableHandle", source, _vmm.handle_type(bit))
+
+
+def _by_fd(key: Key, index: int, device: int) -> Owned:
+    fd = peers.fetch(key.ticket, index)
     try:
-        return cuda.call("cuMemImportFromShareableHandle", fd, _vmm.handle_type(_vmm.FD))
+        return _import(fd, _vmm.FD, device)
     finally:
         os.close(fd)
 
 
-def _by_fabric(handle: bytes) -> Any:
-    data = ctypes.create_string_buffer(handle, _driver.HANDLE_BYTES)
+def _by_fabric(key: Key, index: int, device: int) -> Owned:
+    data = ctypes.create_string_buffer(key.handles[index], _driver.HANDLE_BYTES)
     try:
-        kind = _vmm.handle_type(_vmm.FABRIC)
-        return cuda.call("cuMemImportFromShareableHandle", ctypes.addressof(data), kind)
+        return _import(ctypes.addressof(data), _vmm.FABRIC, device)
     except (DriverError, UnsupportedError) as error:
         raise UnreachableError(
             f"the fabric handle does not open ({error}): its memory was freed, or this process "

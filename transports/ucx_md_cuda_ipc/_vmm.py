@@ -2,10 +2,12 @@
 
 import contextlib
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 from ucx_md import DriverError, Error, OutOfMemoryError, StaleError, UnsupportedError, cuda, limits
 from ucx_md_cuda_ipc import _driver
+from ucx_md_cuda_ipc._driver import Owned
 from ucx_md_cuda_ipc._key import Chunk
 
 FD, FABRIC = 1, 8  # bits of CUmemAllocationHandleType
@@ -22,6 +24,18 @@ _refuses_fabric: set[int] = set()
 
 def handle_type(bit: int) -> Any:
     return cuda.driver().CUmemAllocationHandleType(bit)
+
+
+def own_handle(device: int, function: str, *args: object) -> Owned:
+    """Call a function that returns a handle to memory."""
+    return Owned(device, (function, *args), lambda handle: ("cuMemRelease", handle))
+
+
+class Reservation(Owned):
+    def __init__(self, size: int, alignment: int, device: int) -> None:
+        call = "cuMemAddressReserve", size, alignment, 0, 0
+        super().__init__(device, call, lambda address: ("cuMemAddressFree", address, size))
+        self.address, self.size = int(self.value), size
 
 
 def _locate(location: Any, device: int) -> None:
@@ -42,7 +56,7 @@ def _properties(device: int, handle_types: int) -> Any:
     return properties
 
 
-def _create(length: int, device: int, handle_types: int) -> tuple[Any, int, int]:
+def _create(length: int, device: int, handle_types: int) -> tuple[Owned, int, int]:
     """Return the handle, the size and the granularity."""
     properties = _properties(device, handle_types)
     minimum = cuda.driver().CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
@@ -50,10 +64,10 @@ def _create(length: int, device: int, handle_types: int) -> tuple[Any, int, int]
     size = length + -length % granularity
     if size > cuda.call("cuDeviceTotalMem", device):
         raise OutOfMemoryError
-    return cuda.call("cuMemCreate", size, properties, 0), size, granularity
+    return own_handle(device, "cuMemCreate", size, properties, 0), size, granularity
 
 
-def _create_shareable(length: int, device: int, fabric: bool | None) -> tuple[Any, int, int]:
+def _create_shareable(length: int, device: int, fabric: bool | None) -> tuple[Owned, int, int]:
     # The device attribute says "supported" even with no IMEX channel: only trying tells.
     if fabric or (fabric is None and device not in _refuses_fabric):
         try:
@@ -67,17 +81,24 @@ def _create_shareable(length: int, device: int, fabric: bool | None) -> tuple[An
     return _create(length, device, FD)
 
 
-def map_chunk(address: int, size: int, handle: Any, device: int) -> None:
-    """Map memory and let a GPU use it. The mapping keeps it alive once the handle is released."""
+def map_chunk(
+    address: int, size: int, handle: Owned, device: int, then: Callable[[], object] = lambda: None
+) -> Owned:
+    """Map memory and let a GPU use it. The mapping keeps it alive once the handle is closed.
+
+    `then` runs after the unmap.
+    """
     access = cuda.driver().CUmemAccessDesc()
     _locate(access.location, device)
     access.flags = cuda.driver().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-    cuda.call("cuMemMap", address, size, 0, handle, 0)
+    call = "cuMemMap", address, size, 0, handle.value, 0
+    mapping = Owned(device, call, lambda _: ("cuMemUnmap", address, size), then)
     try:
         cuda.call("cuMemSetAccess", address, size, [access], 1)
     except BaseException:
-        cuda.call("cuMemUnmap", address, size)
+        mapping.close()
         raise
+    return mapping
 
 
 def allocate(
@@ -89,14 +110,12 @@ def allocate(
             handle, size, granularity = _create_shareable(length, device, fabric)
         except OutOfMemoryError:
             raise cuda.out_of_memory("a shared allocation", length, device) from None
-        try:
-            address = int(cuda.call("cuMemAddressReserve", size, max(alignment, granularity), 0, 0))
-            undo.callback(cuda.call, "cuMemAddressFree", address, size)
-            map_chunk(address, size, handle, device)
-            undo.pop_all()
-        finally:
-            cuda.call("cuMemRelease", handle)
-    return address, size, device
+        undo.callback(handle.close)
+        room = Reservation(size, max(alignment, granularity), device)
+        undo.callback(room.close)
+        map_chunk(room.address, size, handle, device).keep()
+        room.keep()
+    return room.address, size, device
 
 
 def free(address: int, size: int, device: int) -> None:
@@ -113,12 +132,12 @@ def export(chunk: Chunk, device: int, bit: int) -> Any:
     with cuda.context(device):
         if _driver.buffer_id(chunk.address) != chunk.buffer_id:
             raise StaleError(f"the GPU memory at {chunk.address:#x} was freed")
-        handle = cuda.call("cuMemRetainAllocationHandle", chunk.address)
+        handle = own_handle(device, "cuMemRetainAllocationHandle", chunk.address)
         try:
-            return cuda.call("cuMemExportToShareableHandle", handle, handle_type(bit), 0)
+            return cuda.call("cuMemExportToShareableHandle", handle.value, handle_type(bit), 0)
         except DriverError as error:
             if bit == FD and error.code == _OPERATING_SYSTEM:
                 raise limits.descriptors_exceeded("exporting GPU memory") from error
             raise
         finally:
-            cuda.call("cuMemRelease", handle)
+            handle.close()

@@ -1,6 +1,7 @@
 """Handing many tensors to a running process, against torch.multiprocessing."""
 
 import functools
+import gc
 import importlib.util
 import itertools
 import time
@@ -27,6 +28,8 @@ def _receive(pipe: Any) -> None:
         first = pipe.recv()
         right = torch.stack([(each == first + i).all() for i, each in enumerate(tensors)]).all()
         held[way] = tensors
+        if len(tensors) == 1:
+            gc.collect()  # or a full collection, due since the imports, may land in either trial
         del message, tensors
         pipe.send(bool(right))
 

@@ -1,6 +1,7 @@
 """`attach` and `attach_many`: from a key to Buffers."""
 
 import functools
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ucx_md import _discovery
@@ -71,8 +72,8 @@ def open_key(context: "Context", key: Key, device: int | None, domains: Any) -> 
         buffers.clear()
         raise
     finally:
+        cache.jobs.put(attachment)
         wholes.clear()  # a traceback must keep nothing attached
-        cache.jobs.put((attachment, None))
 
 
 def _map(
@@ -82,11 +83,13 @@ def _map(
     domain_of = functools.cache(functools.partial(_domain, origin=key.ticket.origin))
     filled = [segment for segment in key.segments if segment.length]
     types = {segment.mem_type for segment in filled}
+    if isinstance(domains, Iterator):
+        domains = list(domains)  # it is read once for each memory type
     pinners = {each: list(context._resolve(domains, each)) for each in types}
     wanted = [
         (domain_of(each.domain, each.mem_type), each, _on(each.mem_type, device)) for each in filled
     ]
-    claims = attachment.cache.claim(attachment, key.ticket.origin, wanted)
+    claims = mappings.current().claim(attachment, key.ticket.origin, wanted)
     try:
         moved = {}  # the exporter's ordinals, to ours
         for index, segment in enumerate(filled):

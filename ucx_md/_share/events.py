@@ -1,18 +1,19 @@
 """`SharedEvent`: a CUDA event that orders one process's streams after another's."""
 
+import contextlib
 import ctypes
 import os
 from typing import Any, Self
 
 from ucx_md import _core, _streams, cuda
-from ucx_md._errors import DriverError, InvalidParamError, StaleError, UnreachableError
+from ucx_md._errors import DriverError, Error, InvalidParamError, StaleError, UnreachableError
 from ucx_md._share import attaching, keys, offers, station, tickets
 from ucx_md._share.links import Hold
 from ucx_md._types import MemoryType
 
 _DISABLE_TIMING, _INTERPROCESS = 2, 4
 _HANDLE_BYTES, _UUID_BYTES = 64, 16
-_LEGACY_STREAM = 1
+_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 
 # By secret: the driver refuses to open a process's own handle.
 _exported: station.PerProcess[dict[bytes, "_Native"]] = station.PerProcess(dict)
@@ -27,7 +28,7 @@ class _Native:
 
     def __del__(self, core: Any = _core) -> None:
         if not core.is_finalizing() and self.pid == os.getpid():
-            with cuda.context(self.device):
+            with contextlib.suppress(Error), cuda.context(self.device):
                 cuda.driver().cuEventDestroy(self.event)
             if self.hold:
                 self.hold.release()
@@ -90,14 +91,25 @@ class SharedEvent:
     def record(self, stream: object = None) -> None:
         """Mark all that is queued on a stream of the event's GPU; by default the legacy one."""
         native = self._open()
+        if (device := _device_of(stream)) not in (None, native.device):
+            raise InvalidParamError(
+                f"cannot record an event of GPU {native.device} on a stream of GPU {device}; "
+                f"make a SharedEvent({device}) for that"
+            )
         with cuda.context(native.device):
             cuda.call("cuEventRecord", native.event, _stream(stream))
 
     def wait(self, stream: object = None) -> None:
-        """Make what is queued on a stream from now on wait for the latest record."""
-        native = self._open()
-        with cuda.context(native.device):
-            cuda.call("cuStreamWaitEvent", _stream(stream), native.event, 0)
+        """Make what is queued on a stream, of any GPU, from now on wait for the latest record."""
+        native, handle, named = self._open(), _stream(stream), _device_of(stream)
+        devices = {native.device if named is None else named}
+        # A default stream has the same handle on every GPU, so both that may be meant wait.
+        unnamed_default = named is None and int(handle) <= _PER_THREAD_STREAM
+        if unnamed_default and int(cuda.call("cuCtxGetCurrent")):
+            devices.add(int(cuda.call("cuCtxGetDevice")))
+        for device in devices:
+            with cuda.context(device):
+                cuda.call("cuStreamWaitEvent", handle, native.event, 0)
 
     def synchronize(self) -> None:
         """Wait on this thread for the latest record."""
@@ -121,6 +133,12 @@ class SharedEvent:
 
 def _stream(stream: object) -> Any:
     return cuda.driver().CUstream(_LEGACY_STREAM if stream is None else _streams.handle(stream))
+
+
+def _device_of(stream: object) -> int | None:
+    """Name a stream's GPU, where its library tells: torch does."""
+    index = getattr(getattr(stream, "device", None), "index", None)
+    return index if isinstance(index, int) else None
 
 
 def _import(key: keys.Key) -> _Native:

@@ -9,7 +9,7 @@ from typing import Any
 from ucx_md import _context, _core, _discovery, _domain, _dtypes
 from ucx_md._buffer import Buffer
 from ucx_md._domain import MemoryDomain
-from ucx_md._errors import InvalidParamError, UnsupportedError
+from ucx_md._errors import Error, InvalidParamError, UnsupportedError
 from ucx_md._registration import RegistrationSet
 from ucx_md._share import keys, offers, station
 from ucx_md._share.keys import Form, Layout, Segment
@@ -21,24 +21,37 @@ _KINDS = {"?": "b", "c": "u", "Zf": "c", "Zd": "c"} | {
     letter: kind for kind, row in (("i", "bhilqn"), ("u", "BHILQN"), ("f", "efd")) for letter in row
 }
 
+# Buffers that lie further apart get segments of their own. A whole VMM chunk could lie between
+# them, which is not theirs to grant and which its allocator may unmap at any time.
+_WIDEST_GAP = (2 << 20) - 1
+
 _lock = station.PerProcess(threading.RLock)
 
 
 def export(source: Any) -> bytes:
     """Serve the `export` methods. A source has one key, however often it is asked."""
-    with _lock():
-        source._check()
-        exported = source._on_close
-        if not isinstance(exported, Export) or exported.generation != _core.generation():
-            exported = Export(source)
-            try:
-                source._on_close = exported
-                source._check()  # another thread may have closed it meanwhile
-            except BaseException:
-                exported.close()
-                raise
-    exported.synchronize()
-    return exported.key
+    exported = None
+    try:
+        with _lock():
+            source._check()
+            exported = _published(source) or Export(source)
+        exported.synchronize()
+        with _lock():
+            source._on_close = published = _published(source) or exported
+        try:
+            source._check()  # another thread may have closed it meanwhile
+        except Error:
+            published.close()
+            raise
+        return published.key
+    finally:
+        if exported is not None and source._on_close is not exported:
+            exported.close()
+
+
+def _published(source: Any) -> "Export | None":
+    found = source._on_close
+    return found if isinstance(found, Export) and found.generation == _core.generation() else None
 
 
 class Export:
@@ -79,11 +92,11 @@ class Export:
             domain.synchronize(span)
 
     def close(self) -> None:
-        entry, self._entry, self._holder = self._entry, None, None
-        if entry is not None:
+        if (entry := self._entry) is not None:
             entry.close()
-        while self._own:
-            self._own.pop().close()
+        own, self._own, self._entry, self._holder = self._own, [], None, None
+        for each in own:
+            each.close()
 
     __call__ = close
 
@@ -108,8 +121,11 @@ class Export:
                 start, _, index = ranges[at]
                 domain, region = find(views[index])
                 device, end, limit = views[index].device, start, region.address + region.length
-                while at < len(ranges) and (reach := ranges[at][0] + ranges[at][1]) <= limit:
-                    placed[ranges[at][2]] = len(segments)
+                while at < len(ranges):
+                    address, length, index = ranges[at]
+                    if (reach := address + length) > limit or address - end > _WIDEST_GAP:
+                        break
+                    placed[index] = len(segments)
                     end = reach if reach > end else end
                     at += 1
                 span = Span(start, end - start, mem_type=mem_type, device=device)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from ucx_md import limits
 from ucx_md._errors import Error, StaleError, UnreachableError
+from ucx_md._ranges import unsigned
 from ucx_md._share import sockets, station, tickets
 from ucx_md._share.sockets import Say
 
@@ -135,7 +136,7 @@ def fetch(ticket: bytes, index: int = 0) -> int:
     Raises `StaleError` if the offer was closed, and `UnreachableError` if its process is gone,
     is another user's, or stays silent for five seconds.
     """
-    parsed = tickets.Ticket.unpack(ticket)
+    parsed, index = tickets.Ticket.unpack(ticket), unsigned("index", index)
     with sockets.connect(parsed) as connection:
         waiting = select.poll()
         waiting.register(connection, select.POLLIN)

@@ -7,8 +7,9 @@ import os
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ucx_md import _core
 from ucx_md._domain import MemoryDomain
@@ -66,40 +67,43 @@ class Attachment:
         self.hold = hold
         self.limits = limits
         self.parts = 1  # the attach itself, while it runs
-        self.cache = current()
+
+
+class _Token:
+    """Its death is reported by C code alone. A `__del__` could be cut short by Ctrl-C."""
 
 
 class Claim:
     """The keeper of a mapping's Buffers."""
 
-    __slots__ = ("_attachment", "_generation", "domains", "mapping", "pins")
+    # Slots are cleared in this order, so the pins go before the mapping is given back.
+    __slots__ = ("domains", "mapping", "pins", "token")
 
-    def __init__(self, attachment: Attachment, mapping: Mapping) -> None:
-        self._attachment = attachment
-        self._generation = _core.generation()
+    def __init__(self, mapping: Mapping) -> None:
+        self.domains: tuple[str, ...] = ()
         self.mapping = mapping
         self.pins: object = None
-        self.domains: tuple[str, ...] = ()
-
-    def __del__(self, core: Any = _core) -> None:
-        if not core.is_finalizing() and self._generation == core.generation():
-            self.pins = None
-            self._attachment.cache.jobs.put((self._attachment, self.mapping))
+        self.token = _Token()
 
 
 class Cache:
-    """Every mapping of this process. The lock is never held over a call to a domain."""
+    """Every mapping of this process. `_lock` is never held over a call to a domain.
+
+    An interrupt comes at a call, so books that must agree are changed with no call in between.
+    """
 
     def __init__(self) -> None:
-        # A part that is given back, or an export that has ended. Finalizers may put.
-        self.jobs: queue.SimpleQueue[tuple[Attachment, Mapping | None] | Remote]
+        # An attach that has returned, a claim that has died, or an export that has ended.
+        self.jobs: queue.SimpleQueue[Attachment | weakref.ref[_Token] | Remote]
         self.jobs = queue.SimpleQueue()
         self.mappings: dict[object, Mapping] = {}
         self.idle: dict[Mapping, None] = {}  # longest idle first
         self.nbytes = 0
         self._orphans: dict[Mapping, float] = {}  # idle with no open export, and until when
         self._by_export: dict[Remote, set[Mapping]] = {}
+        self._claims: dict[weakref.ref[_Token], tuple[Attachment, Mapping]] = {}
         self._lock = threading.RLock()
+        self._closing = threading.RLock()  # held until what was taken off the books is unmapped
         self._working = threading.RLock()
         self._pid = os.getpid()
         atexit.register(self._stop)
@@ -116,19 +120,20 @@ class Cache:
         with self._lock:
             found = [self.mappings.get(name) for name in names]
             claims = [mapping and self._use(attachment, mapping) for mapping in found]
-        if None in found:
-            # The exporter may have freed these, and reused their addresses for the new ones.
-            self._drop(self._orphans)
         try:
+            if None in found and self._orphans:
+                # The exporter may have freed these, and reused their addresses for the new ones.
+                with self._closing:
+                    self._drop(self._orphans)
             for index, (domain, segment, device) in enumerate(wanted):
                 if claims[index] is None:
                     opened = self._open(names[index], domain, segment, device)
                     claims[index] = self._add(attachment, opened)
+            if None in found:
+                self._trim(attachment.limits)
         except BaseException:
             claims.clear()  # or the traceback would keep them
             raise
-        if None in found:
-            self._trim(attachment.limits)
         return [claim for claim in claims if claim]
 
     def _open(
@@ -137,55 +142,65 @@ class Cache:
         try:
             return Mapping(name, domain, segment, device)
         except (DriverError, OutOfMemoryError, UnreachableError) as error:
-            # A driver may refuse an address that an idle mapping of freed memory still has.
-            by_the_peer = isinstance(error, UnreachableError) and error.__cause__ is None
-            if by_the_peer or not self.flush():
-                raise
+            if isinstance(error, UnreachableError) and error.__cause__ is None:
+                raise  # the peer's refusal, not the driver's
+        # A driver may refuse an address that an idle mapping of freed memory still has.
+        with self._closing:
+            self.flush()
         return Mapping(name, domain, segment, device)
 
     def _add(self, attachment: Attachment, opened: Mapping) -> Claim:
         with self._lock:
-            mapping = self.mappings.setdefault(opened.name, opened)
-            self.nbytes += opened.length if mapping is opened else 0
+            if opened.name not in self.mappings:
+                self.mappings[opened.name] = opened
+                self.nbytes += opened.length
+                self.idle[opened], self._orphans[opened] = None, 0.0
+            mapping = self.mappings[opened.name]
             claim = self._use(attachment, mapping)
         if mapping is not opened:
             opened.close()
         return claim
 
     def _use(self, attachment: Attachment, mapping: Mapping) -> Claim:
+        if attachment.hold and (export := attachment.hold.remote).open:
+            self._by_export.setdefault(export, set()).add(mapping)
+            mapping.exports.add(export)
+        claim = Claim(mapping)
+        self._claims[weakref.ref(claim.token, self.jobs.put)] = attachment, mapping
         mapping.users += 1
         attachment.parts += 1
-        claim = Claim(attachment, mapping)
-        self.idle.pop(mapping, None)
-        self._orphans.pop(mapping, None)
-        if attachment.hold and (export := attachment.hold.remote).open:
-            mapping.exports.add(export)
-            self._by_export.setdefault(export, set()).add(mapping)
+        if mapping in self.idle:
+            del self.idle[mapping]
+        if mapping in self._orphans:
+            del self._orphans[mapping]
         return claim
 
-    def flush(self) -> bool:
-        """Close every idle mapping, and tell whether there was one."""
-        return self._drop(self.idle)
+    def flush(self) -> None:
+        """Close every idle mapping."""
+        self._drop(self.idle)
 
-    def _drop(self, among: "dict[Mapping, None] | dict[Mapping, float]") -> bool:
+    def _drop(self, among: "dict[Mapping, None] | dict[Mapping, float]") -> None:
         with self._lock:
             removed = [self._remove(mapping) for mapping in list(among)]
         _close(removed)
-        return bool(removed)
+
+    def _exceeds(self, limits: Limits) -> bool:
+        too_much = len(self.mappings) > limits.regions or self.nbytes > limits.nbytes
+        return too_much and bool(self.idle)
 
     def _trim(self, limits: Limits) -> None:
-        removed = []
-        with self._lock:
-            while self.idle and (
-                len(self.mappings) > limits.regions or self.nbytes > limits.nbytes
-            ):
-                removed.append(self._remove(next(iter(self.idle))))
-        _close(removed)
+        if self._exceeds(limits):
+            with self._closing:
+                removed = []
+                with self._lock:
+                    while self._exceeds(limits):
+                        removed.append(self._remove(next(iter(self.idle))))
+                _close(removed)
 
     def _remove(self, mapping: Mapping) -> Mapping:
         del self.mappings[mapping.name], self.idle[mapping]
-        self._orphans.pop(mapping, None)
         self.nbytes -= mapping.length
+        self._orphans.pop(mapping, None)
         for export in mapping.exports:
             self._by_export[export].discard(mapping)
         return mapping
@@ -203,10 +218,16 @@ class Cache:
             while True:
                 jobs.append(self.jobs.get_nowait())
         with self._working:
-            self._give_back([job for job in jobs if isinstance(job, tuple)])
+            parts: list[tuple[Attachment, Mapping | None]]
+            parts = [self._claims.pop(job) for job in jobs if isinstance(job, weakref.ref)]
+            self._give_back(parts + [(job, None) for job in jobs if isinstance(job, Attachment)])
+            self._expire([job for job in jobs if isinstance(job, Remote)])
+
+    def _expire(self, ended: list[Remote]) -> None:
+        with self._closing:
             now = time.monotonic()
             with self._lock:
-                for export in (job for job in jobs if isinstance(job, Remote)):
+                for export in ended:
                     for mapping in self._by_export.pop(export, ()):
                         mapping.exports.discard(export)
                         self._note_if_orphan(mapping)
@@ -236,7 +257,7 @@ class Cache:
             hold.release()
 
     def _note_if_orphan(self, mapping: Mapping) -> None:
-        if not mapping.users and not mapping.exports:
+        if mapping in self.idle and not mapping.exports:
             self._orphans[mapping] = time.monotonic() + GRACE
 
     def _stop(self) -> None:
