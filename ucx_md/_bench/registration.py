@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import ucx_md
-from ucx_md import cuda
+from ucx_md import _watcher, cuda
 from ucx_md._bench import nixl, peers
 from ucx_md._bench.measure import Row, Work, check, compare, medians, timed
-from ucx_md._native import watcher_mode
 
 _MIB = 1 << 20
 _OPEN = "register + close: 1 MiB array under an open registration"
@@ -95,7 +94,7 @@ def _arrays(numpy: Any, calls: int) -> Iterator[Row]:
         note=f"in {registration.domains[0]}",
     )
     if misses > 1:
-        yield Row(_IDLE, skipped=f"nothing stays idle: {watcher_mode()[1]}")
+        yield Row(_IDLE, skipped=f"nothing stays idle: {_watcher.mode()[1]}")
         return
     yield Row(
         _IDLE,
@@ -136,8 +135,8 @@ def _tensor(calls: int) -> Row:
 
 
 def _many(numpy: Any, count: int, calls: int) -> Iterator[Row]:
-    if not watcher_mode()[0]:
-        yield Row(_MANY.format(count), skipped=f"nothing stays idle: {watcher_mode()[1]}")
+    if not _watcher.mode()[0]:
+        yield Row(_MANY.format(count), skipped=f"nothing stays idle: {_watcher.mode()[1]}")
         return
     memory = numpy.frombuffer(mmap.mmap(-1, 128 * count, mmap.MAP_PRIVATE), "uint8")
     views = [memory[start : start + 64] for start in range(0, len(memory), 128)]
