@@ -144,7 +144,7 @@ class Export:
 
         def find(view: _core.View) -> tuple[MemoryDomain, Region]:
             nonlocal pinner
-            if memory := _around(allocations, view):
+            if allocations and (memory := _around(allocations, view)):
                 kept.append(memory)
                 return memory._domain, Region(memory.address, memory.length, memory.handle)
             if pinner is None:

@@ -1,6 +1,7 @@
 """The importer's cache of mappings, and the thread that detaches what is no longer viewed."""
 
 import atexit
+import collections
 import contextlib
 import math
 import os
@@ -100,7 +101,7 @@ class Cache:
         self.idle: dict[Mapping, None] = {}  # longest idle first
         self.nbytes = 0
         self._orphans: dict[Mapping, float] = {}  # idle with no open export, and until when
-        self._by_export: dict[Remote, set[Mapping]] = {}
+        self._by_export: dict[Remote, set[Mapping]] = collections.defaultdict(set)
         self._claims: dict[weakref.ref[_Token], tuple[Attachment, Mapping]] = {}
         self._lock = threading.RLock()
         self._closing = threading.RLock()  # held until what was taken off the books is unmapped
@@ -163,7 +164,7 @@ class Cache:
 
     def _use(self, attachment: Attachment, mapping: Mapping) -> Claim:
         if attachment.hold and (export := attachment.hold.remote).open:
-            self._by_export.setdefault(export, set()).add(mapping)
+            self._by_export[export].add(mapping)
             mapping.exports.add(export)
         claim = Claim(mapping)
         self._claims[weakref.ref(claim.token, self.jobs.put)] = attachment, mapping
