@@ -25,6 +25,7 @@ def _has_gpu() -> bool:
 def pytest_configure(config):
     config.addinivalue_line("markers", "real_gpu: needs a real GPU; skipped on the double")
     config.addinivalue_line("markers", "sim_gpu: needs the simulated driver; skipped on a GPU")
+    os.environ.pop("PYTEST_ADDOPTS", None)  # for this run, not for those that tests start
     choice = os.environ.get("TEST_CUDA", "")
     if choice not in ("", "real", "sim"):
         raise pytest.UsageError(f"TEST_CUDA={choice}: use real or sim, or leave it unset")

@@ -22,6 +22,6 @@ def missing(feature: str, reason: str) -> NoReturn:
 
 
 def run_cases(path: Path, **variables: str) -> None:
-    output = command.run(*PYTEST, path, PYTEST_ADDOPTS="", **variables).stdout
+    output = command.run(*PYTEST, path, **variables).stdout
     print(output)
     assert re.search(r"\b\d+ passed", output)
