@@ -126,6 +126,17 @@ def test_a_group_that_fails_or_dies_loses_no_row(bench):
     assert "failed: gdr, nixl" in result.stderr
 
 
+def test_one_log_of_both_streams_has_each_heading_once():
+    shell = "sh", "-c", '"$@" 2>&1', "sh"
+    log = command.run(*shell, *command.UCX_MD, "bench", "gdr", "--quick", **command.NO_GPU).stdout
+    assert log.count("[1/1] gdr") == 1
+
+
+def test_a_bad_option_ends_it_before_any_group_runs():
+    result = command.ucx_md("bench", status=2, UCXMD_COPY_THREADS="many")
+    assert "UCXMD_COPY_THREADS='many': use a whole number" in result.stderr and not result.stdout
+
+
 def test_mpi_gets_its_arguments_and_gives_the_status(bench):
     assert bench("--mpi", "--pairs", "6", "--json", status=3).stdout == "6 False True\n"
 

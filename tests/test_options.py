@@ -189,6 +189,8 @@ def test_a_bad_value_that_is_read_once_a_process(variable, use):
     [
         ("UCXMD_DOMAIN", "UCXMD_DOMAINS"),
         ("UCXMD_MAXBYTES", "UCXMD_MAX_BYTES"),
+        ("UCX_MD_CACHE", "UCXMD_CACHE"),
+        ("ucxmd_cache", "UCXMD_CACHE"),
         ("UCXMD_HOST_KEEPIDLE", "UCXMD_HOST_KEEP_IDLE"),
     ],
 )

@@ -45,11 +45,16 @@ def node_room(node: int) -> Room | None:
     return Room(sum(memory.get(name, 0) for name in free), memory["MemTotal"])
 
 
+def bus_id(device: int) -> str:
+    """Return a GPU's PCI address, as sysfs spells it."""
+    text: bytes = cuda.call("cuDeviceGetPCIBusId", 32, device)
+    return text.partition(b"\0")[0].decode().lower()[-12:]
+
+
 def gpu_node() -> int | None:
     """Return the node nearest to the GPU in use, if the machine says."""
     with cuda.context() as ordinal:
-        bus_id = cuda.call("cuDeviceGetPCIBusId", 32, ordinal).partition(b"\0")[0].decode()
-    return _procfs.number(f"/sys/bus/pci/devices/{bus_id.lower()[-12:]}/numa_node")
+        return _procfs.number(f"/sys/bus/pci/devices/{bus_id(ordinal)}/numa_node")
 
 
 def _mappings(file: str, address: int, length: int) -> Iterator[tuple[int, int, str]]:

@@ -91,11 +91,13 @@ def resolve(
 
 
 def misspelt_variables() -> list[str]:
-    """Describe each `UCXMD_` variable that neither the package nor a plugin reads."""
+    """Describe each variable that looks like ours, but that no part or plugin reads."""
     unknown = [
         name
         for name, value in os.environ.items()
-        if name.startswith(_PREFIX) and name not in _VARIABLES and value.strip()
+        if name.upper().startswith((_PREFIX, "UCX_MD_"))
+        and name not in _VARIABLES
+        and value.strip()
     ]
     if not unknown:
         return []
@@ -108,7 +110,8 @@ def misspelt_variables() -> list[str]:
         known.append(f"{_PREFIX}{domain}_{option}".upper())
     messages = []
     for name in sorted(set(unknown) - set(known)):
-        guess = "".join(f" (did you mean {n}?)" for n in difflib.get_close_matches(name, known, 1))
+        close = difflib.get_close_matches(name.upper(), known, 1)
+        guess = f" (did you mean {close[0]}?)" if close else ""
         messages.append(
             f"{name}={os.environ[name]!r} is not an option{guess}; accepted: {', '.join(known)}"
         )

@@ -77,7 +77,7 @@ def _torch(size: int, calls: int) -> dict[str, float] | str:
         return "torch is not installed"
     environment = {**os.environ, "PYTORCH_CUDA_ALLOC_CONF": _TORCH_SETTING}
     environment.pop("PYTORCH_ALLOC_CONF", None)
-    command = [sys.executable, "-m", __name__, str(size), str(calls)]
+    command = [sys.executable, "-P", "-m", __name__, str(size), str(calls)]
     child = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if child.returncode:
         return f"torch failed: {child.stderr.strip().rpartition(os.linesep)[2] or child.returncode}"

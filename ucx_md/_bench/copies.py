@@ -82,11 +82,7 @@ def _rate(name: str, size: int, ours: float, peer: str, theirs: float, /, **more
 
 
 def rows(quick: bool) -> Iterator[Row]:
-    try:
-        numpy = importlib.import_module("numpy")
-    except ImportError:
-        yield Row("copies", skipped="NumPy is not installed")
-        return
+    numpy = importlib.import_module("numpy")
     size = 16 * _MIB if quick else _GIB
     pageable = numpy.random.default_rng(0).integers(2**63, size=size // 8).view("uint8")
     yield _on_host(numpy, pageable[: 256 * _MIB])

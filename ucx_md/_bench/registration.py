@@ -38,11 +38,7 @@ class _Listing(ucx_md.MemoryDomain):
 
 
 def rows(quick: bool) -> Iterator[Row]:
-    try:
-        numpy = importlib.import_module("numpy")
-    except ImportError:
-        yield Row(_OPEN, skipped="NumPy is not installed")
-        return
+    numpy = importlib.import_module("numpy")
     calls = 2_000 if quick else 20_000
     yield from _arrays(numpy, calls)
     yield _tensor(calls)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from ucx_md import options
 from ucx_md._bench import GROUPS
-from ucx_md._cli import bench, doctor, info, machine, output
+from ucx_md._cli import bench, doctor, info, machine, output, variables
 from ucx_md._errors import Error, InvalidParamError
 
 _log = logging.getLogger("ucx_md")
@@ -101,6 +101,8 @@ def _run(argv: Sequence[str] | None) -> int:
         _log.warning("%s", message)
     if arguments.command == "info":
         return info.run(arguments.json)
+    if problems := list(variables.bad_values()):
+        raise InvalidParamError("; ".join(problems))
     if arguments.mpi:
         if arguments.groups:
             parser.error("--mpi takes no GROUP")

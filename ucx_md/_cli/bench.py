@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
@@ -60,7 +61,8 @@ def _print_machine(facts: dict[str, Any], file: TextIO | None) -> None:
     hardware = [f"{facts['usable_cpus']} CPUs of {facts['cpu']}"]
     if facts["ram"]:
         hardware.append(f"{limits.format_size(facts['ram'])} of RAM")
-    output.line("Machine:  ", ", ".join(hardware + (facts["gpus"] or ["no GPU"])), file=file)
+    gpus = [f"{count} x {name}" for name, count in Counter(facts["gpus"]).items()]
+    output.line("Machine:  ", ", ".join(hardware + (gpus or ["no GPU"])), file=file)
     versions = (f"{name} {number}" for name, number in facts["versions"].items())
     output.line("Versions: ", ", ".join(versions), file=file)
     output.line("Ratios:   ", "above 1x, ucx_md is better than its baseline", file=file)
@@ -76,7 +78,7 @@ def run(groups: Sequence[str], quick: bool, as_json: bool) -> int:
         output.line(file=table)
         heading = f"[{number}/{len(groups)}] {group}"
         output.line(heading, file=table)
-        if not as_json and not (table and table.isatty()):  # the table is out of sight
+        if not as_json and output.stdout_is_out_of_sight():
             output.line(heading, file=sys.stderr)
         try:
             with contextlib.closing(worker.results(__name__, "measure", group, quick)) as results:

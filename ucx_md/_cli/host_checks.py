@@ -5,10 +5,9 @@ import re
 import resource
 from collections.abc import Iterator
 
-import ucx_md
 from ucx_md import _procfs, _watcher, limits, options
+from ucx_md._cli import variables
 from ucx_md._cli.finding import Finding
-from ucx_md._errors import InvalidParamError
 from ucx_md.limits import format_size
 
 _CAP_IPC_LOCK = 14
@@ -16,11 +15,7 @@ _LITTLE = 1 << 30
 
 
 def _options() -> Iterator[Finding]:
-    problems = options.misspelt_variables()
-    try:
-        ucx_md.Context().close()
-    except InvalidParamError as error:
-        problems.append(str(error))
+    problems = variables.mistakes()
     for problem in problems:
         yield Finding("options", "fail", problem, "correct the variable, or unset it")
     if not problems:

@@ -23,7 +23,8 @@ def _plain(attr: MdAttr) -> dict[str, Any]:
 
 def _text(name: str, value: Any) -> str:
     if name == "reg_cost":
-        return f"{value[0] * 1e9:.0f} ns + {value[1] * 1e9:.3g} ns a byte"
+        cost = f"{value[0] * 1e9:.0f} ns + {value[1] * 1e9:.3g} ns a byte"
+        return cost if any(value) else "not stated"
     if isinstance(value, list):
         return ", ".join(value) or "none"
     if isinstance(value, bool):

@@ -5,7 +5,7 @@ import platform
 import re
 from typing import Any, NamedTuple
 
-from ucx_md import _procfs, cuda, limits
+from ucx_md import _placement, _procfs, cuda, limits
 from ucx_md._errors import NoDeviceError
 
 _PACKAGES = ("ucx_md", "cffi", "cuda-bindings", "numpy", "torch", "nixl", "mpi4py")
@@ -27,17 +27,14 @@ def version(package: str = "ucx_md") -> str | None:
 def gpus() -> list[Gpu]:
     """List the GPUs that this process can use, without opening a context on any."""
 
-    def text(function: str, device: int) -> str:
-        return str(cuda.call(function, 128, device).partition(b"\0")[0].decode())
+    def name(device: int) -> str:
+        return str(cuda.call("cuDeviceGetName", 128, device).partition(b"\0")[0].decode())
 
     try:
         count = cuda.device_count()
     except NoDeviceError:
         return []
-    return [
-        Gpu(each, text("cuDeviceGetName", each), text("cuDeviceGetPCIBusId", each).lower()[-12:])
-        for each in range(count)
-    ]
+    return [Gpu(each, name(each), _placement.bus_id(each)) for each in range(count)]
 
 
 def cuda_driver() -> str:

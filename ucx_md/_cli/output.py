@@ -15,13 +15,21 @@ def start_logging(level: int) -> None:
     logging.basicConfig(format="ucx-md: %(levelname)s: %(message)s")
     logging.getLogger("ucx_md").setLevel(level)
     # Each command reports these once, and without a line of our source.
-    warnings.filterwarnings("ignore", "UCXMD_.* is not an option", RuntimeWarning)
+    warnings.filterwarnings("ignore", "UCX_?MD_.* is not an option", RuntimeWarning)
 
 
 def _columns(stream: TextIO | None) -> int | None:
     if stream is None or not stream.isatty():
         return None
     return os.get_terminal_size(stream.fileno()).columns or 80
+
+
+def stdout_is_out_of_sight() -> bool:
+    """Tell whether stdout goes to a file or a pipe that stderr does not share."""
+    try:
+        return not os.isatty(1) and not os.path.sameopenfile(1, 2)
+    except OSError:
+        return False
 
 
 def line(label: str = "", text: str = "", *, verdict: str = "", file: TextIO | None = None) -> None:

@@ -1,0 +1,47 @@
+"""Find the mistakes in `UCXMD_` variables now, that a program would meet one at a time."""
+
+from collections.abc import Iterator
+
+import ucx_md
+from ucx_md import _selection, options
+from ucx_md._errors import Error, InvalidParamError
+from ucx_md._types import MemoryType
+
+
+def bad_values() -> Iterator[str]:
+    """Describe each of the package's own variables that does not parse."""
+    for name, parse in (
+        ("cache", options.parse_bool),
+        ("copy_threads", options.parse_count),
+        ("domains", _selection.parse),
+        ("huge_pages", options.parse_bool),
+        ("max_bytes", options.parse_size),
+        ("max_regions", options.parse_count),
+        ("watcher", options.parse_bool),
+    ):
+        try:
+            options.resolve(name, None, parse, None)
+        except InvalidParamError as error:
+            yield str(error)
+
+
+def _useless_domains(variable: str, text: object) -> str | None:
+    try:
+        domains = _selection.parse(variable, text).open(MemoryType.HOST)
+    except InvalidParamError:
+        return None  # a bad value, and reported as one
+    except Error as error:
+        return f"{variable}={text!r}: {error}"
+    if any(domain.attr.reg_mem_types for domain in domains):
+        return None
+    return f"{variable}={text!r} leaves no domain that registers memory"
+
+
+def mistakes() -> list[str]:
+    """Describe every mistake. This opens the domains, which read their own variables."""
+    found = [*options.misspelt_variables(), *bad_values()]
+    reasons = (domain.reason or "" for domain in ucx_md.domains())
+    found += [reason for reason in reasons if reason.startswith("UCXMD_")]
+    if useless := options.resolve("domains", None, _useless_domains, None):
+        found.append(useless)
+    return list(dict.fromkeys(found))
