@@ -3,6 +3,11 @@
 TYPE_CHECKING = False
 
 if TYPE_CHECKING:
+    from ucx_md import cuda as cuda
+    from ucx_md import experimental as experimental
+    from ucx_md import limits as limits
+    from ucx_md import options as options
+    from ucx_md import peers as peers
     from ucx_md._api import *  # noqa: F403
     from ucx_md._share import GroupViews as GroupViews
     from ucx_md._share import SharedEvent as SharedEvent

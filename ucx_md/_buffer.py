@@ -152,7 +152,7 @@ class Buffer(_core.BufferBase):
         max_version: tuple[int, int] | None = None,
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
-    ) -> object:
+    ) -> Any:
         """Export through DLPack. A Buffer has no stream of its own for `stream` to wait for."""
         own = self.__dlpack_device__()
         target = own if dl_device is None else tuple(dl_device)

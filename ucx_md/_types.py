@@ -2,7 +2,7 @@
 
 import enum
 from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ucx_md._errors import InvalidParamError
 from ucx_md._ranges import SIZE_MAX, byte_range, power_of_two, unsigned
@@ -97,6 +97,18 @@ class Span:
     owner: object = field(default=None, repr=False, compare=False)
     mem_type: MemoryType | None = None
     device: int | None = None
+
+    if TYPE_CHECKING:  # a type's name is taken too, and stored as a MemoryType
+
+        def __init__(
+            self,
+            address: int,
+            length: int,
+            *,
+            owner: object = None,
+            mem_type: MemoryType | str | None = None,
+            device: int | None = None,
+        ) -> None: ...
 
     def __post_init__(self) -> None:
         address, length = byte_range(self.address, self.length)
