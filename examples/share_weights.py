@@ -19,15 +19,16 @@ def build(device: str) -> Any:
     )
 
 
-def checksums(model: Any) -> list[float]:
-    return [each.abs().max().item() for each in model.state_dict().values()]
+def checksums(model: Any) -> list[int]:
+    return [each.view(torch.int32).sum().item() for each in model.state_dict().values()]
 
 
 def serve(pipe: Any) -> None:
     model = build("meta")
     while (weights := pipe.recv()) is not None:
         if isinstance(weights, bytes):
-            buffers: Any = ucx_md.attach_many(weights)
+            buffers = ucx_md.attach_many(weights)
+            # Given the capsule, torch skips a stream handshake that attached memory does not need.
             weights = {name: torch.from_dlpack(b.__dlpack__()) for name, b in buffers.items()}
         pipe.send("arrived")
         model.load_state_dict(weights, assign=True)
@@ -50,7 +51,8 @@ def hand_over(pipe: Any, model: Any, ours: bool) -> float:
         pipe.send(weights)
         pipe.recv()
     elapsed = time.perf_counter() - start
-    assert pipe.recv() == expected
+    seen = pipe.recv()
+    assert seen == expected
     return elapsed * 1e3
 
 
