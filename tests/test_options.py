@@ -216,3 +216,10 @@ def test_the_docs_list_the_variables_that_are_accepted(monkeypatch):
     ours = {name for name in accepted if name.removeprefix("UCXMD_").startswith(built_in)}
     documented = set(re.findall(r"(?m)^\| `(UCXMD_\w+)`", DOCS.read_text()))
     assert documented == ours | set(options._VARIABLES)
+
+
+def test_saying_no_to_huge_pages_suits_any_memory():
+    with ucx_md.alloc(100, mem_type="cuda", huge_pages="off") as buffer:
+        assert buffer.mem_type == "cuda"
+    with pytest.raises(ucx_md.InvalidParamError, match="are for host memory"):
+        ucx_md.alloc(100, mem_type="cuda", huge_pages="ON")

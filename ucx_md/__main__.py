@@ -1,3 +1,5 @@
+"""`python -m ucx_md`, the same command as `ucx-md`."""
+
 import sys
 
 from ucx_md._cli import main

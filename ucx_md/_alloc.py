@@ -109,7 +109,8 @@ class Request:
             raise InvalidParamError("chunk_size must be above 0")
         if progress is not None and not callable(progress):
             raise InvalidParamError(f"progress must be a function of (done, total): {progress!r}")
-        if not self._host and (huge_pages or numa_node is not None or chunk_size is not None):
+        huge = huge_pages is not None and parse_bool("huge_pages", huge_pages)
+        if not self._host and (huge or numa_node is not None or chunk_size is not None):
             raise InvalidParamError(
                 f"huge_pages, numa_node and chunk_size are for host memory, not {self._mem_type}"
             )
