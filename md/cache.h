@@ -65,8 +65,11 @@ typedef struct md_hold {
     uintptr_t start, end; /* the bytes that it is held for */
     md_owner owner;
     const void *key;
+    /* The region's oldest hold when this one was made, if that has another owner. */
+    const struct md_hold *elder;
     struct md_hold *next; /* the caller's */
     void *holder;         /* likewise */
+    const void *view;     /* likewise: one of that owner's */
 } md_hold;
 
 typedef struct {

@@ -78,7 +78,9 @@ static md_outcome claim(const md_request *request, uintptr_t cursor, md_region *
     md_region *next = REGION(md_tree_walk(md_table.tree, cursor, request->end, has_key, key));
     if (next && is_idle(next)) {
         bool inside = request->start <= next->node.start && next->node.end <= request->end;
-        if (!inside || !is_ours(request, next) || request->access & ~next->access)
+        bool proved = next->proved_start <= md_most(request->used_start, next->node.start) &&
+                      md_least(request->used_end, next->node.end) <= next->proved_end;
+        if (!inside || !proved || !is_ours(request, next) || request->access & ~next->access)
             md_table_evict(next);
     }
     if (next && next->state != MD_LIVE)

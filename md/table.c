@@ -5,6 +5,7 @@
 
 #include <sched.h>
 #include <stdatomic.h>
+#include <string.h>
 
 enum { SETTLE_NANOSECONDS = 20000000 };
 
@@ -103,6 +104,8 @@ void md_table_attach(const md_request *request, md_region *region, md_hold *hold
     hold->owner = request->owner;
     hold->key = request->key;
     md_list_append(&region->holds, &hold->link);
+    const md_hold *oldest = MD_CONTAINER(region->holds.next, md_hold, link);
+    hold->elder = memcmp(&oldest->owner, &hold->owner, sizeof hold->owner) ? oldest : NULL;
 }
 
 void md_table_detach(md_hold *hold)

@@ -231,3 +231,34 @@ def test_a_plugin_adds_another_kind_of_gpu(tmp_path):
     source = f"import runpy; Rocm = runpy.run_path({__file__!r})['Rocm']"
     install(tmp_path, "third_party", source, "rocm = third_party:Rocm")
     in_child(use_rocm, path=tmp_path, CUDA_VISIBLE_DEVICES="")
+
+
+def test_an_idle_exclusive_pin_serves_no_other_allocation_in_its_page(gpu):
+    spans = [Span(gpu.malloc(512), 512) for _ in range(3)]
+    with Rig(Fake(types=["cuda"], reg_alignment=1 << 16, exclusive=True)) as rig:
+        for span in spans[:2]:
+            rig.touch(span)
+        with rig.register(spans[2]) as held:
+            gpu.free(held.address)
+            assert not held.valid
+
+
+def use_detectors_made_by_hand():
+    class Detector(Fake):
+        def identify(self, address, length):
+            place = {"address": address, "base_address": address, "device": 0}
+            return ucx_md.MemInfo(**place, length=length, alloc_length=length, mem_type=gaudi)
+
+    gaudi, span = MemoryType.GAUDI, Span(PAGE, PAGE)
+    for first_call in (
+        lambda domain: ucx_md.register(span, domains=domain),
+        lambda domain: ucx_md.register(span, domains=[domain]),
+        lambda domain: ucx_md.Context(domains=[domain]).register(span),
+    ):
+        with Detector(types=[gaudi, "host"], detect_mem_types=[gaudi]) as domain:
+            assert first_call(domain).mem_type is gaudi
+            assert ucx_md.register(span).domains == (domain.name,)
+
+
+def test_a_detector_serves_from_its_first_call_until_it_is_closed():
+    in_child(use_detectors_made_by_hand)

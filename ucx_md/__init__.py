@@ -33,5 +33,33 @@ else:
             raise AttributeError(f"module 'ucx_md' has no attribute {name!r}")
         return names[name]
 
+    def _is_loading(frame: object) -> bool:
+        """Tell whether a thread is in one of our imports, or is starting CUDA for us."""
+        importing = False
+        while frame is not None:
+            module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+            importing |= function in ("<module>", "_find_and_load")
+            if (importing and module.startswith("ucx_md")) or (module, function) == _CUDA_START:
+                return True
+            frame = frame.f_back
+        return False
+
+    def _before_fork() -> None:
+        """A child would wait for ever for an import that another thread had begun."""
+        import _thread
+        import sys
+        import time
+
+        deadline = time.monotonic() + 10  # that thread may be waiting for this one
+        while time.monotonic() < deadline:
+            frames = sys._current_frames()
+            del frames[_thread.get_ident()]
+            if not any(map(_is_loading, frames.values())):
+                return
+            time.sleep(0.002)
+
+    _CUDA_START = ("ucx_md.cuda", "_start")
+    __import__("os").register_at_fork(before=_before_fork)
+
     def __dir__() -> list[str]:
         return [*__getattr__("__all__"), *(name for name in globals() if name.startswith("__"))]

@@ -13,6 +13,7 @@ class _Kind(enum.IntEnum):
     OTHER = 0
     NDARRAY = 1
     TENSOR = 2
+    STAND_IN = 3  # what `as_strided` puts between its result and the array, which is its `base`
 
 
 class _Anchor(enum.IntEnum):  # md_anchor
@@ -29,6 +30,8 @@ def kind_of(kind: type) -> tuple[int, object]:
     """Classify a type, and give its DLPack exchange table, if any."""
     if _is(kind, "torch", "Tensor"):
         return _Kind.TENSOR, getattr(kind, "__dlpack_c_exchange_api__", None)
+    if kind.__name__ == "DummyArray" and kind.__module__.startswith("numpy."):
+        return _Kind.STAND_IN, None
     return _Kind.NDARRAY if _is(kind, "numpy", "ndarray") else _Kind.OTHER, None
 
 

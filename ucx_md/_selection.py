@@ -31,6 +31,7 @@ def parse(option: str, value: object) -> Selection:
     items: list[str | MemoryDomain] = []
     for item in value if isinstance(value, Iterable) and not isinstance(value, str) else [value]:
         if isinstance(item, MemoryDomain):
+            _ = item.attr  # from now on it detects its memory types
             items.append(item)
         elif isinstance(item, str) and item.strip(" ,^"):
             names = [name.strip() for name in item.split(",") if name.strip()]
@@ -63,7 +64,6 @@ def _name(option: str, value: object, name: str) -> str:
 
 def _open(domain: str | MemoryDomain) -> MemoryDomain:
     if isinstance(domain, MemoryDomain):
-        _ = domain.attr
         return domain
     try:
         return _discovery.shared(domain)

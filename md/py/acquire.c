@@ -16,12 +16,12 @@ typedef struct {
     bool missed;
 } acquisition;
 
-static md_hold *new_hold(acquisition *work)
+static md_hold *new_hold(acquisition *work, const md_run *run)
 {
     md_hold *hold = PyMem_Malloc(sizeof *hold);
     if (!hold)
         return (md_hold *)PyErr_NoMemory();
-    *hold = (md_hold){.next = work->holds, .holder = work->holder};
+    *hold = (md_hold){.next = work->holds, .holder = work->holder, .view = run->view};
     return work->holds = hold;
 }
 
@@ -30,9 +30,12 @@ static int find(const md_request *request, md_hold *hold)
 {
     for (;;) {
         const md_region *region = md_cache_find(request, hold);
-        if (!region || region->proof != MD_BY_ID)
-            return region != NULL;
-        int current = md_check_ids(hold, request->used_start, request->used_end);
+        if (!region)
+            return 0;
+        bool by_id = region->proof == MD_BY_ID;
+        int current = hold->elder ? md_check_elder(hold, region) : 1;
+        if (current > 0 && by_id)
+            current = md_check_ids(hold, request->used_start, request->used_end);
         if (current)
             return current;
         md_cache_release(hold);
@@ -192,7 +195,7 @@ static int serve_shared(acquisition *work, const md_run *run, const md_request *
         piece.end = cursor += md_least(whole->end - cursor, piece.max_length);
         piece.used_start = md_most(piece.start, whole->used_start);
         piece.used_end = md_least(piece.end, whole->used_end);
-        int found = hold || (hold = new_hold(work)) ? find(&piece, hold) : -1;
+        int found = hold || (hold = new_hold(work, run)) ? find(&piece, hold) : -1;
         work->missed |= !found;
         if (found < 0 || (!found && (clear_way(&piece) || pin_shared(work, run, &piece, hold))))
             return -1;
@@ -238,13 +241,13 @@ static int serve_exclusive(acquisition *work, const md_run *run, const md_reques
 {
     for (uintptr_t cursor = request->start; cursor < request->end;) {
         md_region *held = NULL;
-        hold = hold ? hold : new_hold(work);
+        hold = hold ? hold : new_hold(work, run);
         md_region *spare = hold ? md_region_new(work->domain, request->cache) : NULL;
         if (!spare)
             return -1;
         md_outcome outcome = md_cache_claim(request, cursor, spare, hold, &held);
         uintptr_t end = held ? held->node.end : cursor;
-        int served = outcome == MD_NEW || outcome == MD_HIT;
+        int served = outcome == MD_HIT ? md_check_elder(hold, held) : outcome == MD_NEW;
         if (outcome != MD_NEW)
             md_region_free(spare);
         switch (outcome) {
@@ -257,7 +260,9 @@ static int serve_exclusive(acquisition *work, const md_run *run, const md_reques
             }
             break;
         case MD_HIT:
-            if ((served = md_check_ids(hold, 0, UINTPTR_MAX)) < 0)
+            if (served > 0)
+                served = md_check_ids(hold, 0, UINTPTR_MAX);
+            if (served < 0)
                 return -1;
             break;
         case MD_BUSY:
@@ -307,7 +312,7 @@ static int serve(acquisition *work, const md_run *run, md_cache *cache)
     };
     if (request.end <= request.start)
         return refuse("overflows", work, run);
-    md_hold *hold = new_hold(work);
+    md_hold *hold = new_hold(work, run);
     int found = hold ? find(&request, hold) : -1;
     work->missed = false;
     if (!found) {

@@ -59,8 +59,13 @@ static PyObject *single_domain(PyObject *domains)
 /* A tuple of configured domains. */
 static PyObject *resolve(md_context *context, PyObject *domains, int mem_type)
 {
-    if (domains == Py_None && context->defaults[mem_type])
-        return Py_NewRef(context->defaults[mem_type]);
+    PyObject *defaults = domains == Py_None ? context->defaults[mem_type] : NULL;
+    /* A plugin's type goes to whichever instance detects it, and that one may have been closed. */
+    if (defaults && (mem_type <= MD_CUDA_MANAGED || !PyTuple_Size(defaults) ||
+                     !((md_domain *)PyTuple_GetItem(defaults, 0))->closed))
+        return Py_NewRef(defaults);
+    if (defaults)
+        Py_CLEAR(context->defaults[mem_type]);
     PyObject *single = domains == Py_None ? NULL : single_domain(domains);
     if (single)
         return PyTuple_Pack(1, single);
@@ -192,6 +197,29 @@ static PyObject *inspect_all(PyObject *buffers)
     return views;
 }
 
+/* A domain that the user made detects memory only once its attributes have been read. */
+static int introduce(PyObject *domain)
+{
+    if (!PyObject_TypeCheck(domain, md_domain_type) || ((md_domain *)domain)->name)
+        return 0;
+    Py_INCREF(domain);
+    PyObject *attr = PyObject_GetAttrString(domain, "attr");
+    Py_DECREF(domain);
+    Py_XDECREF(attr);
+    return attr ? 0 : -1;
+}
+
+static int introduce_all(PyObject *domains)
+{
+    bool is_list = PyList_CheckExact(domains);
+    if (!is_list && !PyTuple_CheckExact(domains))
+        return introduce(domains);
+    for (Py_ssize_t i = 0; i < Py_SIZE(domains); i++)
+        if (introduce(is_list ? PyList_GetItem(domains, i) : PyTuple_GetItem(domains, i)))
+            return -1;
+    return 0;
+}
+
 /* Arguments: a buffer or a tuple of them, domains, access, extent. */
 static PyObject *make_holder(md_context *context, PyObject *const *args, Py_ssize_t count,
                              PyObject *type, bool private)
@@ -201,7 +229,7 @@ static PyObject *make_holder(md_context *context, PyObject *const *args, Py_ssiz
     if (count != 4)
         return PyErr_Format(PyExc_TypeError, "expected 4 arguments");
     if (!md_context_cache(context) || parse_access(args[2], &access) ||
-        parse_extent(args[3], &extent))
+        parse_extent(args[3], &extent) || (args[1] != Py_None && introduce_all(args[1])))
         return NULL;
     md_view *view = type == set_type ? NULL : md_inspect(args[0]);
     PyObject *views = type == set_type ? inspect_all(args[0]) : view ? PyTuple_Pack(1, view) : NULL;

@@ -139,6 +139,9 @@ int md_holder_close(md_holder *holder);
 int md_holder_verify(md_holder *holder);
 /* Verifies the holders of unwatched regions in a range, except `self` and holds of `owner`. */
 int md_audit(uintptr_t start, uintptr_t end, const md_owner *owner, md_holder *self);
+/* For a hold that was made just now, with no Python run since. 1 if it stands; 0 if it was
+ * released, and is worth asking for again; or -1. */
+int md_check_elder(md_hold *hold, const md_region *region);
 /* Verifies the next few open holders. As md_check_idle_ids. */
 int md_check_holders(size_t budget, bool *any);
 void md_holders_after_fork(void);

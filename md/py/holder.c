@@ -143,6 +143,31 @@ int md_audit(uintptr_t start, uintptr_t end, const md_owner *owner, md_holder *s
     return status;
 }
 
+/* An exclusive pin whose owner has let go must not gain holders. It would last as long as they
+ * do, over strangers' bytes, and the loss of those would end it under them. */
+int md_check_elder(md_hold *hold, const md_region *region)
+{
+    const md_hold *elder = hold->elder;
+    if (!elder || !elder->view || !region->exclusive ||
+        (region->mem_type != MD_HOST && !region->indivisible))
+        return 1;
+    md_holder *holder = elder->holder;
+    if (holder == hold->holder || holder->stale || !is_open(holder) || is_dying(holder))
+        return 1;
+    Py_INCREF((PyObject *)holder);
+    PyObject *view = Py_NewRef((PyObject *)elder->view);
+    int status = md_view_anchored((md_view *)view);
+    if (!status) {
+        md_cache_release(hold);
+        if (is_open(holder))
+            abandon(holder, (md_view *)view);
+        status = md_reap();
+    }
+    Py_DECREF(view);
+    Py_DECREF((PyObject *)holder);
+    return status;
+}
+
 int md_check_holders(size_t budget, bool *any)
 {
     static size_t left;

@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 /* As `ucx_md._inspect.kind_of` numbers them. */
-typedef enum { OTHER, NDARRAY, TENSOR, EXPORTER } kind;
+typedef enum { OTHER, NDARRAY, TENSOR, STAND_IN, EXPORTER } kind;
 
 typedef struct {
     PyObject *type;
@@ -184,9 +184,16 @@ static PyObject *find_root(PyObject *object, known_type *type, const PyObject *k
         PyObject *link = type->kind == NDARRAY ? md_names.base : md_names.obj;
         PyObject *next = PyObject_GetAttr(root, link);
         known_type found = {NULL, OTHER, NULL};
-        if (!next || (next != Py_None && classify(next, &found)))
+        bool failed = !next || (next != Py_None && classify(next, &found));
+        if (!failed && found.kind == STAND_IN) {
+            PyObject *stand_in = next;
+            next = PyObject_GetAttr(stand_in, md_names.base);
+            Py_DECREF(stand_in);
+            failed = !next || classify(next, &found);
+        }
+        if (failed)
             Py_CLEAR(root);
-        if (found.kind == OTHER) {
+        if (failed || found.kind == OTHER || found.kind == STAND_IN) {
             Py_XDECREF(next);
             break;
         }
@@ -197,6 +204,19 @@ static PyObject *find_root(PyObject *object, known_type *type, const PyObject *k
             break;
     }
     return root;
+}
+
+/* Whether an export is the `len` bytes from `buf`, with its axes in any order. NumPy gives a
+ * result the order of its operand, which may be neither C's nor Fortran's. */
+static bool is_dense(const Py_buffer *export)
+{
+    Py_ssize_t reach = export->itemsize;
+    for (int i = 0; export->len && export->strides && i < export->ndim; i++) {
+        if (export->shape[i] > 1 && export->strides[i] <= 0)
+            return false;
+        reach += (export->shape[i] - 1) * export->strides[i];
+    }
+    return !export->len || !export->strides || reach == export->len;
 }
 
 /* Makes the root the owner, in place of the object itself. */
@@ -211,13 +231,14 @@ static int own_by_root(md_view *view, PyObject *root, kind root_kind, const md_v
         return 0;
     }
     Py_buffer export;
-    if (PyObject_GetBuffer(root, &export, PyBUF_ANY_CONTIGUOUS)) {
+    if (PyObject_GetBuffer(root, &export, PyBUF_STRIDES)) {
         bool closed = root_kind != NDARRAY && PyErr_ExceptionMatches(PyExc_ValueError);
         return defer_to_python() < 0 ? -1 : closed ? dangling(view) : 0;
     }
-    if (!lies_in(view, (uintptr_t)export.buf, (uintptr_t)export.len)) {
+    bool dense = is_dense(&export);
+    if (!dense || !lies_in(view, (uintptr_t)export.buf, (uintptr_t)export.len)) {
         PyBuffer_Release(&export);
-        return root_kind == NDARRAY ? dangling(view) : 0;
+        return dense && root_kind == NDARRAY ? dangling(view) : 0;
     }
     /* Holding the root's export instead leaves the user free to release a memoryview. */
     PyBuffer_Release(&view->export);
@@ -265,7 +286,7 @@ static int read_exporter(md_view *view, known_type type, const md_view *previous
     Py_XDECREF(root);
     if (!status && !view->owner) {
         view->owner = Py_NewRef(view->object);
-        if (PyBuffer_IsContiguous(&view->export, 'A'))
+        if (is_dense(&view->export))
             view->anchor = MD_ANCHOR_BUFFER;
     }
     return status;
@@ -305,7 +326,7 @@ static int read_natively(md_view *view, const md_view *previous)
     int ours = type.kind == NDARRAY ? 0 : md_buffer_describe(view->object, &info);
     if (ours)
         return ours < 0 ? -1 : read_buffer(view, &info);
-    return type.kind == OTHER ? 1 : read_exporter(view, type, previous);
+    return type.kind == OTHER || type.kind == STAND_IN ? 1 : read_exporter(view, type, previous);
 }
 
 md_view *md_inspect(PyObject *object) { return md_inspect_next(object, NULL); }
