@@ -3,6 +3,8 @@
 
 #include "cuda.h"
 
+#include <unistd.h>
+
 static const uintptr_t UNASKED_LIMIT = 1 << 30; /* of a base array that `auto` pins for a view */
 static const uintptr_t BRIDGE_FLOOR = 64 << 10;
 
@@ -40,6 +42,9 @@ static bool joins(const md_holder *holder, const md_domain *domain, const md_run
     uintptr_t joined = ((next->end + mask) & ~mask) - (run->start & ~mask);
     if (next->end > run->end && joined > domain->max_reg)
         return false;
+    /* A whole page between two owners is a stranger's, whose loss must not count as theirs. */
+    if (!same_base && view->mem_type == MD_HOST)
+        mask &= (uintptr_t)getpagesize() - 1;
     if ((next->start & ~mask) > ((run->end + mask) & ~mask)) {
         /* A gap inside one array is pinned too if it is small, and exposes nothing to a peer. */
         uintptr_t gap = next->start - run->end;
