@@ -10,6 +10,7 @@ import shlex
 import shutil
 import stat
 import subprocess
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -23,6 +24,9 @@ def lacking() -> str | None:
     """Say why no guest can run here, if so."""
     if platform.machine() != "x86_64":
         return f"the Soft-RoCE guest needs an x86-64 host, not {platform.machine()}"
+    for folder in (*Path(__file__).parents, *Path(sys.executable).resolve().parents):
+        if not os.access(folder, os.R_OK):
+            return f"the Soft-RoCE guest can enter only folders that this user may list: {folder}"
     needs = {
         _QEMU: shutil.which(_QEMU),
         "iproute2's rdma": shutil.which("rdma", path=_PATH),
