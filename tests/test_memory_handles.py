@@ -1,9 +1,15 @@
-"""A handle from `mem_reg` or `mem_alloc` that is made of several pins."""
+"""The base class's handles: of several pins, too large, or interrupted. And its own names."""
+
+import gc
+import itertools
+import random
+import signal
+import sys
 
 import pytest
 
 import ucx_md
-from support import PAGE, Fake, Pages
+from support import PAGE, Fake, Pages, in_child
 from ucx_md import MdFlag
 
 
@@ -58,3 +64,101 @@ def test_a_key_is_packed_by_the_pin_that_holds_its_range(split):
         )
     with pytest.raises(ucx_md.InvalidParamError, match=f"3 pins.*first holds {2 * PAGE}"):
         domain.mkey_pack(memh)
+
+
+def test_a_plugin_may_use_any_private_name_without_the_prefix():
+    names = "closed close check require part allocate configure defines family lacks attr"
+    assert not [
+        name
+        for name in dir(ucx_md.MemoryDomain)
+        if name.startswith("_") and not name.startswith(("__", "_md_"))
+    ]
+    with Advised() as domain:
+        for name in names.split():
+            setattr(domain, f"_{name}", "mine")
+        memh = domain.mem_alloc(PAGE)
+        assert b"<%d>" % memh.address in domain.mkey_pack(memh)
+        with pytest.raises(ucx_md.UnsupportedError, match="does not detect"):
+            domain.mem_query(memh.address, 1)
+        domain.mem_free(memh)
+        with ucx_md.register(bytearray(8), domains=[domain]) as held:
+            assert held.valid
+    assert domain.shutdowns == 1 and not domain.live
+    assert {getattr(domain, f"_{name}") for name in names.split()} == {"mine"}
+
+
+def test_an_allocation_over_max_alloc_never_reaches_the_hook():
+    domain = Advised(max_alloc=2 * PAGE)
+    domain.mem_free(domain.mem_alloc(2 * PAGE))
+    domain.allocate = None
+    with pytest.raises(ucx_md.OutOfMemoryError, match="max_alloc") as caught:
+        domain.mem_alloc(3 * PAGE)
+    error = caught.value
+    assert (error.limit, error.requested, error.total) == ("max_alloc", 3 * PAGE, 2 * PAGE)
+    with pytest.raises(ucx_md.OutOfMemoryError) as caught:
+        domain.mem_alloc(1 << 60)
+    assert caught.value.limit in ("ram", "cgroup")
+
+
+def test_more_than_a_gpu_has_is_the_gpus_limit():
+    with pytest.raises(ucx_md.OutOfMemoryError) as caught:
+        ucx_md.open_domain("cuda_ipc").mem_alloc(1 << 50, mem_type="cuda")
+    assert caught.value.limit == "gpu"
+
+
+class Counted(Advised):
+    """No signal handler can run between its changes to `taken` and its returns."""
+
+    def __init__(self):
+        super().__init__()
+        self.taken, self.count = {}, itertools.count()
+
+    def allocate(self, length, mem_type, device, alignment):
+        region = ucx_md.Region(self.pages.address, length, next(self.count))
+        self.taken[region.handle] = True
+        return region
+
+    def unpack(self, data, span):
+        handle = next(self.count)
+        self.taken[handle] = True
+        return handle
+
+    def free(self, handle):
+        del self.taken[handle]
+
+    release = free
+
+
+def interrupt_allocations_and_keys():
+    domain, generator, armed, caught, faults = Counted(), random.Random(1), False, 0, []
+
+    def interrupt(*_):
+        if armed:
+            raise KeyboardInterrupt
+
+    def work():
+        memh = domain.mem_alloc(PAGE)
+        domain.rkey_release(domain.rkey_unpack(domain.mkey_pack(memh)))
+        domain.mem_free(memh)
+
+    work()
+    signal.signal(signal.SIGALRM, interrupt)
+    sys.unraisablehook = lambda report: faults.append(report.exc_type)
+    while caught < 3000:
+        try:
+            armed = True
+            signal.setitimer(signal.ITIMER_REAL, generator.uniform(1e-6, 2e-4))
+            for _ in range(20):
+                work()
+            armed = False
+        except KeyboardInterrupt:
+            armed = False
+            caught += 1
+    gc.collect()
+    domain.close()
+    assert not domain.taken and not domain.live and domain.shutdowns == 1
+    assert set(faults) <= {KeyboardInterrupt}
+
+
+def test_interrupts_drop_no_allocation_and_no_key():
+    in_child(interrupt_allocations_and_keys)

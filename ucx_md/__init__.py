@@ -47,12 +47,19 @@ else:
     def _before_fork() -> None:
         """A child would wait for ever for an import that another thread had begun."""
         import _thread
+        import gc
         import sys
         import time
 
         deadline = time.monotonic() + 10  # that thread may be waiting for this one
         while time.monotonic() < deadline:
-            frames = sys._current_frames()
+            collecting = gc.isenabled()
+            try:
+                gc.disable()  # before 3.11.8, a collection inside this call can deadlock
+                frames = sys._current_frames()
+            finally:
+                if collecting:
+                    gc.enable()
             del frames[_thread.get_ident()]
             if not any(map(_is_loading, frames.values())):
                 return

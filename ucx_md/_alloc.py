@@ -128,9 +128,9 @@ class Request:
             # Without a GPU the default is mlock, whose small limit would stop most sharing.
             domains = [each for each in domains if _serves_cuda(each)]
         for domain in domains:
-            domain._require(MdFlag.REG, "register memory")
+            domain._md_require(MdFlag.REG, "register memory")
             if self._mem_type not in domain.attr.reg_mem_types:
-                raise domain._lacks(f"register {self._mem_type} memory")
+                raise domain._md_lacks(f"register {self._mem_type} memory")
         return domains
 
     def _source(self) -> MemoryDomain:
@@ -173,7 +173,7 @@ class Request:
 
     def _device_memory(self, keeper: Allocation, nbytes: int) -> tuple[int, int | None]:
         length = round_up(nbytes, self._granule)
-        memory = self._source()._allocate(length, self._mem_type, self._device, self.alignment)
+        memory = self._source()._md_allocate(length, self._mem_type, self._device, self.alignment)
         keeper.undo.append(memory._close)
         address, device = memory.address, memory._span.device
         keeper.cover(address, length)
@@ -196,7 +196,7 @@ class Request:
                 pages.prefer_gpu()
         alignment = max(self.alignment, pages.alignment)
         if self._shared:
-            memory = self._source()._allocate(length, MemoryType.HOST, None, alignment)
+            memory = self._source()._md_allocate(length, MemoryType.HOST, None, alignment)
             keeper.undo.append(memory._close)
             address = memory.address
         else:

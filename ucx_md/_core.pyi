@@ -115,8 +115,8 @@ def sweep() -> bool | None:
 class Domain:
     """The base of `MemoryDomain`: the attributes that the hit path reads."""
 
-    _closed: bool
-    def _configure(
+    _md_closed: bool
+    def _md_configure(
         self,
         name: str,
         reg_types: int,
@@ -129,7 +129,7 @@ class Domain:
         unpins_many: bool,
         /,
     ) -> None: ...
-    def _close(self) -> None: ...
+    def _md_close(self) -> None: ...
 
 class Lease:
     """Puts off a domain's `shutdown` until this is closed or collected."""

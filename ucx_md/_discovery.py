@@ -193,7 +193,8 @@ def open_detectors() -> list[MemoryDomain]:
     """List the open domains that detect memory, those made by the user included."""
     _open_detectors()
     alive = (reference() for reference in list(detectors.values()))
-    return [each for each in alive if each and not each._closed and _detects_by_itself(type(each))]
+    usable = (each for each in alive if each is not None and not each._md_closed)
+    return [each for each in usable if _detects_by_itself(type(each))]
 
 
 def _detect(address: int, length: int) -> tuple[MemoryDomain, MemInfo] | None:

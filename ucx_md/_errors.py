@@ -28,8 +28,8 @@ class NoDeviceError(Error):
 class OutOfMemoryError(Error, MemoryError):
     """A limit was hit.
 
-    `limit` names it: "gpu", "bar1", "ram", "cgroup", "memlock", "descriptors", "pool" or
-    "fragmentation". The other fields count bytes, or descriptors. Any field may be None.
+    `limit` names it: "gpu", "bar1", "ram", "cgroup", "memlock", "descriptors", "max_alloc",
+    "pool" or "fragmentation". The other fields count bytes, or descriptors. Any may be None.
     """
 
     status = "UCS_ERR_NO_MEMORY"

@@ -22,7 +22,7 @@ def _attempt(domain: "MemoryDomain", view: "View") -> str:
 
 
 def cannot_register(domain: "MemoryDomain", view: "View") -> NoReturn:
-    if domain._closed:
+    if domain._md_closed:
         raise InvalidParamError(f"{_attempt(domain, view)}: the domain is closed")
     if MdFlag.REG not in domain.attr.flags:
         raise UnsupportedError(f"{_attempt(domain, view)}: the domain does not register memory")
@@ -61,15 +61,21 @@ def overflows(domain: "MemoryDomain", view: "View") -> NoReturn:
     )
 
 
+def has_not_begun(traceback: TracebackType | None) -> bool:
+    """Tell whether a signal stopped a hook before its first line, so that it must run again."""
+    if traceback is None or traceback.tb_lineno != traceback.tb_frame.f_code.co_firstlineno:
+        return False
+    import dis
+
+    return dis.opname[traceback.tb_frame.f_code.co_code[traceback.tb_lasti]] == "RESUME"
+
+
 def unpin_failed(
     domain: "MemoryDomain", error: BaseException, traceback: TracebackType | None
 ) -> bool:
-    """Tell whether a signal stopped the hook before its first line, so that it must run again."""
-    if traceback is not None and traceback.tb_lineno == traceback.tb_frame.f_code.co_firstlineno:
-        import dis
-
-        if dis.opname[traceback.tb_frame.f_code.co_code[traceback.tb_lasti]] == "RESUME":
-            return True
+    """Log a failure, or tell that the hook must run again."""
+    if has_not_begun(traceback):
+        return True
     if isinstance(error, Exception):
         log(f"{domain.name} failed to unpin a region", error.with_traceback(traceback))
     return False

@@ -19,7 +19,7 @@ class Hooks:
     crosses_machines: bool = False
     """Whether `unpack` may be given another machine's key. It must refuse one it cannot map."""
 
-    def _lacks(self, what: str) -> UnsupportedError:
+    def _md_lacks(self, what: str) -> UnsupportedError:
         return UnsupportedError(f"the {self.name} domain does not {what}")
 
     @classmethod
@@ -43,33 +43,33 @@ class Hooks:
 
         Raise `OutOfMemoryError` to have idle regions evicted and the call repeated.
         """
-        raise self._lacks("register memory")
+        raise self._md_lacks("register memory")
 
     def unpin(self, handle: Any) -> None:
         """Undo a pin. This may run after the unmap, but never in a forked child."""
-        raise self._lacks("register memory")
+        raise self._md_lacks("register memory")
 
     def pin_many(self, requests: Sequence[tuple[Span, Access]]) -> Sequence[object]:
         """Pin several spans, all or none. Define it only if the driver has a batch call."""
-        raise self._lacks("pin in batches")
+        raise self._md_lacks("pin in batches")
 
     def unpin_many(self, handles: Sequence[Any]) -> None:
         """Undo several pins, in any grouping. Define it only if the driver has a batch call."""
-        raise self._lacks("unpin in batches")
+        raise self._md_lacks("unpin in batches")
 
     def allocate(
         self, length: int, mem_type: MemoryType, device: int | None, alignment: int
     ) -> Region:
         """Return at least `length` bytes that start at a multiple of `alignment`."""
-        raise self._lacks("allocate memory")
+        raise self._md_lacks("allocate memory")
 
     def free(self, handle: Any) -> None:
         """Undo `allocate`, given its region's handle. Never runs in a forked child."""
-        raise self._lacks("allocate memory")
+        raise self._md_lacks("allocate memory")
 
     def identify(self, address: int, length: int) -> MemInfo | None:
         """Describe memory of one of `detect_mem_types`; None for any other."""
-        raise self._lacks("detect memory types")
+        raise self._md_lacks("detect memory types")
 
     def buffer_id(self, address: int) -> int | None:
         """Return a 64-bit number that is new for each allocation; None if there is none here.
@@ -80,26 +80,26 @@ class Hooks:
 
     def export_dmabuf(self, info: MemInfo) -> tuple[int, int]:
         """Return a new dma-buf descriptor, and the offset of `info.address` in it."""
-        raise self._lacks("export dma-buf descriptors")
+        raise self._md_lacks("export dma-buf descriptors")
 
     def advise(self, handle: Any, span: Span) -> None:
         """Prefetch part of a region."""
-        raise self._lacks("take advice")
+        raise self._md_lacks("take advice")
 
     def pack(self, handle: Any, span: Span) -> bytes:
         """Describe part of a region to a peer. The core adds name, range and checksum.
 
         `attach` keeps mappings by these bytes, so they must differ once an address is reused.
         """
-        raise self._lacks("pack keys")
+        raise self._md_lacks("pack keys")
 
     def unpack(self, data: bytes, span: Span) -> object:
         """Read what `pack` wrote. `span` has the owner's range, and the local device if chosen."""
-        raise self._lacks("unpack keys")
+        raise self._md_lacks("unpack keys")
 
     def pointer(self, handle: Any, address: int) -> int:
         """Turn an address of the owner's into a local one, given what `unpack` returned."""
-        raise self._lacks("map a peer's memory")
+        raise self._md_lacks("map a peer's memory")
 
     def release(self, handle: Any) -> None:
         """Undo `unpack`. Never runs in a forked child."""
@@ -117,12 +117,12 @@ class Hooks:
 
     def cpu_read(self, handle: Any, address: int, into: memoryview) -> None:
         """Read device memory through a CPU mapping. The range lies within the handle's pin."""
-        raise self._lacks("map memory for the CPU")
+        raise self._md_lacks("map memory for the CPU")
 
     def cpu_write(self, handle: Any, address: int, data: memoryview) -> None:
         """Write device memory through a CPU mapping, and fence."""
-        raise self._lacks("map memory for the CPU")
+        raise self._md_lacks("map memory for the CPU")
 
     def copy(self, dst: Span, src: Span) -> None:
         """Copy between two of `access_mem_types`, complete on return. Needs `MEMTYPE_COPY`."""
-        raise self._lacks("copy memory")
+        raise self._md_lacks("copy memory")

@@ -147,7 +147,7 @@ class Registration(_Held):
     ) -> Iterator[tuple[MemoryDomain, Any, int, slice]]:
         if not nbytes:
             return
-        domain = next((each for each in self._domains if each._defines(f"cpu_{verb}")), None)
+        domain = next((each for each in self._domains if each._md_defines(f"cpu_{verb}")), None)
         if domain is None:
             raise UnsupportedError(
                 f"the CPU cannot {verb} {self.mem_type} memory through "

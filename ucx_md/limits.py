@@ -48,6 +48,7 @@ _LIMITS = {
         "the limit on open file descriptors (RLIMIT_NOFILE)",
         "close some, or raise it (shell: ulimit -n; Docker: --ulimit nofile=1048576)",
     ),
+    "max_alloc": ("the domain's max_alloc", "allocate in smaller pieces, or in another domain"),
     "pool": ("the pool's capacity", "close some of its buffers, or make a larger pool"),
     "fragmentation": (
         "fragmentation of the pool",

@@ -114,12 +114,12 @@ static void dealloc_lease(lease *self)
 int md_domain_init(PyObject *module)
 {
     static PyMethodDef methods[] = {
-        {"_configure", (PyCFunction)configure, METH_VARARGS, NULL},
-        {"_close", (PyCFunction)close_domain, METH_NOARGS, NULL},
+        {"_md_configure", (PyCFunction)configure, METH_VARARGS, NULL},
+        {"_md_close", (PyCFunction)close_domain, METH_NOARGS, NULL},
         {0},
     };
     static PyMemberDef members[] = {
-        {"_closed", T_BOOL, offsetof(md_domain, closed), READONLY, NULL},
+        {"_md_closed", T_BOOL, offsetof(md_domain, closed), READONLY, NULL},
         {0},
     };
     static PyType_Slot slots[] = {

@@ -41,6 +41,7 @@ class IbDomain(ucx_md.MemoryDomain):
 
     name = "ib"
     _exporter: ucx_md.MemoryDomain | None = None
+    _closed = False
 
     def __init__(
         self,
@@ -137,6 +138,10 @@ class IbDomain(ucx_md.MemoryDomain):
     def pd_handle(self) -> int:
         """The handle for `ibv_import_pd`."""
         return int(self._offered().pointer.handle)
+
+    def close(self) -> None:
+        self._closed = True
+        super().close()
 
     def _offered(self) -> ProtectionDomain:
         if self._closed:

@@ -59,7 +59,7 @@ def _register(domain: MemoryDomain, span: Span, mem_type: MemoryType) -> str:
                 ucx_md.copy(window, gpu)
             check(registration.read(offset, window.length) == data, "a download")
             return "copied it to the GPU and back"
-        if mem_type is MemoryType.HOST or domain._defines("cpu_write"):
+        if mem_type is MemoryType.HOST or domain._md_defines("cpu_write"):
             registration.write(offset, data)
             check(_load(window) == data, "a write by the CPU")
             check(registration.read(offset, window.length) == data, "a read by the CPU")
@@ -81,7 +81,7 @@ def _share(domain: MemoryDomain, memh: ucx_md.MemoryHandle) -> str:
     window = _window(Span(memh.address, memh.length))
     data = os.urandom(window.length)
     ucx_md.copy(window, data)
-    if not domain._defines("pack"):
+    if not domain._md_defines("pack"):
         check(_load(window) == data, "a copy")
         return "copied to it and from it"
     key = domain.mkey_pack(memh, window.address, window.length)
@@ -107,13 +107,13 @@ def steps(name: str, size: int) -> Iterator[str]:
             if mem_type in registers:
                 with _memory(mem_type, size, attr.reg_alignment) as span:
                     done = [_register(domain, span, mem_type)]
-                    if domain._defines("pack"):
+                    if domain._md_defines("pack"):
                         largest = attr.max_reg & -attr.reg_alignment
                         memh = domain.mem_reg(span.address, min(span.length, largest))
                         done.append(_share(domain, memh))
                         domain.mem_dereg(memh)
                 yield f"registered {what}, {', '.join(done)}"
-            if mem_type in allocates and (mem_type not in registers or domain._defines("pack")):
+            if mem_type in allocates and (mem_type not in registers or domain._md_defines("pack")):
                 memh = domain.mem_alloc(size, mem_type=mem_type)
                 yield f"allocated {what}, {_share(domain, memh)}"
                 domain.mem_free(memh)

@@ -128,7 +128,7 @@ def _domain(name: str, mem_type: MemoryType, *, origin: bytes) -> MemoryDomain:
         domain = _discovery.shared(name)
     except InvalidParamError as error:
         raise UnreachableError(f"the key needs the {name!r} domain: {error}") from error
-    domain._require(MdFlag.RKEY_PTR, "map a peer's memory")
+    domain._md_require(MdFlag.RKEY_PTR, "map a peer's memory")
     if mem_type not in domain.attr.reg_mem_types | domain.attr.alloc_mem_types:
         raise keys.altered(f"{name} has no {mem_type} memory")
     if not domain.crosses_machines:

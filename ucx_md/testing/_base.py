@@ -80,7 +80,7 @@ class Base:
 
     def read_back(self, domain: MemoryDomain, registration: ucx_md.Registration) -> bytes:
         """Return a registration's bytes, through the domain's pin if its driver has a way."""
-        if registration.mem_type is MemoryType.HOST or domain._defines("cpu_read"):
+        if registration.mem_type is MemoryType.HOST or domain._md_defines("cpu_read"):
             return registration.read(0, registration.length)
         return read(
             domain, Span(registration.address, registration.length, mem_type=registration.mem_type)

@@ -92,7 +92,7 @@ class Memory:
             undo = functools.partial(_cuda_free, base)
         else:
             # Not mem_alloc, which would pin it too.
-            memh = self._domain._allocate(length, mem_type, None, max(alignment, mmap.PAGESIZE))
+            memh = self._domain._md_allocate(length, mem_type, None, max(alignment, mmap.PAGESIZE))
             base, undo = memh.address, memh._close
         address = (base + alignment - 1) & -alignment
         self._undo[address] = undo

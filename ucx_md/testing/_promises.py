@@ -71,7 +71,7 @@ class Promises(Base):
             ("export_dmabuf",): bool(attr.dmabuf_mem_types),
         }
         needed = {hook for hooks, claimed in claims.items() if claimed for hook in hooks}
-        assert not {hook for hook in needed if not domain._defines(hook)}, "hooks are missing"
+        assert not {hook for hook in needed if not domain._md_defines(hook)}, "hooks are missing"
         assert (MdFlag.REG in attr.flags) == bool(attr.reg_mem_types)
         assert (MdFlag.ALLOC in attr.flags) == bool(attr.alloc_mem_types and attr.max_alloc)
 
