@@ -156,6 +156,7 @@ def test_an_empty_variable_is_unset(blank, monkeypatch):
         ("UCXMD_DOMAINS", ",", "names such as", ucx_md.Context),
         ("UCXMD_HUGE_PAGES", "2M", "yes or no", lambda: ucx_md.alloc("4M", domains=())),
         ("UCXMD_HOST_KEEP_IDLE", "2", "yes or no", lambda: ucx_md.open_domain("host")),
+        ("UCXMD_CUDA_IPC_FABRIC", "2", "yes, no or auto", lambda: ucx_md.open_domain("cuda_ipc")),
     ],
 )
 def test_a_bad_value_names_the_variable_and_what_is_accepted(

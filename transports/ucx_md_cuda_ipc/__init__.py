@@ -1,14 +1,29 @@
 """The cuda_ipc domain: GPU memory that other processes map, by legacy IPC or VMM handles."""
 
-from ucx_md import Access, MdAttr, MdFlag, MemoryDomain, MemoryType, Region, Span, cuda, options
+from ucx_md import (
+    Access,
+    InvalidParamError,
+    MdAttr,
+    MdFlag,
+    MemoryDomain,
+    MemoryType,
+    Region,
+    Span,
+    cuda,
+    options,
+)
 from ucx_md_cuda_ipc import _driver, _exporter, _importer, _key, _vmm
 
 __all__ = ["CudaIpcDomain"]
 
 
 def _parse_fabric(name: str, value: object) -> bool | None:
-    automatic = str(value).strip().lower() in ("auto", "try")
-    return None if automatic else options.parse_bool(f"{name} (auto by default)", value)
+    if str(value).strip().lower() in ("auto", "try"):
+        return None
+    try:
+        return options.parse_bool(name, value)
+    except InvalidParamError:
+        raise InvalidParamError(f"{name}={value!r}: use yes, no or auto") from None
 
 
 class CudaIpcDomain(MemoryDomain):
