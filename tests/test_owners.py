@@ -51,18 +51,19 @@ def test_a_base_with_gaps_or_repeats_is_no_owner(rig):
             assert held.valid and (pin.start, pin.end) == (held.address, held.address + held.length)
 
 
-@pytest.mark.parametrize("count", [1, 6], ids=["inside it", "past its end"])
-def test_the_next_owner_of_an_address_does_not_inherit_the_last_ones_pin(rig, count):
+@pytest.mark.parametrize(("start", "end"), [(1, 2), (1, 6), (0, 3), (0, 6)])
+def test_the_next_owner_of_an_address_does_not_inherit_the_last_ones_pin(rig, start, end):
     need_watcher()
     torch, pages = pytest.importorskip("torch"), Pages(6)
-    old, new = ((ctypes.c_char * (n * PAGE)).from_address(pages.address) for n in (4, count))
+    old = (ctypes.c_char * (3 * PAGE)).from_address(pages.at(1))
+    new = (ctypes.c_char * ((end - start) * PAGE)).from_address(pages.at(start))
     tensor = torch.frombuffer(old, dtype=torch.uint8)
     with rig.register(tensor) as first:
         tensor.share_memory_()  # it moves, and as after a free() the pages stay mapped
         with rig.register(new) as second:
-            assert rig.domain.ranges(pages) == [(0, count)] and not first.valid
-            if count < 4:
-                pages.replace(count, 4)
+            assert rig.domain.ranges(pages) == [(start, end)] and not first.valid
+            if end < 4:
+                pages.replace(end, 4)
             assert second.valid
 
 

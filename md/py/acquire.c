@@ -235,10 +235,27 @@ static int refuse(const char *fault, const acquisition *work, const md_run *run)
     return -1;
 }
 
+/* Pins whose owners have let go must leave before any gap is measured, or each leaves a seam. */
+static int check_elders(const md_request *request, md_hold *hold)
+{
+    const md_region *region;
+    for (uintptr_t cursor = request->start;
+         cursor < request->end && (region = md_cache_keep(cursor, request->end, NULL, hold));) {
+        cursor = region->node.end;
+        int status = md_check_elder(hold, region);
+        md_cache_release(hold);
+        if (status < 0)
+            return -1;
+    }
+    return 0;
+}
+
 /* Holds what is there, and pins the gaps one by one: it never waits while it has a pending one. */
 static int serve_exclusive(acquisition *work, const md_run *run, const md_request *request,
                            md_hold *hold)
 {
+    if (check_elders(request, hold))
+        return -1;
     for (uintptr_t cursor = request->start; cursor < request->end;) {
         md_region *held = NULL;
         hold = hold ? hold : new_hold(work, run);
@@ -247,7 +264,7 @@ static int serve_exclusive(acquisition *work, const md_run *run, const md_reques
             return -1;
         md_outcome outcome = md_cache_claim(request, cursor, spare, hold, &held);
         uintptr_t end = held ? held->node.end : cursor;
-        int served = outcome == MD_HIT ? md_check_elder(hold, held) : outcome == MD_NEW;
+        int served = outcome == MD_NEW || outcome == MD_HIT;
         if (outcome != MD_NEW)
             md_region_free(spare);
         switch (outcome) {
@@ -260,9 +277,7 @@ static int serve_exclusive(acquisition *work, const md_run *run, const md_reques
             }
             break;
         case MD_HIT:
-            if (served > 0)
-                served = md_check_ids(hold, 0, UINTPTR_MAX);
-            if (served < 0)
+            if ((served = md_check_ids(hold, 0, UINTPTR_MAX)) < 0)
                 return -1;
             break;
         case MD_BUSY:

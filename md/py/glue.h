@@ -8,6 +8,10 @@
 #include <stdint.h>
 #include <structmember.h>
 
+/* Newer headers take None for immortal. On 3.11, which may load this build, it is not. */
+#undef Py_RETURN_NONE
+#define Py_RETURN_NONE return Py_NewRef(Py_None)
+
 /* MemoryType, by its position. */
 enum { MD_HOST, MD_CUDA, MD_CUDA_MANAGED, MD_TYPE_COUNT = 11 };
 
