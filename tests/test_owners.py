@@ -78,9 +78,9 @@ def test_owners_that_share_memory_share_its_pin(rig):
 def test_a_set_outlives_a_strangers_page_that_a_wide_alignment_took_in():
     need_watcher()
     pages = Pages(8, alignment=8 * PAGE)
-    with Rig(Fake(reg_alignment=8 * PAGE)) as rig:
-        with rig.register_many([pages.span(0, 1), pages.span(2, 3)]) as held:
-            pages.replace(1, 2)
-            assert held.valid
-            pages.replace(2, 3)
-            assert not held.valid
+    spans = [pages.span(0, 1), pages.span(2, 3)]
+    with Rig(Fake(reg_alignment=8 * PAGE)) as rig, rig.register_many(spans) as held:
+        pages.replace(1, 2)
+        assert held.valid
+        pages.replace(2, 3)
+        assert not held.valid
