@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from ucx_md._share import GroupViews as GroupViews
     from ucx_md._share import SharedEvent as SharedEvent
 else:
-    # Libraries import this package in case they need it, so importing loads nothing.
+    from ucx_md import _loading  # noqa: F401  (it sets a fork hook)
+
+    # Libraries import this package in case they need it, so importing loads no more than that.
     _SHARING = ("GroupViews", "SharedEvent")  # these bring sockets, which few programs need
     _MODULES = ("cuda", "experimental", "limits", "options", "peers", "testing")
 
@@ -32,41 +34,6 @@ else:
         if name not in names:
             raise AttributeError(f"module 'ucx_md' has no attribute {name!r}")
         return names[name]
-
-    def _is_loading(frame: object) -> bool:
-        """Tell whether a thread is in one of our imports, or is starting CUDA for us."""
-        importing = False
-        while frame is not None:
-            module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
-            importing |= function in ("<module>", "_find_and_load")
-            if (importing and module.startswith("ucx_md")) or (module, function) == _CUDA_START:
-                return True
-            frame = frame.f_back
-        return False
-
-    def _before_fork() -> None:
-        """A child would wait for ever for an import that another thread had begun."""
-        import _thread
-        import gc
-        import sys
-        import time
-
-        deadline = time.monotonic() + 10  # that thread may be waiting for this one
-        while time.monotonic() < deadline:
-            collecting = gc.isenabled()
-            try:
-                gc.disable()  # before 3.11.8, a collection inside this call can deadlock
-                frames = sys._current_frames()
-            finally:
-                if collecting:
-                    gc.enable()
-            del frames[_thread.get_ident()]
-            if not any(map(_is_loading, frames.values())):
-                return
-            time.sleep(0.002)
-
-    _CUDA_START = ("ucx_md.cuda", "_start")
-    __import__("os").register_at_fork(before=_before_fork)
 
     def __dir__() -> list[str]:
         return [*__getattr__("__all__"), *(name for name in globals() if name.startswith("__"))]
