@@ -7,6 +7,7 @@ import tempfile
 import pytest
 
 import ucx_md
+from doubles import sim_cuda
 from share_peer import MIB, contents, descriptors, eventually, memfd_mappings, read, write
 from ucx_md import peers
 
@@ -163,3 +164,13 @@ def test_a_portable_build_of_python_is_enough(spawn):
         register(memory, 0, 4).export()
     """
     assert contents(ucx_md.attach(spawn()(code))) == b"ping"
+
+
+def test_export_waits_for_a_download_that_is_still_queued(gpu):
+    stream = gpu.stream()
+    with ucx_md.alloc(MIB, shared=True) as host, ucx_md.alloc(MIB, mem_type="cuda") as device:
+        ucx_md.copy(device, b"7" * MIB)
+        sim_cuda.stall(stream, 0.3)
+        ucx_md.copy(host, device, stream=stream)
+        with ucx_md.attach(host.export()) as seen:
+            assert bytes(seen) == b"7" * MIB

@@ -14,6 +14,7 @@ from ucx_md import (
     Region,
     Span,
     StaleError,
+    cuda,
     peers,
 )
 from ucx_md_posix._segment import OwnSegment, Segment, import_segment
@@ -90,3 +91,12 @@ class PosixDomain(MemoryDomain):
 
     def release(self, handle: _Import) -> None:
         handle.segment = None
+
+    def synchronize(self, span: Span) -> None:
+        # Only pinned memory can have a copy still queued.
+        if cuda.pinned_range(span.address):
+            with cuda.context(address=span.address):
+                cuda.call("cuCtxSynchronize")
+
+    def drain(self, span: Span) -> None:
+        """Wait for nothing: in the background, `synchronize` would break a graph capture."""

@@ -61,7 +61,7 @@ class Export:
         self.generation = _core.generation()
         self._entry: offers.Entry | None = None
         self._own: list[RegistrationSet] = []
-        self._devices: dict[tuple[MemoryDomain, int | None], Span] = {}
+        self._written: dict[tuple[MemoryDomain, int], Span] = {}
         self._holder = source if isinstance(source, _core.Holder) else None
         views, access = (
             ((_core.inspect(source),), 0)
@@ -88,7 +88,7 @@ class Export:
 
     def synchronize(self) -> None:
         """Finish the writes that are queued, so that an importer sees them."""
-        for (domain, _), span in self._devices.items():
+        for (domain, _), span in self._written.items():
             domain.synchronize(span)
 
     def close(self) -> None:
@@ -131,7 +131,8 @@ class Export:
                 span = Span(start, end - start, mem_type=mem_type, device=device)
                 data = domain.pack(region.handle, span)
                 segments.append(Segment(start, end - start, device, mem_type, domain.name, data))
-                self._devices[domain, device] = span
+                # One span stands for its device. Host spans differ in whether a GPU reaches them.
+                self._written[domain, start if device is None else device] = span
         return segments, placed
 
     def _finder(
