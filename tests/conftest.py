@@ -1,6 +1,7 @@
 """Choose between the real CUDA driver and its double, and report what each domain ran on."""
 
 import os
+import signal
 import subprocess
 import sys
 
@@ -26,6 +27,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "real_gpu: needs a real GPU; skipped on the double")
     config.addinivalue_line("markers", "sim_gpu: needs the simulated driver; skipped on a GPU")
     os.environ.pop("PYTEST_ADDOPTS", None)  # for this run, not for those that tests start
+    # A shell starts background jobs with Ctrl-C ignored, and the tests of it need it heard.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     choice = os.environ.get("TEST_CUDA", "")
     if choice not in ("", "real", "sim"):
         raise pytest.UsageError(f"TEST_CUDA={choice}: use real or sim, or leave it unset")
