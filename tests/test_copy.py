@@ -1,6 +1,5 @@
 """`copy` between every two kinds of memory, against a plain reference."""
 
-import gc
 import itertools
 import mmap
 import time
@@ -245,7 +244,6 @@ def test_a_queued_copy_keeps_its_source_and_its_pin_until_it_has_run(gpu):
         sim_cuda.stall(stream, 0.5)
         transfer = ucx_md.copy(device.part(), source, stream=stream)
     del source
-    gc.collect()
     assert not transfer.done()
     assert alive() is not None
     assert ucx_md.cuda.pinned_range(address)

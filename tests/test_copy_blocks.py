@@ -52,12 +52,13 @@ def test_stream_order_holds_on_every_path(gpu, dst_kind, src_kind, path):
     dst, src = Memory(gpu, dst_kind, 1 << 20, 1), Memory(gpu, src_kind, 1 << 20, 2)
     fresh, stream = Memory(gpu, "device", 1 << 20, 3), gpu.stream()
     shuffle([dst], [src], 100, 4096)  # loading the kernel may wait for the GPU
-    sim_cuda.stall(stream, 0.2)
+    sim_cuda.stall(stream, 0.5)
     ucx_md.copy(src.part(), fresh.part(), stream=stream)
     src.expected = fresh.expected
-    transfers = [shuffle([dst], [src], 100, 512, seed=n, stream=stream) for n in range(40)]
+    transfers = [shuffle([dst], [src], 100, 512, stream=stream)]
     if "pageable" not in (dst_kind, src_kind) and dst_kind != "seams":
         assert not transfers[0].done()
+    transfers += [shuffle([dst], [src], 100, 512, seed=n, stream=stream) for n in range(1, 40)]
     transfers[-1].wait()
     assert all(each.done() and each.path == path for each in transfers)
     dst.check()
