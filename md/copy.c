@@ -23,15 +23,13 @@ typedef struct {
     bool over_link;
 } copier;
 
-static uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
-
 void md_copy_configure(const char *kernel, unsigned threads)
 {
     const char *none = NULL;
     char *kept = strdup(kernel);
     if (!atomic_compare_exchange_strong(&md_kernel_text, &none, kept))
         free(kept);
-    md_thread_limit = (unsigned)least(threads, MD_MAX_THREADS);
+    md_thread_limit = (unsigned)md_least(threads, MD_MAX_THREADS);
 }
 
 static int need_site(copier *self)
@@ -181,7 +179,7 @@ static int by_engine(copier *self, const md_pair *pair, uintptr_t dst, uintptr_t
         md_pointer found = {0};
         int status = host ? md_cuda_pointer(host, &found) : 0;
         bool pageable = host && !found.known, forbidden = found.read_only && pair->dst.host;
-        uint64_t step = found.known ? least(found.end - host, length) : length;
+        uint64_t step = found.known ? md_least(found.end - host, length) : length;
         if (!status && (forbidden || retried || (pageable && step >= PIPELINE_FLOOR))) {
             md_pair rest = {
                 {dst, 0, NULL, pair->dst.host}, {src, 0, NULL, pair->src.host}, step, 1};

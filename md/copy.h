@@ -4,6 +4,7 @@
 #include "copy_api.h"
 #include "cuda.h"
 #include "list.h"
+#include "tree.h"
 
 #include <pthread.h>
 #include <stdatomic.h>

@@ -14,8 +14,8 @@ enum {
     RING_BYTES = 64 << 20,
     LONGEST_CHUNK = 4 << 20,
     SHORTEST_CHUNK = 512 << 10, /* a transfer costs about as much as 256 KiB more would */
-    FEWEST_CHUNKS =
-        8, /* the link idles during an upload's first, and the CPU during a download's */
+    /* The link idles during an upload's first chunk, and the CPU during a download's. */
+    FEWEST_CHUNKS = 8,
     SLICE = 64 << 10,
     SHARE = 512 << 10, /* the least that repays waking a thread */
     WINDOW = MD_CHUNKS_IN_FLIGHT,
@@ -54,8 +54,6 @@ static struct {
     uint64_t id, cursor;
 } staging;
 
-static uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
-
 /* The part of one block from `*cursor` on, which this advances. False at `end`. */
 static bool next_part(const md_pair *pair, uint64_t *cursor, uint64_t end, md_item *part,
                       uint64_t *length)
@@ -64,7 +62,7 @@ static bool next_part(const md_pair *pair, uint64_t *cursor, uint64_t end, md_it
         return false;
     uint64_t block = *cursor / pair->length, offset = *cursor % pair->length;
     *part = (md_item){md_block(&pair->dst, block) + offset, md_block(&pair->src, block) + offset};
-    *cursor += *length = least(pair->length - offset, end - *cursor);
+    *cursor += *length = md_least(pair->length - offset, end - *cursor);
     return true;
 }
 
@@ -81,7 +79,7 @@ static void work_on_host(void *argument)
     job *work = argument;
     md_item part;
     for (uint64_t start, length; (start = work->next++ * HOST_SLICE) < work->total;) {
-        uint64_t end = least(start + HOST_SLICE, work->total);
+        uint64_t end = md_least(start + HOST_SLICE, work->total);
         while (next_part(work->pair, &start, end, &part, &length))
             move(work, part.dst, part.src, length);
     }
@@ -97,7 +95,7 @@ void md_copy_on_host(const md_pair *pair, bool wait_for_threads)
     }
     job work = {.pair = pair, .total = total};
     work.move = total > CACHE_SIZED ? md_movers()[0] : NULL;
-    unsigned seats = (unsigned)least(total / HOST_SHARE, MD_MAX_THREADS);
+    unsigned seats = (unsigned)md_least(total / HOST_SHARE, MD_MAX_THREADS);
     if (seats < 2 || !md_crew_take(wait_for_threads)) {
         work_on_host(&work);
         return;
@@ -135,7 +133,7 @@ static uintptr_t buffer_of(const job *work, uint64_t chunk)
 
 static uint64_t size_of(const job *work, uint64_t chunk)
 {
-    return least(work->chunk, work->total - chunk * work->chunk);
+    return md_least(work->chunk, work->total - chunk * work->chunk);
 }
 
 static int issue(const job *work, uint64_t chunk)
@@ -198,7 +196,8 @@ static void move_slices(job *work)
             pump(work, true);
         }
         uintptr_t buffer = buffer_of(work, chunk) + offset;
-        uint64_t start = chunk * work->chunk + offset, bytes = least(SLICE, size - offset), length;
+        uint64_t start = chunk * work->chunk + offset, bytes = md_least(SLICE, size - offset),
+                 length;
         md_item part;
         for (uint64_t end = start + bytes; next_part(work->pair, &start, end, &part, &length);
              buffer += length)
@@ -231,7 +230,7 @@ static void divide(job *work)
     /* The kernel moves whole blocks. */
     work->kernel &= 2 * length <= work->chunk;
     if (work->kernel)
-        work->chunk = least(work->chunk / length, MD_LIST_ITEMS) * length;
+        work->chunk = md_least(work->chunk / length, MD_LIST_ITEMS) * length;
     work->chunks = (work->total + work->chunk - 1) / work->chunk;
     work->slices_per_chunk = (work->chunk + SLICE - 1) / SLICE;
 }
@@ -255,7 +254,7 @@ int md_stage(const md_pair *pair, md_site *site, md_handle context, bool kernel,
         staging.cursor = (work.first + work.chunks * work.pitch) % RING_BYTES;
         if (!work.upload)
             pump(&work, false);
-        md_crew_run(work_staged, &work, (unsigned)least(work.total / SHARE + 1, MD_MAX_THREADS));
+        md_crew_run(work_staged, &work, (unsigned)md_least(work.total / SHARE + 1, MD_MAX_THREADS));
         /* A thread that filled the last chunks may have found another at the pump. */
         while (!work.status && work.issued < work.chunks)
             pump(&work, true);
