@@ -211,6 +211,27 @@ def eventually(condition, seconds: float = 20) -> bool:
     return bool(condition())
 
 
+def storm(work, generator, count: int, longest: float) -> None:
+    """Interrupt `work` at `count` random moments. It takes SIGALRM, so use it in a child."""
+    armed, caught = False, 0
+
+    def interrupt(*_):
+        if armed:
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, interrupt)
+    while caught < count:
+        try:
+            armed = True
+            signal.setitimer(signal.ITIMER_REAL, generator.uniform(1e-6, longest))
+            for _ in range(20):
+                work()
+            armed = False
+        except KeyboardInterrupt:
+            armed = False
+            caught += 1
+
+
 def in_threads(count: int, work) -> list:
     """Run `work(index)` on several threads at once, and return the results."""
     start = threading.Barrier(count)

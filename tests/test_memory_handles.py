@@ -3,13 +3,12 @@
 import gc
 import itertools
 import random
-import signal
 import sys
 
 import pytest
 
 import ucx_md
-from support import PAGE, Fake, Pages, in_child
+from support import PAGE, Fake, Pages, in_child, storm
 from ucx_md import MdFlag
 
 
@@ -130,11 +129,7 @@ class Counted(Advised):
 
 
 def interrupt_allocations_and_keys():
-    domain, generator, armed, caught, faults = Counted(), random.Random(1), False, 0, []
-
-    def interrupt(*_):
-        if armed:
-            raise KeyboardInterrupt
+    domain, faults = Counted(), []
 
     def work():
         memh = domain.mem_alloc(PAGE)
@@ -142,18 +137,8 @@ def interrupt_allocations_and_keys():
         domain.mem_free(memh)
 
     work()
-    signal.signal(signal.SIGALRM, interrupt)
     sys.unraisablehook = lambda report: faults.append(report.exc_type)
-    while caught < 3000:
-        try:
-            armed = True
-            signal.setitimer(signal.ITIMER_REAL, generator.uniform(1e-6, 2e-4))
-            for _ in range(20):
-                work()
-            armed = False
-        except KeyboardInterrupt:
-            armed = False
-            caught += 1
+    storm(work, random.Random(1), 3000, 2e-4)
     gc.collect()
     domain.close()
     assert not domain.taken and not domain.live and domain.shutdowns == 1

@@ -28,6 +28,7 @@ from support import (
     in_fork,
     in_threads,
     need_watcher,
+    storm,
 )
 from ucx_md import _procfs
 
@@ -270,29 +271,15 @@ class Plain(Fake):
 def weather_a_storm(kind):
     domain = kind if kind == "host" else Plain(exclusive=kind == "exclusive")
     context, generator = ucx_md.Context(domains=domain, max_regions=2), random.Random(1)
-    pages, caught, armed = Pages(16), 0, False
-
-    def interrupt(*_):
-        if armed:
-            raise KeyboardInterrupt
+    pages = Pages(16)
 
     def work():
         with context.register(random_span(pages, generator)):
             context.register_many([random_span(pages, generator) for _ in range(2)]).close()
 
     work()
-    signal.signal(signal.SIGALRM, interrupt)
     sys.unraisablehook = lambda _: None  # some land in finalizers
-    while caught < 1500:
-        try:
-            armed = True
-            signal.setitimer(signal.ITIMER_REAL, generator.uniform(1e-6, 3e-4))
-            for _ in range(20):
-                work()
-            armed = False
-        except KeyboardInterrupt:
-            armed = False
-            caught += 1
+    storm(work, generator, 1500, 3e-4)
     gc.collect()
     context.flush()
     assert not context.regions()
