@@ -68,7 +68,7 @@ def gpu():
     """GPU 0's context, made current. What it hands out is released after all queued work."""
     # Not at the top: the driver is chosen first, and some runs never import the package.
     import ucx_md
-    from driver_support import Gpu
+    from support.driver import Gpu
     from ucx_md import _janitor
 
     with ucx_md.cuda.context(0), Gpu() as opened:

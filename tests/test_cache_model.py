@@ -13,7 +13,10 @@ from hypothesis.stateful import (
 )
 
 import ucx_md
-from support import PAGE, READ, READ_WRITE, Fake, Pages, eventually, host, need_watcher
+from support.fake_domain import READ, READ_WRITE, Fake
+from support.pages import PAGE, Pages, host
+from support.waiting import eventually
+from support.watcher import need_watcher
 
 PAGES = 12
 UNIT = PAGE // 2

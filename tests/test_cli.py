@@ -12,8 +12,8 @@ import termios
 
 import pytest
 
-import command
 import ucx_md
+from support import command
 from ucx_md import _cli
 
 

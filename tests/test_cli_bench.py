@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-import command
+from support import command
 from ucx_md._bench import measure
 from ucx_md._bench.measure import Row
 

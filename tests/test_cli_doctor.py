@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-import command
+from support import command
 from ucx_md import _discovery, _procfs, cuda, options
 from ucx_md._cli import device_checks, doctor, host_checks, machine
 

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 from cuda.bindings import driver as cu
 
-import command
 import ucx_md
-from copy_support import HOST_KINDS, KINDS, Memory, noise
 from doubles import sim_cuda
-from driver_support import Gpu, ok
-from support import TESTS
+from support import command
+from support.copies import HOST_KINDS, KINDS, Memory, noise
+from support.driver import Gpu, ok
+from support.paths import TESTS
 
 MIB = 1 << 20
 

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from cuda.bindings import driver as cu
 
-import command
 import ucx_md
-from copy_support import Memory, noise, shuffle
 from doubles import sim_cuda
-from driver_support import Gpu, ok
-from support import TESTS
+from support import command
+from support.copies import Memory, noise, shuffle
+from support.driver import Gpu, ok
+from support.paths import TESTS
 
 ROUTES = [
     ("device", "pinned", "kernel"),
@@ -241,8 +241,8 @@ def test_threads_share_the_kernels_lists(gpu):
 def test_the_kernel_stays_within_its_blocks_under_compute_sanitizer():
     # The first and last blocks end with their allocations, where the tool sees any overrun.
     program = """
-from copy_support import Memory, shuffle
-from driver_support import Gpu
+from support.copies import Memory, shuffle
+from support.driver import Gpu
 with Gpu() as gpu:
     for size in (1, 3, 9, 17, 4096, 4101, 12290):
         for kind in ("device", "pinned"):

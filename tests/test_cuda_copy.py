@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 from cuda.bindings import driver as cu
 
-import command
 import ucx_md
-from copy_support import Memory, noise
 from doubles import sim_cuda
-from driver_support import ok, status
+from support import command
+from support.copies import Memory, noise
+from support.driver import ok, status
 from ucx_md import MemoryType, Span, _janitor
 from ucx_md.cuda import pinned_range
 

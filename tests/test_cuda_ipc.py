@@ -7,21 +7,11 @@ import pytest
 
 import ucx_md
 from doubles import sim_cuda
-from share_peer import (
-    CHUNK,
-    FABRIC,
-    MIB,
-    Malloc,
-    Vmm,
-    eventually,
-    is_mapped,
-    read,
-    register,
-    write,
-)
+from support.sharing import CHUNK, FABRIC, MIB, Malloc, Vmm, is_mapped, read, register, write
+from support.waiting import eventually
 from ucx_md import cuda
 
-pytest_plugins = ["share_peer"]
+pytest_plugins = ["support.peer"]
 
 UNPACK = (
     "ipc = ucx_md.open_domain('cuda_ipc'); rkey = ipc.rkey_unpack(key); at = ipc.rkey_ptr(rkey)"

@@ -5,7 +5,10 @@ import sys
 import pytest
 
 import ucx_md
-from support import Fake, Pages, in_child, install
+from support.fake_domain import Fake
+from support.pages import Pages
+from support.plugins import install
+from support.processes import in_child
 from ucx_md import _discovery
 
 GOOD = """

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-import command
 from doubles import sim_cuda
+from support import command
 
 FOLDER = Path(__file__).parent.parent / "examples"
 # The RDMA write needs a device, so the tests of the ib domain run it.

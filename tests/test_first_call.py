@@ -4,9 +4,9 @@ import shutil
 import sys
 from pathlib import Path
 
-import command
 import ucx_md
-from support import install
+from support import command
+from support.plugins import install
 
 PROGRAM = """
 import os, signal, threading, time, ucx_md

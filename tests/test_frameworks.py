@@ -7,9 +7,9 @@ import os
 import numpy as np
 import pytest
 
-import command
 import ucx_md
-from copy_support import noise
+from support import command
+from support.copies import noise
 
 MIB = 1 << 20
 pytestmark = pytest.mark.real_gpu

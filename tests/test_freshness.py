@@ -13,20 +13,11 @@ from collections import Counter
 import pytest
 
 import ucx_md
-from support import (
-    MAP_FIXED_NOREPLACE,
-    PAGE,
-    TESTS,
-    Pages,
-    anonymous,
-    in_child,
-    in_threads,
-    libc,
-    map_at,
-    meddler,
-    meddling,
-    need_watcher,
-)
+from support.pages import MAP_FIXED_NOREPLACE, PAGE, Pages, anonymous, libc, map_at
+from support.paths import TESTS
+from support.processes import in_child
+from support.threads import in_threads
+from support.watcher import meddler, meddling, need_watcher
 from ucx_md import _watcher
 
 sys.path.append(str(TESTS.parent / "examples" / "ucx_md_uring"))

@@ -9,7 +9,7 @@ from cuda.bindings import driver as cu
 
 import ucx_md
 from doubles import sim_cuda, sim_gdrapi
-from gdr_support import CHUNK, PAGE, EveryLibrary, in_child, ok
+from support.gdr import CHUNK, PAGE, EveryLibrary, in_child, ok
 from ucx_md import Span
 from ucx_md._bench import gdr as bench
 from ucx_md_gdr_copy import _bar1

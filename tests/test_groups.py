@@ -10,14 +10,15 @@ import sys
 
 import pytest
 
-import isolated
 import ucx_md
 from doubles import sim_cuda
-from share_peer import CHUNK, KINDS, FileGroup, eventually
+from support import isolated
+from support.sharing import CHUNK, KINDS, FileGroup
+from support.waiting import eventually
 from ucx_md import cuda
 from ucx_md._bench.mpi import sample_pairs
 
-pytest_plugins = ["share_peer"]
+pytest_plugins = ["support.peer"]
 
 SHARE = """
     memory = KINDS[kind]()

@@ -10,7 +10,10 @@ import resource
 import pytest
 
 import ucx_md
-from support import PAGE, Pages, anonymous, in_child, in_fork, in_threads, libc, need_watcher
+from support.pages import PAGE, Pages, anonymous, libc
+from support.processes import in_child, in_fork
+from support.threads import in_threads
+from support.watcher import need_watcher
 from ucx_md_host import _locks
 
 pytestmark = pytest.mark.skipif(

@@ -9,13 +9,12 @@ from pathlib import Path
 
 import pytest
 
-import command
 import doubles
 import guest
-import isolated
 import ucx_md
 from doubles import sim_cuda
-from isolated import ROOT
+from support import command, isolated
+from support.paths import ROOT
 
 SHIM = ROOT / "md" / "verbs"
 SUITES = ("tests/guest/ib_cases.py", "tests/guest/rcache_cases.py", "tests/gtest_port/test_md.py")

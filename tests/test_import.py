@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-import command
+from support import command
 
 PROBE = """
 import gc, os, signal, sys, warnings

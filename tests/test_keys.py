@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import ucx_md
-from share_peer import Shared
+from support.sharing import Shared
 from ucx_md import _envelope
 from ucx_md._envelope import Kind
 from ucx_md._share import keys

@@ -8,7 +8,10 @@ import sys
 import pytest
 
 import ucx_md
-from support import PAGE, Fake, Pages, in_child, storm
+from support.fake_domain import Fake
+from support.interrupts import storm
+from support.pages import PAGE, Pages
+from support.processes import in_child
 from ucx_md import MdFlag
 
 

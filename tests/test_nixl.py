@@ -5,10 +5,9 @@ from pathlib import Path
 
 import pytest
 
-import command
-import isolated
 import ucx_md
 from doubles import sim_cuda
+from support import command, isolated
 
 
 def test_without_an_agent_it_is_listed_with_the_way_to_open_it():

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import command
 import ucx_md
+from support import command
 from ucx_md import options
 
 DOCS = Path(__file__).parent.parent / "docs" / "options.md"

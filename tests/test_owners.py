@@ -7,7 +7,9 @@ import pytest
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 import ucx_md
-from support import PAGE, Fake, Pages, Rig, address_of, need_watcher
+from support.fake_domain import Fake, Rig
+from support.pages import PAGE, Pages, address_of
+from support.watcher import need_watcher
 from ucx_md import Span
 
 

@@ -13,7 +13,7 @@ import pytest
 
 import ucx_md
 from doubles import sim_cuda
-from support import eventually
+from support.waiting import eventually
 from ucx_md import InvalidParamError, OutOfMemoryError, Pool, cuda
 
 UNIT, KIB, MIB = 256, 1 << 10, 1 << 20

@@ -8,10 +8,11 @@ import pytest
 
 import ucx_md
 from doubles import sim_cuda
-from share_peer import MIB, contents, descriptors, eventually, memfd_mappings, read, write
+from support.sharing import MIB, contents, descriptors, memfd_mappings, read, write
+from support.waiting import eventually
 from ucx_md import peers
 
-pytest_plugins = ["share_peer"]
+pytest_plugins = ["support.peer"]
 
 PINNED = "int(cuda.driver().cuMemHostGetDevicePointer(address, 0)[0]) == 0"
 

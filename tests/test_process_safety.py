@@ -15,21 +15,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-import command
 import ucx_md
-from support import (
-    PAGE,
-    Fake,
-    Pages,
-    Rig,
-    anonymous,
-    eventually,
-    in_child,
-    in_fork,
-    in_threads,
-    need_watcher,
-    storm,
-)
+from support import command
+from support.fake_domain import Fake, Rig
+from support.interrupts import storm
+from support.pages import PAGE, Pages, anonymous
+from support.processes import in_child, in_fork
+from support.threads import in_threads
+from support.waiting import eventually
+from support.watcher import need_watcher
 from ucx_md import _procfs
 
 both_kinds = pytest.mark.parametrize("exclusive", [False, True], ids=["shared", "exclusive"])

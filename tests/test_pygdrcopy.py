@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import pygdrcopy
-from gdr_support import PAGE, EveryLibrary, in_child
 from pygdrcopy import MappingType, _errors
+from support.gdr import PAGE, EveryLibrary, in_child
 
 
 class Mapped(EveryLibrary):

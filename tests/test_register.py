@@ -10,21 +10,11 @@ import numpy as np
 import pytest
 
 import ucx_md
-from support import (
-    PAGE,
-    READ,
-    READ_WRITE,
-    WRITE,
-    Fake,
-    Pages,
-    Rig,
-    address_of,
-    anonymous,
-    eventually,
-    host,
-    in_child,
-    need_watcher,
-)
+from support.fake_domain import READ, READ_WRITE, WRITE, Fake, Rig
+from support.pages import PAGE, Pages, address_of, anonymous, host
+from support.processes import in_child
+from support.waiting import eventually
+from support.watcher import need_watcher
 from ucx_md import Access, InvalidParamError, MdFlag, Span, StaleError, UnsupportedError
 
 

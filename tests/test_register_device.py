@@ -8,8 +8,13 @@ import pytest
 from cuda.bindings import driver as cu
 
 import ucx_md
-from gdr_support import CHUNK, Gpu, ok
-from support import PAGE, Fake, Pages, Rig, eventually, in_child, in_threads, install
+from support.fake_domain import Fake, Rig
+from support.gdr import CHUNK, Gpu, ok
+from support.pages import PAGE, Pages
+from support.plugins import install
+from support.processes import in_child
+from support.threads import in_threads
+from support.waiting import eventually
 from ucx_md import MdFlag, MemoryType, Span, _core, cuda
 
 

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import ucx_md
-from support import PAGE, READ, READ_WRITE, Fake, Pages, Rig, anonymous, host, need_watcher
+from support.fake_domain import READ, READ_WRITE, Fake, Rig
+from support.pages import PAGE, Pages, anonymous, host
+from support.watcher import need_watcher
 
 
 class Batching(Fake):

@@ -11,10 +11,10 @@ import pytest
 
 import ucx_md
 from doubles import sim_cuda
-from share_peer import CHUNK, KINDS, MIB, Malloc, Shared, read, register, write
+from support.sharing import CHUNK, KINDS, MIB, Malloc, Shared, read, register, write
 from ucx_md import cuda
 
-pytest_plugins = ["share_peer"]
+pytest_plugins = ["support.peer"]
 
 
 def shared_array(shape, dtype):

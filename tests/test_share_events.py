@@ -6,10 +6,10 @@ import pytest
 
 import ucx_md
 from doubles import sim_cuda
-from share_peer import Malloc, new_stream, read, register, write
+from support.sharing import Malloc, new_stream, read, register, write
 from ucx_md import cuda
 
-pytest_plugins = ["share_peer"]
+pytest_plugins = ["support.peer"]
 
 
 def test_events_order_each_steps_writes_and_reads_in_both_directions(peer):

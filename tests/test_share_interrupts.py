@@ -10,10 +10,11 @@ import pytest
 
 import ucx_md
 from doubles import sim_cuda
-from share_peer import KINDS, Malloc, eventually, memfd_mappings, new_stream, register
+from support.sharing import KINDS, Malloc, memfd_mappings, new_stream, register
+from support.waiting import eventually
 from ucx_md import cuda
 
-pytest_plugins = ["share_peer"]
+pytest_plugins = ["support.peer"]
 
 MAKERS = "cuMemAddressReserve", "cuIpcOpenMemHandle", "cuMemMap", "cuMemImportFromShareableHandle"
 UNDOERS = "cuMemAddressFree", "cuIpcCloseMemHandle", "cuMemUnmap", "cuMemRelease"

@@ -8,7 +8,7 @@ import weakref
 import pytest
 
 import ucx_md
-from share_peer import (
+from support.sharing import (
     CHUNK,
     KINDS,
     MIB,
@@ -16,15 +16,14 @@ from share_peer import (
     Shared,
     Vmm,
     contents,
-    eventually,
     new_stream,
     register,
-    stays,
     write,
 )
+from support.waiting import eventually, stays
 from ucx_md import cuda
 
-pytest_plugins = ["share_peer"]
+pytest_plugins = ["support.peer"]
 
 EXPORT = """
     memory = KINDS[kind]()

@@ -10,12 +10,13 @@ import weakref
 import pytest
 
 import ucx_md
-from share_peer import Shared, contents, descriptors, eventually, register, stays
+from support.sharing import Shared, contents, descriptors, register
+from support.waiting import eventually, stays
 from ucx_md import peers
 from ucx_md._share import keys, sockets, tickets
 from ucx_md._share.sockets import MESSAGE, Say
 
-pytest_plugins = ["share_peer"]
+pytest_plugins = ["support.peer"]
 
 EXPORT = """
     buffer = ucx_md.alloc(4, shared=True, domains=())

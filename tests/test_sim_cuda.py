@@ -9,7 +9,7 @@ import pytest
 from cuda.bindings import driver as cu
 
 from doubles import sim_cuda
-from driver_support import (
+from support.driver import (
     CHUNK,
     FD,
     GLOBAL,

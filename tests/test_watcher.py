@@ -12,22 +12,11 @@ from pathlib import Path
 import pytest
 
 import ucx_md
-from support import (
-    PAGE,
-    Fake,
-    Pages,
-    Rig,
-    address_of,
-    anonymous,
-    eventually,
-    host,
-    in_child,
-    libc,
-    mappings,
-    meddler,
-    meddling,
-    need_watcher,
-)
+from support.fake_domain import Fake, Rig
+from support.pages import PAGE, Pages, address_of, anonymous, host, libc, mappings
+from support.processes import in_child
+from support.waiting import eventually
+from support.watcher import meddler, meddling, need_watcher
 from ucx_md import _watcher
 
 MREMAP_MAYMOVE, MREMAP_FIXED = 1, 2

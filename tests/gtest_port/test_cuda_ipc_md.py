@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ucx_md
-from share_peer import CHUNK, MIB, Malloc, Vmm, eventually, read, write
+from support.sharing import CHUNK, MIB, Malloc, Vmm, read, write
+from support.waiting import eventually
 from ucx_md import _discovery, _envelope, cuda, peers
 from ucx_md._share import mappings
 from ucx_md_cuda_ipc import _key
 
-pytest_plugins = ["share_peer"]
+pytest_plugins = ["support.peer"]
 
 
 @pytest.fixture

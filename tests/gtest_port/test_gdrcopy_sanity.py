@@ -17,8 +17,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import pygdrcopy
-from gdr_support import PAGE, EveryLibrary, in_child
 from pygdrcopy import MappingType
+from support.gdr import PAGE, EveryLibrary, in_child
 
 SIZE = 5 * PAGE
 DATA = random.Random(0).randbytes(SIZE)

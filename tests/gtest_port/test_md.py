@@ -14,7 +14,7 @@ import pytest
 import pygdrcopy
 import ucx_md
 import ucx_md.testing
-from gdr_support import PAGE, EveryLibrary
+from support.gdr import PAGE, EveryLibrary
 from ucx_md import cuda
 
 

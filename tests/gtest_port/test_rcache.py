@@ -11,20 +11,11 @@ from pathlib import Path
 import pytest
 
 import ucx_md
-from support import (
-    PAGE,
-    READ,
-    WRITE,
-    Fake,
-    Pages,
-    Rig,
-    anonymous,
-    eventually,
-    host,
-    in_threads,
-    mappings,
-    need_watcher,
-)
+from support.fake_domain import READ, WRITE, Fake, Rig
+from support.pages import PAGE, Pages, anonymous, host, mappings
+from support.threads import in_threads
+from support.waiting import eventually
+from support.watcher import need_watcher
 
 MIB = (1 << 20) // PAGE
 

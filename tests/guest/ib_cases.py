@@ -15,11 +15,11 @@ import traceback
 import numpy
 import pytest
 
-import isolated
 import ucx_md
+from support.paths import ROOT
 from ucx_md import Access
 
-sys.path.append(str(isolated.ROOT / "examples"))
+sys.path.append(str(ROOT / "examples"))
 from queue_pair import QueuePair, WorkError, fields
 
 SIZE = 64 << 10
@@ -351,6 +351,6 @@ def test_closing_leaves_nothing_behind():
 
 
 def test_the_example():
-    example = [sys.executable, isolated.ROOT / "examples" / "rdma_write.py", "--small"]
+    example = [sys.executable, ROOT / "examples" / "rdma_write.py", "--small"]
     output = subprocess.run(example, stdout=subprocess.PIPE, text=True, check=True).stdout
     assert len(re.findall(r": [\d.]+ ms", output)) == 2

@@ -11,7 +11,7 @@ from gtest_port.test_rcache import (  # noqa: F401
     rig,
     strict,
 )
-from support import Fake
+from support.fake_domain import Fake
 
 
 @pytest.fixture(autouse=True)

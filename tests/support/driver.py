@@ -69,8 +69,8 @@ def write(address, data):
 def in_child(function, *args, fds=(), **env):
     """Call `function(gpu, *args)` in a new process. Arguments and result are literals."""
     code = f"""
-import driver_support, {Path(function.__code__.co_filename).stem} as module
-with driver_support.Gpu() as gpu:
+import support.driver, {Path(function.__code__.co_filename).stem} as module
+with support.driver.Gpu() as gpu:
     print(repr(module.{function.__name__}(gpu, *{args!r})))
 """
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **env}

@@ -9,12 +9,16 @@ UCX_MD = (sys.executable, "-m", "ucx_md")
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
+def import_path(folder: Path) -> str:
+    """Return this process's PYTHONPATH with `folder` put first."""
+    return os.pathsep.join([str(folder), *filter(None, [os.environ.get("PYTHONPATH")])])
+
+
 def environment(path: Path | None = None, **variables: str) -> dict[str, str]:
     """Return ours, less its options, plus `variables` and one more folder to import from."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("UCXMD_")}
     if path is not None:
-        folders = [str(path), *filter(None, [os.environ.get("PYTHONPATH")])]
-        inherited["PYTHONPATH"] = os.pathsep.join(folders)
+        inherited["PYTHONPATH"] = import_path(path)
     return inherited | variables
 
 

@@ -1,135 +1,18 @@
-"""Other processes for the sharing tests, and the helpers that both sides use.
+"""Memory to share, and ways to inspect it, for both a test and its peer processes."""
 
-A test module gets the fixtures with `pytest_plugins = ["share_peer"]`, after importing it:
-hence PYTEST_DONT_REWRITE.
-"""
-
-import ast
-import contextlib
 import ctypes
-import gc
-import multiprocessing.connection
 import os
 import pickle
-import subprocess
-import sys
-import textwrap
-import time
 import weakref
 from pathlib import Path
 
-import pytest
-
 import ucx_md
+from support.waiting import eventually
 from ucx_md import cuda
 
 MIB = 1 << 20
 CHUNK = 2 * MIB
 FD, FABRIC = 1, 8
-
-
-class Peer:
-    """A process that runs code in a namespace that lasts, and returns its last expression."""
-
-    def __init__(self, **env):
-        self._pipe, theirs = multiprocessing.Pipe()
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, __file__, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                env={**os.environ, **env},
-            )
-
-    def start(self, code, **names):
-        self._pipe.send((textwrap.dedent(code), names))
-
-    def finish(self):
-        assert self._pipe.poll(120), "the peer hangs"
-        failed, value = self._pipe.recv()
-        if failed:
-            raise value
-        return value
-
-    def __call__(self, code, **names):
-        self.start(code, **names)
-        return self.finish()
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-        self._pipe.close()
-
-    def exit(self):
-        self._pipe.close()
-        return self.process.wait(60)
-
-
-def _serve(pipe):
-    space = {}
-    with contextlib.suppress(EOFError):
-        while True:
-            code, names = pipe.recv()
-            if not code:
-                space.clear()
-                gc.collect()
-            space.update(globals() | space | names)
-            pipe.send(_evaluate(ast.parse(code), space))
-
-
-def _evaluate(tree, space):
-    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-    try:
-        exec(compile(tree, "<peer>", "exec"), space)
-        return False, last and eval(compile(ast.Expression(last.value), "<peer>", "eval"), space)
-    except Exception as error:
-        return True, error.with_traceback(None)
-
-
-@pytest.fixture(scope="session")
-def _residents():
-    residents = Peer(), Peer()
-    yield residents
-    assert [each.exit() for each in residents] == [0, 0]
-
-
-@pytest.fixture
-def peer(_residents):
-    """A process that many tests use in turn, because a CUDA context takes a second to make."""
-    yield _residents[0]
-    _residents[0]("")
-
-
-@pytest.fixture
-def other(_residents):
-    """A second such process."""
-    yield _residents[1]
-    _residents[1]("")
-
-
-@pytest.fixture
-def spawn():
-    """Start processes of this test's own, with extra environment variables."""
-    with contextlib.ExitStack() as stack:
-
-        def start(**env):
-            started = Peer(**env)
-            stack.callback(started.kill)
-            return started
-
-        yield start
-
-
-def eventually(condition, seconds=10):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.005)
-    return True
-
-
-def stays(condition):
-    return not eventually(lambda: not condition(), 0.15)
 
 
 def descriptors():
@@ -279,7 +162,3 @@ class FileGroup:
         partial.rename(paths[self._rank])
         assert eventually(lambda: all(path.exists() for path in paths), 60), "a rank is missing"
         return [pickle.loads(path.read_bytes()) for path in paths]
-
-
-if __name__ == "__main__":
-    _serve(multiprocessing.connection.Connection(int(sys.argv[1])))

@@ -8,9 +8,8 @@ from typing import NoReturn
 
 import pytest
 
-import command
+from support import command
 
-ROOT = Path(__file__).parent.parent
 PYTEST = (sys.executable, "-m", "pytest", "-q", "-ra", "-p", "no:cacheprovider")
 
 

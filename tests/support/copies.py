@@ -7,7 +7,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 import ucx_md
-from driver_support import ok
+from support.driver import ok
 
 KINDS = ("pageable", "registered", "seams", "pinned", "device", "managed", "vmm")
 HOST_KINDS = KINDS[:4]
