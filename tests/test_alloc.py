@@ -1,11 +1,8 @@
 """`alloc`: what it gives, how it pins, and that a failure leaves nothing behind."""
 
 import mmap
-import os
 import re
 import signal
-import subprocess
-import sys
 import textwrap
 from pathlib import Path
 
@@ -14,6 +11,8 @@ import pytest
 
 import ucx_md
 from doubles import sim_cuda
+from support import command
+from support.paths import TESTS
 from ucx_md import InvalidParamError, MdAttr, MdFlag, MemoryType, OutOfMemoryError, _placement, cuda
 
 KIB, MIB, PAGE = 1 << 10, 1 << 20, mmap.PAGESIZE
@@ -51,15 +50,8 @@ class Recorder(ucx_md.MemoryDomain):
 
 def run(code, **environment):
     """Run a script in a new process, and return its output."""
-    child = subprocess.run(
-        [sys.executable, "-c", "import ucx_md\n" + textwrap.dedent(code)],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert child.returncode == 0, child.stderr
-    return child.stdout
+    program = "import ucx_md\n" + textwrap.dedent(code)
+    return command.python(program, path=TESTS, **environment).stdout
 
 
 @pytest.mark.parametrize("mem_type", ["host", "cuda", "cuda-managed"])
@@ -352,15 +344,16 @@ def test_views_hit_the_registration_without_the_unmap_watcher():
 def test_a_forked_child_gets_the_data_or_an_error_but_never_zeros():
     run("""
         import ctypes, mmap, os, resource, signal
+        from support.processes import in_fork
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
-        def in_child(work):
-            if not (pid := os.fork()):
+        def exits_with(status, work):
+            def child():
                 try:
                     os._exit(work() or 0)
                 except ucx_md.StaleError:
                     os._exit(100)
-            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            in_fork(child, status=status)
 
         kept, left = ucx_md.alloc("1M"), ucx_md.alloc("1M", inherit=False)
         shared = ucx_md.alloc("1M", shared=True, inherit=False)
@@ -371,17 +364,17 @@ def test_a_forked_child_gets_the_data_or_an_error_but_never_zeros():
             memoryview(buffer)[0] = 7
         for buffer in (kept, block, left, shared, private_block):
             status = 7 if buffer in (kept, block) else 100
-            assert in_child(lambda: memoryview(buffer)[0]) == status
+            exits_with(status, lambda: memoryview(buffer)[0])
         for buffer in (left, device):
-            assert in_child(lambda: buffer.__dlpack__() and 0) == 100
-        assert in_child(lambda: pool.alloc(64) and 0) == 100
-        assert in_child(lambda: memoryview(ucx_md.Pool(64, domains=()).alloc(1))[0] + 1) == 1
+            exits_with(100, lambda: buffer.__dlpack__() and 0)
+        exits_with(100, lambda: pool.alloc(64) and 0)
+        exits_with(1, lambda: memoryview(ucx_md.Pool(64, domains=()).alloc(1))[0] + 1)
 
         def read_after_new_mappings(view=memoryview(left)):
             others = [mmap.mmap(-1, 1 << 20) for _ in range(200)]
             return view[0]
 
-        assert in_child(read_after_new_mappings) == -signal.SIGSEGV
-        assert in_child(lambda: [each.close() for each in (kept, shared, block, pool)] and 0) == 0
+        exits_with(-signal.SIGSEGV, read_after_new_mappings)
+        exits_with(0, lambda: [each.close() for each in (kept, shared, block, pool)] and 0)
         assert memoryview(left)[0] == memoryview(shared)[0] == 7 and pool.stats().blocks == 1
     """)

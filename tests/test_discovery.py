@@ -8,7 +8,7 @@ import ucx_md
 from support.fake_domain import Fake
 from support.pages import Pages
 from support.plugins import install
-from support.processes import in_child
+from support.processes import in_subprocess
 from ucx_md import _discovery
 
 GOOD = """
@@ -149,7 +149,7 @@ def register_without_a_gpu():
 
 
 def test_the_default_without_a_gpu_is_host():
-    in_child(register_without_a_gpu, CUDA_VISIBLE_DEVICES="")
+    in_subprocess(register_without_a_gpu, CUDA_VISIBLE_DEVICES="")
 
 
 def allocate_shared_memory():
@@ -158,4 +158,4 @@ def allocate_shared_memory():
 
 
 def test_looking_for_shared_host_memory_does_not_start_cuda():
-    in_child(allocate_shared_memory)
+    in_subprocess(allocate_shared_memory)

@@ -30,15 +30,16 @@ from support.driver import (
     ask,
     attribute,
     from_bytes,
-    in_child,
     libc,
     ok,
     read,
     status,
     swap,
     vmm_properties,
+    with_gpu,
     write,
 )
+from support.processes import in_subprocess
 
 
 @pytest.fixture(scope="module")
@@ -315,11 +316,13 @@ def test_captured_work_does_not_run(gpu):
     assert read(device, 8) == bytes(8)
 
 
+@with_gpu
 def swap_through_ipc(gpu, handle, data):
     opened = cu.cuIpcOpenMemHandle(from_bytes(cu.CUipcMemHandle, handle), 1)
     return swap(int(gpu.own(opened, cu.cuIpcCloseMemHandle)), data)
 
 
+@with_gpu
 def swap_through_fd(gpu, fd, data):
     return swap(gpu.map(gpu.own(cu.cuMemImportFromShareableHandle(fd, FD), cu.cuMemRelease)), data)
 
@@ -329,7 +332,7 @@ def test_an_ipc_handle_opens_at_the_allocations_start_and_only_in_another_proces
     write(device, b"ping")
     handle = ok(cu.cuIpcGetMemHandle(device + MIB))
     assert status(cu.cuIpcOpenMemHandle(handle, 1)) == "INVALID_CONTEXT"
-    assert in_child(swap_through_ipc, as_bytes(handle), b"pong") == b"ping"
+    assert in_subprocess(swap_through_ipc, as_bytes(handle), b"pong").value == b"ping"
     assert read(device, 4) == b"pong"
 
 
@@ -339,10 +342,11 @@ def test_a_vmm_chunk_travels_as_a_descriptor(gpu):
     chunk = gpu.own(cu.cuMemRetainAllocationHandle(address), cu.cuMemRelease)
     fd = int(ok(cu.cuMemExportToShareableHandle(chunk, FD, 0)))
     gpu.callback(os.close, fd)
-    assert in_child(swap_through_fd, fd, b"pong", fds=[fd]) == b"ping"
+    assert in_subprocess(swap_through_fd, fd, b"pong", fds=[fd]).value == b"ping"
     assert read(address, 4) == b"pong"
 
 
+@with_gpu
 def initialise_after_fork(gpu):
     if not (pid := os.fork()):
         os._exit(int(cu.cuInit(0)[0]))
@@ -350,4 +354,4 @@ def initialise_after_fork(gpu):
 
 
 def test_a_forked_child_cannot_use_the_driver():
-    assert in_child(initialise_after_fork) == "CUDA_ERROR_NOT_INITIALIZED"
+    assert in_subprocess(initialise_after_fork).value == "CUDA_ERROR_NOT_INITIALIZED"

@@ -15,7 +15,7 @@ import pytest
 import ucx_md
 from support.pages import MAP_FIXED_NOREPLACE, PAGE, Pages, anonymous, libc, map_at
 from support.paths import TESTS
-from support.processes import in_child
+from support.processes import in_subprocess
 from support.threads import in_threads
 from support.watcher import meddler, meddling, need_watcher
 from ucx_md import _watcher
@@ -85,7 +85,7 @@ def churn_blind():
 
 def test_the_same_rounds_read_stale_bytes_if_no_unmap_is_reported():
     need_watcher()
-    in_child(churn_blind, **meddler())
+    in_subprocess(churn_blind, **meddler())
 
 
 def churn_unwatched():
@@ -94,7 +94,7 @@ def churn_unwatched():
 
 
 def test_without_the_watcher_nothing_is_stale_because_nothing_is_kept():
-    in_child(churn_unwatched, UCXMD_WATCHER="no")
+    in_subprocess(churn_unwatched, UCXMD_WATCHER="no")
 
 
 def stale_rounds(replace, rounds=20) -> int:
@@ -124,7 +124,7 @@ def race_with_the_handler(delay):
 
 def test_an_event_that_is_read_but_not_yet_handled_holds_up_the_lookup():
     need_watcher()
-    in_child(race_with_the_handler, 5000, **meddler())
+    in_subprocess(race_with_the_handler, 5000, **meddler())
 
 
 def race_with_the_unmap(delay, blind):
@@ -148,9 +148,9 @@ def race_with_the_unmap(delay, blind):
 @pytest.mark.parametrize("delay", [8000, 60_000], ids=["waited out", "too late to wait for"])
 def test_an_address_that_is_reused_before_its_event_is_read_misses(delay):
     need_watcher()
-    in_child(race_with_the_unmap, delay, False, **meddler())
+    in_subprocess(race_with_the_unmap, delay, False, **meddler())
 
 
 def test_the_same_race_reads_stale_bytes_if_the_kernel_hides_the_unmap():
     need_watcher()
-    in_child(race_with_the_unmap, 60_000, True, **meddler())
+    in_subprocess(race_with_the_unmap, 60_000, True, **meddler())

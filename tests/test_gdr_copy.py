@@ -9,7 +9,8 @@ from cuda.bindings import driver as cu
 
 import ucx_md
 from doubles import sim_cuda, sim_gdrapi
-from support.gdr import CHUNK, PAGE, EveryLibrary, in_child, ok
+from support.gdr import CHUNK, PAGE, EveryLibrary, ok
+from support.processes import in_fork
 from ucx_md import Span
 from ucx_md._bench import gdr as bench
 from ucx_md_gdr_copy import _bar1
@@ -191,7 +192,7 @@ class TestFailures(WithContext):
             with pytest.raises(ucx_md.NoDeviceError, match="spawn"):
                 ucx_md.open_domain("gdr_copy", library=library)
 
-        assert in_child(child) == 0
+        in_fork(child)
 
 
 def test_the_reason_is_the_bindings(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ import pytest
 
 import ucx_md
 from support.pages import PAGE, Pages, anonymous, libc
-from support.processes import in_child, in_fork
+from support.processes import in_fork, in_subprocess
 from support.threads import in_threads
 from support.watcher import need_watcher
 from ucx_md_host import _locks
@@ -161,4 +161,4 @@ def exceed_the_limit():
 
 
 def test_the_locked_memory_limit_evicts_and_then_says_how_to_raise_it():
-    in_child(exceed_the_limit)
+    in_subprocess(exceed_the_limit)

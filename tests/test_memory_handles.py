@@ -11,7 +11,7 @@ import ucx_md
 from support.fake_domain import Fake
 from support.interrupts import storm
 from support.pages import PAGE, Pages
-from support.processes import in_child
+from support.processes import in_subprocess
 from ucx_md import MdFlag
 
 
@@ -149,4 +149,4 @@ def interrupt_allocations_and_keys():
 
 
 def test_interrupts_drop_no_allocation_and_no_key():
-    in_child(interrupt_allocations_and_keys)
+    in_subprocess(interrupt_allocations_and_keys)

@@ -20,7 +20,7 @@ from support import command
 from support.fake_domain import Fake, Rig
 from support.interrupts import storm
 from support.pages import PAGE, Pages, anonymous
-from support.processes import in_child, in_fork
+from support.processes import in_fork, in_subprocess
 from support.threads import in_threads
 from support.waiting import eventually
 from support.watcher import need_watcher
@@ -231,7 +231,7 @@ def fork_among_threads():
 
 
 def test_fork_while_other_threads_register_and_unmap():
-    in_child(fork_among_threads)
+    in_subprocess(fork_among_threads)
 
 
 def test_a_hook_that_forks_fails_only_in_the_child():
@@ -283,7 +283,7 @@ def weather_a_storm(kind):
 
 @pytest.mark.parametrize("kind", ["shared", "exclusive", "host"])
 def test_a_storm_of_interrupts_leaks_nothing(kind):
-    in_child(weather_a_storm, kind)
+    in_subprocess(weather_a_storm, kind)
 
 
 def test_an_interrupt_in_a_pin_undoes_the_others():
@@ -349,7 +349,7 @@ def collect_everywhere():
 
 
 def test_finalizers_may_run_anywhere_in_our_calls():
-    assert not in_child(collect_everywhere).stderr
+    assert not in_subprocess(collect_everywhere).stderr
 
 
 def test_a_finalizer_inside_a_hook_does_not_wait_for_the_hooks_lock():
@@ -397,7 +397,7 @@ def free_a_deep_nest():
 
 
 def test_a_registration_that_awaits_its_finalizer_is_not_revived():
-    in_child(free_a_deep_nest, UCXMD_WATCHER="no", PYTHONMALLOC="debug")
+    in_subprocess(free_a_deep_nest, UCXMD_WATCHER="no", PYTHONMALLOC="debug")
 
 
 def register_with_no_thread_to_be_had():
@@ -416,7 +416,7 @@ def register_with_no_thread_to_be_had():
 
 
 def test_the_janitor_starts_later_if_it_cannot_start_now():
-    in_child(register_with_no_thread_to_be_had)
+    in_subprocess(register_with_no_thread_to_be_had)
 
 
 def test_a_program_may_exit_before_the_janitor_has_run():
@@ -451,5 +451,5 @@ def leave_things_open():
 
 
 def test_exit_is_quiet_with_registrations_open_and_a_thread_at_work():
-    result = in_child(leave_things_open)
+    result = in_subprocess(leave_things_open)
     assert (result.stdout, result.stderr) == ("True\nlate\n", "")

@@ -14,7 +14,8 @@ import pytest
 
 import pygdrcopy
 from pygdrcopy import MappingType, _errors
-from support.gdr import PAGE, EveryLibrary, in_child
+from support.gdr import PAGE, EveryLibrary
+from support.processes import in_fork
 
 
 class Mapped(EveryLibrary):
@@ -189,7 +190,7 @@ def test_each_obstacle_has_its_reason(tmp_path, monkeypatch, module, mode, code,
             pygdrcopy.Gdr()
         assert caught.value.errno == code
 
-    assert in_child(child) == 0
+    in_fork(child)
 
 
 def test_it_stands_alone():

@@ -12,7 +12,7 @@ import pytest
 import ucx_md
 from support.fake_domain import READ, READ_WRITE, WRITE, Fake, Rig
 from support.pages import PAGE, Pages, address_of, anonymous, host
-from support.processes import in_child
+from support.processes import in_subprocess
 from support.waiting import eventually
 from support.watcher import need_watcher
 from ucx_md import Access, InvalidParamError, MdFlag, Span, StaleError, UnsupportedError
@@ -110,7 +110,7 @@ def register_jax():
 
 def test_jax_arrays_are_read_only():
     pytest.importorskip("jaxlib")
-    in_child(register_jax, JAX_PLATFORMS="cpu")  # once started, JAX warns at every fork
+    in_subprocess(register_jax, JAX_PLATFORMS="cpu")  # once started, JAX warns at every fork
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from support.fake_domain import Fake, Rig
 from support.gdr import CHUNK, Gpu, ok
 from support.pages import PAGE, Pages
 from support.plugins import install
-from support.processes import in_child
+from support.processes import in_subprocess
 from support.threads import in_threads
 from support.waiting import eventually
 from ucx_md import MdFlag, MemoryType, Span, _core, cuda
@@ -235,7 +235,7 @@ def use_rocm():
 def test_a_plugin_adds_another_kind_of_gpu(tmp_path):
     source = f"import runpy; Rocm = runpy.run_path({__file__!r})['Rocm']"
     install(tmp_path, "third_party", source, "rocm = third_party:Rocm")
-    in_child(use_rocm, path=tmp_path, CUDA_VISIBLE_DEVICES="")
+    in_subprocess(use_rocm, path=tmp_path, CUDA_VISIBLE_DEVICES="")
 
 
 def test_an_idle_exclusive_pin_serves_no_other_allocation_in_its_page(gpu):
@@ -266,4 +266,4 @@ def use_detectors_made_by_hand():
 
 
 def test_a_detector_serves_from_its_first_call_until_it_is_closed():
-    in_child(use_detectors_made_by_hand)
+    in_subprocess(use_detectors_made_by_hand)

@@ -19,14 +19,15 @@ from support.driver import (
     as_bytes,
     ask,
     from_bytes,
-    in_child,
     ok,
     read,
     status,
     swap,
     vmm_properties,
+    with_gpu,
     write,
 )
+from support.processes import in_subprocess
 
 pytestmark = pytest.mark.sim_gpu
 
@@ -89,6 +90,7 @@ def test_a_device_page_can_be_mapped_for_the_cpu(gpu):
     assert [buffer_id.value] == ask(address, "BUFFER_ID")
 
 
+@with_gpu
 def list_devices(gpu):
     devices = range(ok(cu.cuDeviceGetCount()))
     return [
@@ -98,9 +100,9 @@ def list_devices(gpu):
 
 
 def test_devices_keep_their_identity_when_renumbered():
-    devices = in_child(list_devices, SIM_CUDA_DEVICES="3")
+    devices = in_subprocess(list_devices, SIM_CUDA_DEVICES="3").value
     assert len({uuid for uuid, _ in devices}) == len({bus for _, bus in devices}) == 3
-    assert in_child(list_devices, CUDA_VISIBLE_DEVICES="1,0") == [devices[1], devices[0]]
+    assert in_subprocess(list_devices, CUDA_VISIBLE_DEVICES="1,0").value == [devices[1], devices[0]]
 
 
 def test_copies_reach_a_second_device(gpu):
@@ -124,6 +126,7 @@ def test_peer_access_is_switched_once_each_way(gpu):
     assert disabled == ["SUCCESS", "PEER_ACCESS_NOT_ENABLED"]
 
 
+@with_gpu
 def reset_second_device(gpu):
     assert ok(cu.cuDevicePrimaryCtxGetState(1)) == (0, 0)
     ok(cu.cuDevicePrimaryCtxSetFlags(1, 4))
@@ -140,7 +143,7 @@ def reset_second_device(gpu):
 
 
 def test_a_reset_ends_a_context_and_its_pins():
-    assert in_child(reset_second_device) == ("CONTEXT_IS_DESTROYED", [])
+    assert in_subprocess(reset_second_device).value == ("CONTEXT_IS_DESTROYED", [])
 
 
 def test_a_stream_describes_itself(gpu):
@@ -257,14 +260,16 @@ def test_the_kernel_copies_blocks(gpu):
     assert read(device, 6) == b"defabc"
 
 
+@with_gpu
 def launch_on_pageable_memory(gpu):
     return launch(gpu.pages(16), 1, 1), status(cu.cuMemAlloc(8))
 
 
 def test_a_kernel_fault_is_sticky():
-    assert in_child(launch_on_pageable_memory) == ("ILLEGAL_ADDRESS", "ILLEGAL_ADDRESS")
+    assert in_subprocess(launch_on_pageable_memory).value == ("ILLEGAL_ADDRESS", "ILLEGAL_ADDRESS")
 
 
+@with_gpu
 def open_memory(gpu, handle):
     return status(cu.cuIpcOpenMemHandle(from_bytes(cu.CUipcMemHandle, handle), 1))
 
@@ -275,7 +280,7 @@ def test_the_ipc_handle_of_freed_memory_does_not_open_its_successor(gpu):
     handle = as_bytes(ok(cu.cuIpcGetMemHandle(address)))
     ok(cu.cuMemFree(address))
     assert gpu.alloc(8) == int(address)
-    assert in_child(open_memory, handle) == "INVALID_VALUE"
+    assert in_subprocess(open_memory, handle).value == "INVALID_VALUE"
 
 
 def test_a_descriptor_keeps_its_chunk_alive(gpu):
@@ -289,6 +294,7 @@ def test_a_descriptor_keeps_its_chunk_alive(gpu):
     assert read(gpu.map(chunk), 4) == b"kept"
 
 
+@with_gpu
 def read_after_event(gpu, memory, event):
     address = ok(cu.cuIpcOpenMemHandle(from_bytes(cu.CUipcMemHandle, memory), 1))
     event = ok(cu.cuIpcOpenEventHandle(from_bytes(cu.CUipcEventHandle, event)))
@@ -304,7 +310,7 @@ def test_an_ipc_event_orders_two_processes(gpu):
     ok(cu.cuMemsetD8Async(device, ord("e"), 4, stream))
     ok(cu.cuEventRecord(event, stream))
     handles = ok(cu.cuIpcGetMemHandle(device)), ok(cu.cuIpcGetEventHandle(event))
-    assert in_child(read_after_event, *map(as_bytes, handles)) == b"eeee"
+    assert in_subprocess(read_after_event, *map(as_bytes, handles)).value == b"eeee"
 
 
 def team_of_two():
@@ -318,21 +324,24 @@ def test_fabric_and_multicast_are_off_by_default(gpu):
     assert status(cu.cuMulticastCreate(team_of_two())) == "NOT_SUPPORTED"
 
 
+@with_gpu
 def import_from_fabric(gpu, handle):
     return swap(gpu.map(ok(cu.cuMemImportFromShareableHandle(handle, FABRIC))), b"pong")
 
 
+@with_gpu
 def export_to_fabric(gpu):
     chunk = gpu.chunk(FABRIC)
     write(address := gpu.map(chunk), b"ping")
     handle = as_bytes(ok(cu.cuMemExportToShareableHandle(chunk, FABRIC, 0)))
-    return in_child(import_from_fabric, handle), read(address, 4)
+    return in_subprocess(import_from_fabric, handle).value, read(address, 4)
 
 
 def test_a_fabric_handle_travels_as_bytes():
-    assert in_child(export_to_fabric, SIM_CUDA_FABRIC="1") == (b"ping", b"pong")
+    assert in_subprocess(export_to_fabric, SIM_CUDA_FABRIC="1").value == (b"ping", b"pong")
 
 
+@with_gpu
 def join_team(gpu, fd, ready):
     team, chunk = ok(cu.cuMemImportFromShareableHandle(fd, FD)), gpu.chunk()
     ok(cu.cuMulticastAddDevice(team, 0))
@@ -342,6 +351,7 @@ def join_team(gpu, fd, ready):
     return read(own + 8, 3)
 
 
+@with_gpu
 def lead_team(gpu):
     minimum = cu.CUmulticastGranularity_flags.CU_MULTICAST_GRANULARITY_MINIMUM
     assert ok(cu.cuMulticastGetGranularity(team_of_two(), minimum)) == CHUNK
@@ -350,13 +360,13 @@ def lead_team(gpu):
     ok(cu.cuMulticastAddDevice(team, 0))
     with ThreadPoolExecutor(1) as thread:
         peer = thread.submit(
-            in_child, join_team, fd, ready, fds=[fd, ready], CUDA_VISIBLE_DEVICES="1"
+            in_subprocess, join_team, fd, ready, fds=[fd, ready], CUDA_VISIBLE_DEVICES="1"
         )
         ok(cu.cuMulticastBindMem(team, 0, chunk, 0, CHUNK, 0))
         os.write(signal, b".")
     ok(cu.cuMulticastUnbind(team, 0, 0, CHUNK))
-    return peer.result(), read(gpu.map(chunk) + 8, 3)
+    return peer.result().value, read(gpu.map(chunk) + 8, 3)
 
 
 def test_a_multicast_write_reaches_every_process():
-    assert in_child(lead_team, SIM_CUDA_MULTICAST="1") == (b"all", b"all")
+    assert in_subprocess(lead_team, SIM_CUDA_MULTICAST="1").value == (b"all", b"all")

@@ -14,7 +14,7 @@ import pytest
 import ucx_md
 from support.fake_domain import Fake, Rig
 from support.pages import PAGE, Pages, address_of, anonymous, host, libc, mappings
-from support.processes import in_child
+from support.processes import in_subprocess
 from support.waiting import eventually
 from support.watcher import meddler, meddling, need_watcher
 from ucx_md import _watcher
@@ -150,7 +150,7 @@ def trim_heap():
 @glibc_only
 def test_trimming_the_heap_is_seen():
     need_watcher()
-    in_child(trim_heap)
+    in_subprocess(trim_heap)
 
 
 def test_the_programs_mremap_still_grows_a_mapping_that_is_registered_in_part(rig):
@@ -210,7 +210,7 @@ def test_watching_stops_well_short_of_the_limit_on_mappings_and_resumes():
     limit = int(Path("/proc/sys/vm/max_map_count").read_text())
     if limit > 100_000:
         pytest.skip(f"vm.max_map_count is {limit}, which takes too long to approach")
-    in_child(crowd, limit)
+    in_subprocess(crowd, limit)
 
 
 def other_memory():
@@ -251,7 +251,7 @@ def read_maps_as_text():
 
 def test_a_kernel_without_procmap_query_gives_the_same_answers():
     need_watcher()
-    in_child(read_maps_as_text, **meddler())
+    in_subprocess(read_maps_as_text, **meddler())
 
 
 def go_without(reason):
@@ -272,7 +272,7 @@ def go_without(reason):
 
 
 def test_the_watcher_can_be_switched_off():
-    in_child(go_without, "UCXMD_WATCHER", UCXMD_WATCHER="no")
+    in_subprocess(go_without, "UCXMD_WATCHER", UCXMD_WATCHER="no")
 
 
 def deny_userfaultfd(number):
@@ -295,7 +295,7 @@ def test_a_seccomp_filter_that_denies_userfaultfd_leaves_nothing_idle():
     number = {"x86_64": 323, "aarch64": 282}.get(platform.machine())
     if number is None:
         pytest.skip("the system call's number is not known here")
-    in_child(deny_userfaultfd, number)
+    in_subprocess(deny_userfaultfd, number)
 
 
 def take_the_descriptor():
@@ -316,4 +316,4 @@ def take_the_descriptor():
 
 def test_a_program_that_reuses_our_descriptor_keeps_its_data_and_gets_no_stale_hit():
     need_watcher()
-    in_child(take_the_descriptor)
+    in_subprocess(take_the_descriptor)

@@ -18,7 +18,8 @@ import pytest
 
 import pygdrcopy
 from pygdrcopy import MappingType
-from support.gdr import PAGE, EveryLibrary, in_child
+from support.gdr import PAGE, EveryLibrary
+from support.processes import in_fork
 
 SIZE = 5 * PAGE
 DATA = random.Random(0).randbytes(SIZE)
@@ -182,7 +183,7 @@ class TestSanity(EveryLibrary):
 
         with gdr.pin(allocate(), SIZE) as pin:
             mapping = pin.map()
-            assert in_child(child) == 0
+            in_fork(child)
             assert pin.read(0, SIZE) == DATA
 
     def test_invalidation_fork_child_gdr_map_parent(self, gdr, allocate):
@@ -193,7 +194,7 @@ class TestSanity(EveryLibrary):
                 assert caught.value.errno == errno.EACCES
 
         with gdr.pin(allocate(), SIZE) as pin:
-            assert in_child(child) == 0
+            in_fork(child)
 
     def test_basic_child_thread_pins_buffer(self, gdr, allocate):
         address, together = allocate(), threading.Barrier(2)

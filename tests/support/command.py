@@ -22,9 +22,15 @@ def environment(path: Path | None = None, **variables: str) -> dict[str, str]:
     return inherited | variables
 
 
-def run(*command, status: int = 0, path: Path | None = None, **variables: str):
+def run(*command, status: int = 0, path: Path | None = None, fds=(), **variables: str):
+    """Run a command, assert that it exits with `status`, and return the finished process."""
     result = subprocess.run(
-        command, env=environment(path, **variables), capture_output=True, text=True, check=False
+        command,
+        env=environment(path, **variables),
+        pass_fds=fds,
+        capture_output=True,
+        text=True,
+        check=False,
     )
     assert result.returncode == status, f"{result.returncode}\n{result.stdout}\n{result.stderr}"
     return result

@@ -1,13 +1,9 @@
 """The bare CUDA driver, real or simulated, for tests. This does not import the package."""
 
-import ast
 import contextlib
 import ctypes
+import functools
 import mmap
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 from cuda.bindings import driver as cu
 
@@ -64,20 +60,6 @@ def read(address, size):
 def write(address, data):
     ok(cu.cuMemcpyHtoD(address, data, len(data)))
     ok(cu.cuCtxSynchronize())
-
-
-def in_child(function, *args, fds=(), **env):
-    """Call `function(gpu, *args)` in a new process. Arguments and result are literals."""
-    code = f"""
-import support.driver, {Path(function.__code__.co_filename).stem} as module
-with support.driver.Gpu() as gpu:
-    print(repr(module.{function.__name__}(gpu, *{args!r})))
-"""
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **env}
-    command = [sys.executable, "-c", code]
-    return ast.literal_eval(
-        subprocess.check_output(command, env=env, pass_fds=fds, text=True, timeout=120)
-    )
 
 
 def as_bytes(handle):
@@ -157,6 +139,17 @@ class Gpu(contextlib.ExitStack):
         access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         ok(cu.cuMemSetAccess(address, size, [access], 1))
         return address
+
+
+def with_gpu(function):
+    """Give `function` a `Gpu` as its first argument, in a subprocess where no fixture can."""
+
+    @functools.wraps(function)
+    def call(*arguments):
+        with Gpu() as gpu:
+            return function(gpu, *arguments)
+
+    return call
 
 
 def swap(address, data):

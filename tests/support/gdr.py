@@ -1,10 +1,5 @@
 """What the GDRCopy tests share: GPU memory that owes nothing to ucx_md, and a library to test."""
 
-import os
-import sys
-import traceback
-import warnings
-
 import pytest
 from cuda.bindings import driver as cu
 
@@ -105,19 +100,3 @@ class EveryLibrary:
     def gdr(self, gpu, library):
         with pygdrcopy.Gdr(library) as gdr:
             yield gdr
-
-
-def in_child(function):
-    """Run `function` after a fork, and return the exit code: negative for a signal."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        pid = os.fork()
-    if not pid:
-        try:
-            function()
-        except BaseException:
-            traceback.print_exc()
-            sys.stderr.flush()
-            os._exit(1)
-        os._exit(0)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
