@@ -65,16 +65,22 @@ def _clear_injected_failures():
 
 @pytest.fixture
 def gpu():
-    """GPU 0's context, made current. What it hands out is released after all queued work."""
-    # Not at the top: the driver is chosen first, and some runs never import the package.
-    import ucx_md
-    from support.driver import Gpu
-    from ucx_md import _janitor
+    """A `Gpu` for device 0. What it hands out is released once all queued work has run."""
+    # These imports must wait until `pytest_configure` has chosen the driver.
+    from cuda.bindings import driver as cu
 
-    with ucx_md.cuda.context(0), Gpu() as opened:
+    from support.driver import Gpu, ok
+
+    with Gpu() as opened:
+        # A real context takes a large part of a second to make, so later tests share this one.
+        ok(cu.cuDevicePrimaryCtxRetain(0))
         yield opened
-        ucx_md.cuda.call("cuCtxSynchronize")
-        _janitor.poll()
+        ok(cu.cuCtxSynchronize())
+        # The tests of the bare driver never import the package.
+        if "ucx_md" in sys.modules:
+            from ucx_md import _janitor
+
+            _janitor.poll()
 
 
 def _ran_on(domain) -> str:

@@ -44,7 +44,7 @@ def peermem(monkeypatch):
 
 
 @pytest.fixture
-def gpu():
+def vram():
     """GPU memory that starts and ends inside a page."""
     with ucx_md.open_domain("cuda_copy") as cuda:
         memory = cuda.mem_alloc(2 << 20, mem_type="cuda")
@@ -224,15 +224,15 @@ def test_an_adopted_protection_domain_must_be_on_the_device_named():
             assert (ib.name, ib.pd) == (owner.name, owner.pd)
 
 
-def test_gpu_memory_goes_through_dma_buf_first(verbs, peermem, gpu):
+def test_gpu_memory_goes_through_dma_buf_first(verbs, peermem, vram):
     with ucx_md.open_domain("ib") as ib:
         assert MdFlag.REG_DMABUF in ib.attr.flags
-        ucx_md.register(gpu, domains=[ib]).close()
+        ucx_md.register(vram, domains=[ib]).close()
         before = descriptors()
-        with ucx_md.register(gpu, domains=[ib], access=Access.REMOTE_WRITE):
-            assert (verbs.address, verbs.length, verbs.access) == (gpu.address, gpu.length, 3)
-            start, pages = ucx_md.align_ptr_range(gpu.address, gpu.length, mmap.PAGESIZE)
-            assert (verbs.dmabuf_offset, verbs.dmabuf_size) == (gpu.address - start, pages)
+        with ucx_md.register(vram, domains=[ib], access=Access.REMOTE_WRITE):
+            assert (verbs.address, verbs.length, verbs.access) == (vram.address, vram.length, 3)
+            start, pages = ucx_md.align_ptr_range(vram.address, vram.length, mmap.PAGESIZE)
+            assert (verbs.dmabuf_offset, verbs.dmabuf_size) == (vram.address - start, pages)
             assert descriptors() == before
         assert verbs.mrs == 0
 
@@ -259,9 +259,9 @@ def interrupted(function, at):
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
-def test_no_interrupt_leaves_a_key_working(verbs, gpu, on_gpu):
+def test_no_interrupt_leaves_a_key_working(verbs, vram, on_gpu):
     def cycle():
-        with ucx_md.register(gpu if on_gpu else bytearray(100), domains=[ib], access=remote):
+        with ucx_md.register(vram if on_gpu else bytearray(100), domains=[ib], access=remote):
             pass
 
     remote = Access.REMOTE_WRITE
@@ -277,26 +277,26 @@ def test_no_interrupt_leaves_a_key_working(verbs, gpu, on_gpu):
 @pytest.mark.parametrize(
     "obstacle", ["device", "refusal", pytest.param("driver", marks=pytest.mark.sim_gpu)]
 )
-def test_gpu_memory_falls_back_to_peermem(verbs, peermem, gpu, obstacle):
+def test_gpu_memory_falls_back_to_peermem(verbs, peermem, vram, obstacle):
     verbs.dmabuf = obstacle != "device"
     verbs.dmabuf_errno = errno.EINVAL if obstacle == "refusal" else 0
     if obstacle == "driver":
         sim_cuda.fail("cuMemGetHandleForAddressRange", 801)
-    with ucx_md.open_domain("ib") as ib, ucx_md.register(gpu, domains=[ib]):
-        assert (verbs.address, verbs.length, verbs.dmabuf_size) == (gpu.address, gpu.length, 0)
+    with ucx_md.open_domain("ib") as ib, ucx_md.register(vram, domains=[ib]):
+        assert (verbs.address, verbs.length, verbs.dmabuf_size) == (vram.address, vram.length, 0)
 
 
 @pytest.mark.parametrize("dmabuf", [0, 1])
-def test_with_neither_the_error_names_both(verbs, gpu, dmabuf):
+def test_with_neither_the_error_names_both(verbs, vram, dmabuf):
     verbs.dmabuf, verbs.dmabuf_errno = dmabuf, errno.EINVAL
     with ucx_md.open_domain("ib") as ib:
         assert (MemoryType.CUDA in ib.attr.reg_mem_types) == bool(dmabuf)
         with pytest.raises(ucx_md.UnsupportedError, match=r"dma-buf \(.*or nvidia-peermem \("):
-            ucx_md.register(gpu, domains=[ib])
+            ucx_md.register(vram, domains=[ib])
 
 
 @pytest.mark.parametrize("keep_idle", [False, True])
-def test_idle_gpu_memory_is_kept_only_on_request(verbs, gpu, keep_idle):
+def test_idle_gpu_memory_is_kept_only_on_request(verbs, vram, keep_idle):
     with ucx_md.open_domain("ib", keep_idle=keep_idle) as ib:
-        ucx_md.register(gpu, domains=[ib]).close()
+        ucx_md.register(vram, domains=[ib]).close()
         assert verbs.mrs == keep_idle

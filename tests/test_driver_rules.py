@@ -42,19 +42,6 @@ from support.driver import (
 from support.processes import in_subprocess
 
 
-@pytest.fixture(scope="module")
-def _warm_context():
-    # A real context takes a large part of a second to make.
-    with Gpu():
-        yield
-
-
-@pytest.fixture
-def gpu(_warm_context):
-    with Gpu() as gpu:
-        yield gpu
-
-
 @pytest.mark.parametrize("how", ["mmap", "madvise"])
 def test_a_pin_keeps_its_old_pages_until_it_is_unregistered(gpu, how):
     host, device = gpu.pages(MIB), gpu.alloc(MIB)

@@ -9,7 +9,8 @@ from cuda.bindings import driver as cu
 
 import ucx_md
 from doubles import sim_cuda, sim_gdrapi
-from support.gdr import CHUNK, PAGE, EveryLibrary, ok
+from support.driver import CHUNK, ok, read, write
+from support.gdr import PAGE, EveryLibrary
 from support.processes import in_fork
 from ucx_md import Span
 from ucx_md._bench import gdr as bench
@@ -42,7 +43,7 @@ class TestEveryLibrary(WithContext):
 
     def test_reads_and_writes_land_at_the_offset(self, gpu, context):
         base, start = gpu.cumemalloc(4 * PAGE), PAGE + 1001
-        gpu.write(base, DATA)
+        write(base, DATA)
         expected = bytearray(DATA)
         with context.register(Span(base + start, 2 * PAGE)) as registration:
             assert registration.read(5, PAGE) == DATA[start + 5 :][:PAGE]
@@ -52,15 +53,15 @@ class TestEveryLibrary(WithContext):
             for offset in (-1, 2 * PAGE - 1):
                 with pytest.raises(ucx_md.InvalidParamError):
                     registration.write(offset, b"xx")
-        assert gpu.read(base, 4 * PAGE) == expected
+        assert read(base, 4 * PAGE) == expected
 
     def test_small_allocations_that_share_a_page_stay_apart(self, gpu, context):
-        addresses = [gpu.malloc(size) for size in (8, 5000, 8, 70000, 24)]
+        addresses = [gpu.alloc(size) for size in (8, 5000, 8, 70000, 24)]
         held = [context.register(Span(address, 8)) for address in addresses]
         for index, registration in enumerate(held):
             registration.write(0, bytes([index]) * 8)
         for index, registration in enumerate(held):
-            assert gpu.read(registration.address, 8) == bytes([index]) * 8
+            assert read(registration.address, 8) == bytes([index]) * 8
             assert ok(cu.cuPointerGetAttribute(SYNC_MEMOPS, registration.address))
             registration.close()
 
@@ -68,15 +69,15 @@ class TestEveryLibrary(WithContext):
         address, flags = gpu.vmmalloc(2 * CHUNK) + CHUNK - PAGE - 3, ok(cu.cuCtxGetFlags())
         with context.register(Span(address, len(DATA))) as registration:
             registration.write(0, DATA)
-            assert registration.read(0, len(DATA)) == DATA == gpu.read(address, len(DATA))
+            assert registration.read(0, len(DATA)) == DATA == read(address, len(DATA))
         assert ok(cu.cuCtxGetFlags()) == flags
 
     def test_a_freed_allocation_is_never_touched_or_reused(self, gpu, context):
-        address = gpu.malloc(CHUNK)
+        address = gpu.alloc(CHUNK)
         with context.register(Span(address, 8)) as registration:
             gpu.free(address)
-            fresh = gpu.malloc(CHUNK)
-            gpu.write(fresh, b"new data")
+            fresh = gpu.alloc(CHUNK)
+            write(fresh, b"new data")
             with pytest.raises(ucx_md.StaleError):
                 registration.read(0, 8)
             with context.register(Span(fresh, 8)) as again:
@@ -89,7 +90,7 @@ class TestStreams(WithContext):
         return sim_gdrapi.DEFAULT if sim_cuda.active() else None
 
     def test_reads_and_writes_wait_for_no_stream(self, gpu, context):
-        with context.register(Span(gpu.malloc(CHUNK), 8)) as registration:
+        with context.register(Span(gpu.alloc(CHUNK), 8)) as registration:
             sim_cuda.stall(0, 0.5)
             registration.write(0, b"flag")
             assert registration.read(0, 4) == b"flag"
@@ -104,7 +105,7 @@ class TestFailures(WithContext):
         return request.param
 
     def test_a_mapping_is_kept_idle_until_bar1_is_needed(self, gpu, context, variant):
-        first, second = (Span(gpu.malloc(CHUNK), PAGE) for _ in range(2))
+        first, second = (Span(gpu.alloc(CHUNK), PAGE) for _ in range(2))
         with variant.bar1_room(PAGE):
             before = variant.pins_made()
             for span in (first, first, second, second):
@@ -114,7 +115,7 @@ class TestFailures(WithContext):
     @pytest.mark.parametrize("nvml", [True, False])
     def test_a_full_bar1_is_named(self, gpu, context, variant, library, monkeypatch, nvml):
         monkeypatch.setattr(_bar1, "_LIBRARY", str(library if nvml else library.parent / "none"))
-        span = Span(gpu.malloc(CHUNK), 3 * PAGE)
+        span = Span(gpu.alloc(CHUNK), 3 * PAGE)
         with (
             variant.bar1_room(PAGE) as total,
             pytest.raises(ucx_md.OutOfMemoryError, match="BAR1") as caught,
@@ -126,7 +127,7 @@ class TestFailures(WithContext):
 
     @pytest.mark.parametrize("call", ["pin", "map"])
     def test_a_failure_leaves_nothing_pinned(self, gpu, context, variant, call):
-        span, before = Span(gpu.malloc(CHUNK), PAGE), variant.pinned_bytes()
+        span, before = Span(gpu.alloc(CHUNK), PAGE), variant.pinned_bytes()
         variant.fail(call, errno.EINVAL)
         with pytest.raises(ucx_md.DriverError, match=f"cannot {call}.*GPUDirect") as caught:
             context.register(span)
@@ -139,7 +140,7 @@ class TestFailures(WithContext):
         assert variant.pinned_bytes() == before
 
     def test_a_page_that_starts_in_a_gap(self, gpu, context, variant):
-        addresses = [gpu.malloc(8) for _ in range(2 * PAGE // 256)]
+        addresses = [gpu.alloc(8) for _ in range(2 * PAGE // 256)]
         start = next(address for address in addresses if not address % PAGE)
         span = Span(addresses[addresses.index(start) + 1], 8)
         gpu.free(start)
@@ -149,10 +150,10 @@ class TestFailures(WithContext):
         else:
             with context.register(span) as registration:
                 registration.write(0, b"in a gap")
-            assert gpu.read(span.address, 8) == b"in a gap"
+            assert read(span.address, 8) == b"in a gap"
 
     def test_a_neighbour_that_is_freed_meanwhile_fails_nothing(self, gpu, context, monkeypatch):
-        addresses = [gpu.malloc(8) for _ in range(2 * PAGE // 256)]
+        addresses = [gpu.alloc(8) for _ in range(2 * PAGE // 256)]
         index = next(index for index, address in enumerate(addresses) if not address % PAGE)
         ours, neighbour = addresses[index : index + 2]
         identify = ucx_md.cuda.identify
@@ -166,7 +167,7 @@ class TestFailures(WithContext):
         monkeypatch.setattr(ucx_md.cuda, "identify", identify_then_free)
         with context.register(Span(ours, 8)) as registration:
             registration.write(0, b"survivor")
-        assert (gpu.read(ours, 8), identify(neighbour, 1)) == (b"survivor", None)
+        assert (read(ours, 8), identify(neighbour, 1)) == (b"survivor", None)
 
     def test_vmm_memory_must_be_rdma_capable(self, gpu, context, variant):
         if variant.mode == "dmabuf":
@@ -177,8 +178,8 @@ class TestFailures(WithContext):
     def test_a_lack_of_descriptors_is_named(self, gpu, context, variant):
         if variant.mode != "dmabuf":
             pytest.skip("only dma-buf takes a descriptor for each pin")
-        span, before = Span(gpu.malloc(CHUNK), PAGE), resource.getrlimit(resource.RLIMIT_NOFILE)
-        context.register(Span(gpu.malloc(CHUNK), PAGE)).close()
+        span, before = Span(gpu.alloc(CHUNK), PAGE), resource.getrlimit(resource.RLIMIT_NOFILE)
+        context.register(Span(gpu.alloc(CHUNK), PAGE)).close()
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, before[1]))
         try:
             with pytest.raises(ucx_md.OutOfMemoryError) as caught:

@@ -14,6 +14,7 @@ import pytest
 
 import pygdrcopy
 from pygdrcopy import MappingType, _errors
+from support.driver import write
 from support.gdr import PAGE, EveryLibrary
 from support.processes import in_fork
 
@@ -22,7 +23,7 @@ class Mapped(EveryLibrary):
     @pytest.fixture
     def pin(self, gdr, gpu):
         address = gpu.cumemalloc(PAGE)
-        gpu.write(address, bytes(PAGE))
+        write(address, bytes(PAGE))
         with gdr.pin(address, PAGE) as pin:
             pin.map()
             yield pin

@@ -8,21 +8,14 @@ import pytest
 from cuda.bindings import driver as cu
 
 import ucx_md
+from support.driver import CHUNK, ok
 from support.fake_domain import Fake, Rig
-from support.gdr import CHUNK, Gpu, ok
 from support.pages import PAGE, Pages
 from support.plugins import install
 from support.processes import in_subprocess
 from support.threads import in_threads
 from support.waiting import eventually
 from ucx_md import MdFlag, MemoryType, Span, _core, cuda
-
-
-@pytest.fixture
-def gpu():
-    gpu = Gpu()
-    yield gpu
-    gpu.close()
 
 
 @pytest.fixture(params=[False, True], ids=["shared", "exclusive"])
@@ -33,7 +26,7 @@ def rig(request):
 
 def reallocate(gpu, address, size):
     gpu.free(address)
-    if gpu.malloc(size) != address:
+    if gpu.alloc(size) != address:
         pytest.skip("the driver did not reuse the address")
 
 
@@ -52,7 +45,7 @@ def replace_chunk(address):
 
 
 def test_a_freed_and_reallocated_address_misses(gpu, rig):
-    span = Span(gpu.malloc(CHUNK), CHUNK)
+    span = Span(gpu.alloc(CHUNK), CHUNK)
     pin = rig.touch(span)
     assert rig.touch(span) == rig.touch(Span(span.address + 64, 64)) == pin
     reallocate(gpu, span.address, CHUNK)
@@ -61,7 +54,7 @@ def test_a_freed_and_reallocated_address_misses(gpu, rig):
 
 @pytest.mark.parametrize("still_open", [False, True])
 def test_a_stale_region_is_unpinned_before_a_pin_that_overlaps_it(gpu, rig, still_open):
-    address, beside = gpu.malloc(CHUNK), []
+    address, beside = gpu.alloc(CHUNK), []
     with rig.register(Span(address, 1000)) as old:
         if not still_open:
             old.close()
@@ -72,7 +65,7 @@ def test_a_stale_region_is_unpinned_before_a_pin_that_overlaps_it(gpu, rig, stil
 
 
 def test_an_open_registration_of_freed_memory_turns_stale(gpu, rig):
-    with rig.register(Span(gpu.malloc(CHUNK), CHUNK)) as held:
+    with rig.register(Span(gpu.alloc(CHUNK), CHUNK)) as held:
         assert (held.mem_type, held.device) == ("cuda", 0)
         gpu.free(held.address)
         assert eventually(lambda: not rig.domain.live)
@@ -80,7 +73,7 @@ def test_an_open_registration_of_freed_memory_turns_stale(gpu, rig):
 
 
 def test_an_idle_region_lets_go_of_freed_memory_with_no_further_call(gpu, rig):
-    address = gpu.malloc(CHUNK)
+    address = gpu.alloc(CHUNK)
     rig.touch(Span(address, CHUNK))
     assert rig.domain.live
     gpu.free(address)
@@ -97,7 +90,7 @@ def test_every_vmm_chunk_is_checked(gpu, rig, chunk):
 
 
 def test_nothing_merges_across_allocations(gpu):
-    spans = [Span(gpu.malloc(512), 512) for _ in range(8)]
+    spans = [Span(gpu.alloc(512), 512) for _ in range(8)]
     with Rig(Fake(types=["cuda"], reg_alignment=1 << 16)) as rig:
         with rig.register_many(spans):
             assert len(rig.domain.pins) == 8
@@ -110,7 +103,7 @@ def test_the_cuda_array_interface(gpu, rig):
         def __init__(self, **fields):
             self.__cuda_array_interface__ = {"typestr": "<f4", "version": 3, **fields}
 
-    address = gpu.malloc(PAGE)
+    address = gpu.alloc(PAGE)
     pin = rig.touch(Array(data=(address, False), shape=(4, 4), strides=(64, 4)))
     assert (pin.start, pin.end) == (address, address + 3 * 64 + 16)
     with pytest.raises(ucx_md.InvalidParamError, match="malformed"):
@@ -119,7 +112,7 @@ def test_the_cuda_array_interface(gpu, rig):
 
 def test_a_set_takes_each_type_to_a_domain_that_can(gpu):
     on_host, on_gpu = Fake(cached=False), Fake(types=["cuda"], cached=False)
-    buffers = [Span(gpu.malloc(PAGE), PAGE), bytearray(8)]
+    buffers = [Span(gpu.alloc(PAGE), PAGE), bytearray(8)]
     with ucx_md.Context(domains=[on_host, on_gpu]).register_many(buffers) as held:
         assert len(held.regions(on_host)) == len(held.regions(on_gpu)) == 1
         assert [each.mem_type for each in held.ranges] == ["cuda", "host"]
@@ -239,7 +232,7 @@ def test_a_plugin_adds_another_kind_of_gpu(tmp_path):
 
 
 def test_an_idle_exclusive_pin_serves_no_other_allocation_in_its_page(gpu):
-    spans = [Span(gpu.malloc(512), 512) for _ in range(3)]
+    spans = [Span(gpu.alloc(512), 512) for _ in range(3)]
     with Rig(Fake(types=["cuda"], reg_alignment=1 << 16, exclusive=True)) as rig:
         for span in spans[:2]:
             rig.touch(span)

@@ -35,12 +35,6 @@ FABRIC = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_FABRIC
 PTX = b".version 7.0\n.target sm_52\n.visible .entry md_copy_blocks() {}\0"
 
 
-@pytest.fixture
-def gpu():
-    with Gpu() as gpu:
-        yield gpu
-
-
 def test_an_injected_failure_hits_the_chosen_calls_and_has_no_effect(gpu):
     host, before = gpu.pages(MIB), sim_cuda.calls("cuMemHostRegister")
     sim_cuda.fail("cuMemHostRegister", cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY, after=1, times=2)

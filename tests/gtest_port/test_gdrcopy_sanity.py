@@ -18,6 +18,7 @@ import pytest
 
 import pygdrcopy
 from pygdrcopy import MappingType
+from support.driver import read, write
 from support.gdr import PAGE, EveryLibrary
 from support.processes import in_fork
 
@@ -36,15 +37,15 @@ def default_type(gdr, address):
         return pin.info().mapping_type
 
 
-def validate(gpu, pin, mapping_type=None):
+def validate(pin, mapping_type=None):
     assert pin.info().mapping_type is None
     mapping = pin.map(mapping_type)
     assert pin.info().mapping_type is not None
     ctypes.memmove(mapping, DATA[::-1], SIZE)
     assert pin.read(0, 4) == DATA[::-1][:4]  # this fences the stores
-    assert gpu.read(pin.address, SIZE) == DATA[::-1]
+    assert read(pin.address, SIZE) == DATA[::-1]
     pin.write(0, DATA)
-    assert gpu.read(pin.address, SIZE) == pin.read(0, SIZE) == DATA
+    assert read(pin.address, SIZE) == pin.read(0, SIZE) == DATA
     for step in (*range(1, 8), 11, 129, 1023):
         for shift in (step, 4 * step):
             for device, host in ((shift, 0), (0, shift), (shift, shift)):
@@ -52,7 +53,7 @@ def validate(gpu, pin, mapping_type=None):
                 pin.write(device, data)
                 pin.read_into(device, memoryview(back)[host:][: len(data)])
                 assert back[host:][: len(data)] == bytes(data)
-    assert gpu.read(pin.address + shift, SIZE - shift) == DATA[shift:]
+    assert read(pin.address + shift, SIZE - shift) == DATA[shift:]
 
 
 class TestSanity(EveryLibrary):
@@ -60,7 +61,7 @@ class TestSanity(EveryLibrary):
     def allocate(self, request, gpu):
         def filled():
             address = getattr(gpu, request.param)(SIZE)
-            gpu.write(address, DATA)
+            write(address, DATA)
             return address
 
         return filled
@@ -98,7 +99,7 @@ class TestSanity(EveryLibrary):
 
     def test_basic_unaligned_mapping(self, gdr, gpu):
         for _ in range(10):
-            neighbour, address = gpu.malloc(4), gpu.malloc(2 * PAGE + 4)
+            neighbour, address = gpu.alloc(4), gpu.alloc(2 * PAGE + 4)
             if address % gdr.page_size:
                 break
         else:
@@ -109,7 +110,7 @@ class TestSanity(EveryLibrary):
             pin.map()
             gpu.free(neighbour)
             pin.write(0, DATA[:PAGE])
-            assert gpu.read(pin.address, PAGE) == DATA[:PAGE]
+            assert read(pin.address, PAGE) == DATA[:PAGE]
 
     def test_basic_small_buffers_mapping(self, gdr, gpu):
         address = gpu.cumemalloc(PAGE)
@@ -121,16 +122,16 @@ class TestSanity(EveryLibrary):
 
     def test_data_validation(self, gdr, gpu, allocate):
         with gdr.pin(allocate(), SIZE) as pin:
-            validate(gpu, pin)
+            validate(pin)
 
     def test_data_validation_v2_cumemalloc(self, gdr, gpu):
         needs_v2(gdr)
         with gdr.pin(gpu.cumemalloc(SIZE), SIZE) as pin:
-            validate(gpu, pin, default_type(gdr, pin.address))
+            validate(pin, default_type(gdr, pin.address))
 
     def test_data_validation_v2_forcepci_cumemalloc(self, pcie, gpu):
         with pcie.pin(gpu.cumemalloc(SIZE), SIZE, force_pcie=True) as pin:
-            validate(gpu, pin)
+            validate(pin)
 
     def test_data_validation_mix_mappings_cumemalloc(self, coherent, gpu):
         if coherent.driver_version is None:

@@ -8,9 +8,10 @@ import mmap
 from cuda.bindings import driver as cu
 
 KIB, MIB = 1 << 10, 1 << 20
-CHUNK = 2 * MIB
+GPU_PAGE, CHUNK = 64 * KIB, 2 * MIB
 HOST, DEVICE = 1, 2
 FD = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+NO_HANDLE = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_NONE
 DMA_BUF = cu.CUmemRangeHandleType.CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
 GLOBAL = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
 RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -88,6 +89,7 @@ class Gpu(contextlib.ExitStack):
         super().__init__()
         ok(cu.cuInit(0))
         self.device = device
+        self._allocations = {}
         self.context = ok(cu.cuDevicePrimaryCtxRetain(device))
         self.callback(cu.cuDevicePrimaryCtxRelease, device)
         ok(cu.cuCtxPushCurrent(self.context))
@@ -98,7 +100,40 @@ class Gpu(contextlib.ExitStack):
         return ok(result)
 
     def alloc(self, size):
-        return int(self.own(cu.cuMemAlloc(size), cu.cuMemFree))
+        address = int(ok(cu.cuMemAlloc(size)))
+        self._undo_for(address).callback(lambda: ok(cu.cuMemFree(address)))
+        return address
+
+    def cumemalloc(self, size):
+        """Allocate `size` bytes that start a GPU page. The name is from GDRCopy's tests."""
+        base = self.alloc(size + GPU_PAGE - 1)
+        address = (base + GPU_PAGE - 1) & -GPU_PAGE
+        self._allocations[address] = self._allocations.pop(base)
+        return address
+
+    def vmmalloc(self, size, *, rdma=True):
+        """Map a row of chunks that holds `size` bytes. The name is from GDRCopy's tests."""
+        size = -(-size // CHUNK) * CHUNK
+        properties = vmm_properties(NO_HANDLE, self.device)
+        properties.allocFlags.gpuDirectRDMACapable = int(rdma)
+        address = int(ok(cu.cuMemAddressReserve(size, CHUNK, 0, 0)))
+        undo = self._undo_for(address)
+        undo.callback(lambda: ok(cu.cuMemAddressFree(address, size)))
+        for start in range(address, address + size, CHUNK):
+            chunk = ok(cu.cuMemCreate(CHUNK, properties, 0))
+            ok(cu.cuMemMap(start, CHUNK, 0, chunk, 0))
+            ok(cu.cuMemRelease(chunk))
+            undo.callback(lambda start=start: ok(cu.cuMemUnmap(start, CHUNK)))
+        self._allow_access(address, size)
+        return address
+
+    def free(self, address):
+        """Free the result of `alloc`, `cumemalloc` or `vmmalloc` before the test ends."""
+        self._allocations.pop(address).close()
+
+    def _undo_for(self, address):
+        undo = self._allocations[address] = self.enter_context(contextlib.ExitStack())
+        return undo
 
     def pinned(self, size):
         return int(self.own(cu.cuMemHostAlloc(size, 0), cu.cuMemFreeHost))
@@ -133,12 +168,15 @@ class Gpu(contextlib.ExitStack):
         for i, chunk in enumerate(chunks):
             ok(cu.cuMemMap(address + i * CHUNK, CHUNK, 0, chunk, 0))
             self.callback(cu.cuMemUnmap, address + i * CHUNK, CHUNK)
+        self._allow_access(address, size)
+        return address
+
+    def _allow_access(self, address, size):
         access = cu.CUmemAccessDesc()
         access.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         access.location.id = self.device
         access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         ok(cu.cuMemSetAccess(address, size, [access], 1))
-        return address
 
 
 def with_gpu(function):
