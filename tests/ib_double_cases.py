@@ -3,10 +3,8 @@
 import ctypes
 import errno
 import gc
-import itertools
 import mmap
 import os
-import sys
 import types
 
 import numpy
@@ -15,6 +13,7 @@ import pytest
 import ucx_md
 import ucx_md_ib
 from doubles import sim_cuda
+from support.interrupts import interrupt_at
 from ucx_md import Access, MdFlag, MemoryType
 
 FIELDS = """devices active max_mr_size dmabuf imports reg_errno reg_failures dmabuf_errno contexts
@@ -237,25 +236,11 @@ def test_gpu_memory_goes_through_dma_buf_first(verbs, peermem, vram):
         assert verbs.mrs == 0
 
 
-def interrupted(function, at):
-    """Run `function`, with an interrupt as the `at`th call in the ib package returns or starts."""
-    calls = itertools.count()
-
-    def profile(frame, event, _):
-        # The core repeats a hook that a signal stopped before its first line.
-        below_hook = event == "call" and "ucx_md_ib" in frame.f_back.f_code.co_filename
-        returned = event == "c_return" and "ucx_md_ib" in frame.f_code.co_filename
-        if (below_hook or returned) and next(calls) == at:
-            raise KeyboardInterrupt
-
-    sys.setprofile(profile)
-    try:
-        function()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.setprofile(None)
-    return False
+def in_ib_package(frame, event):
+    """Accept the calls that the ib package makes, but not the entry to one of its hooks."""
+    # The core repeats a hook that a signal stopped before its first line.
+    caller = frame.f_back if event == "call" else frame
+    return "ucx_md_ib" in caller.f_code.co_filename
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
@@ -268,7 +253,7 @@ def test_no_interrupt_leaves_a_key_working(verbs, vram, on_gpu):
     with ucx_md.open_domain("ib") as ib:
         cycle()
         at = 0
-        while interrupted(cycle, at):
+        while interrupt_at(at, cycle, in_ib_package).raised:
             assert verbs.mrs == 0
             at += 1
         assert at

@@ -4,7 +4,6 @@ import gc
 import itertools
 import mmap
 import os
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,6 +15,7 @@ from doubles import sim_cuda
 from support import command
 from support.copies import Memory, noise
 from support.driver import ok, status
+from support.interrupts import interrupt_at
 from ucx_md import MemoryType, Span, _janitor
 from ucx_md.cuda import pinned_range
 
@@ -123,17 +123,8 @@ def test_bytes_are_pinned_on_a_gpu_without_read_only_pins(gpu):
 def test_ctrl_c_during_a_call_of_the_drivers_leaks_nothing(gpu, function, work):
     before, calls = (sim_cuda.device_bytes_used(), sim_cuda.host_pins()), sim_cuda.calls(function)
 
-    def interrupt(_frame, event, _argument):
-        # As a signal is: in the first Python code to run afterwards, also the bindings' own.
-        if event in ("call", "c_return") and sim_cuda.calls(function) > calls:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        sys.setprofile(interrupt)
-        try:
-            work()
-        finally:
-            sys.setprofile(None)
+    # Python handles a signal in the first Python code after the call, even the bindings' own.
+    assert interrupt_at(0, work, lambda *_: sim_cuda.calls(function) > calls).raised
     assert (sim_cuda.device_bytes_used(), sim_cuda.host_pins()) == before
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import ucx_md
 from doubles import sim_cuda
+from support.interrupts import interrupt_at
 from support.sharing import KINDS, Malloc, memfd_mappings, new_stream, register
 from support.waiting import eventually
 from ucx_md import cuda
@@ -18,27 +19,6 @@ pytest_plugins = ["support.peer"]
 
 MAKERS = "cuMemAddressReserve", "cuIpcOpenMemHandle", "cuMemMap", "cuMemImportFromShareableHandle"
 UNDOERS = "cuMemAddressFree", "cuIpcCloseMemHandle", "cuMemUnmap", "cuMemRelease"
-
-
-def interrupted(point, work):
-    """Raise where a signal's handler could, at the given entry to or return from a function."""
-    points = itertools.count()
-
-    def profile(frame, event, _):
-        if event in ("call", "c_return") and next(points) == point:
-            raise KeyboardInterrupt
-
-    # One that lands in a finalizer is only reported, and pytest would keep its traceback.
-    report, sys.unraisablehook = sys.unraisablehook, lambda _: None
-    sys.setprofile(profile)
-    try:
-        work()
-    except KeyboardInterrupt:
-        pass
-    finally:
-        sys.setprofile(None)
-        sys.unraisablehook = report
-    return next(points) > point
 
 
 def outstanding():
@@ -59,7 +39,7 @@ def test_an_interrupted_attach_holds_and_maps_nothing(peer, kind):
     # The first round, which is not interrupted, starts the threads.
     for point in itertools.chain([sys.maxsize], itertools.count()):
         key, before = peer(code, kind=kind), outstanding()
-        reached = interrupted(point, lambda key=key: ucx_md.attach(key).close())
+        reached = interrupt_at(point, lambda key=key: ucx_md.attach(key).close()).reached
         peer("registration.close()")
         assert eventually(lambda: peer("alive() is None")), point
         assert eventually(lambda before=before: outstanding() <= before), point
@@ -75,7 +55,7 @@ def test_an_interrupted_export_ends_with_its_close(kind):
         memory = KINDS[kind]()
         alive = weakref.ref(memory)
         with register(memory) as registration:
-            reached = interrupted(point, registration.export)
+            reached = interrupt_at(point, registration.export).reached
         del memory
         assert alive() is None or eventually(lambda a=alive: (gc.collect(), a())[1] is None), point
         if not reached and point != sys.maxsize:

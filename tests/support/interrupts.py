@@ -1,6 +1,40 @@
 """Raise KeyboardInterrupt inside the code under test, as Ctrl-C would."""
 
+import itertools
 import signal
+import sys
+from typing import NamedTuple
+
+
+class Interruption(NamedTuple):
+    reached: bool  # The work got as far as the chosen point.
+    raised: bool  # The KeyboardInterrupt came out of the work.
+
+
+def interrupt_at(point: int, work, where=lambda frame, event: True) -> Interruption:
+    """Call `work`, and raise KeyboardInterrupt inside it at the given point, counting from 0.
+
+    A point is a place where a signal handler could run: the entry to a Python function (the event
+    "call") or the return from a C function ("c_return"). Only those that `where` accepts count.
+    """
+    points, raised = itertools.count(), False
+
+    def profile(frame, event, _):
+        if event in ("call", "c_return") and where(frame, event) and next(points) == point:
+            raise KeyboardInterrupt
+
+    # An interrupt inside a finalizer goes to this hook. pytest's own hook would keep the
+    # traceback, and with it the objects that the test expects to be freed.
+    report, sys.unraisablehook = sys.unraisablehook, lambda _: None
+    sys.setprofile(profile)
+    try:
+        work()
+    except KeyboardInterrupt:
+        raised = True
+    finally:
+        sys.setprofile(None)
+        sys.unraisablehook = report
+    return Interruption(next(points) > point, raised)
 
 
 def storm(work, generator, count: int, longest: float) -> None:
