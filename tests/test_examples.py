@@ -3,14 +3,14 @@
 import importlib.util
 import re
 import sys
-from pathlib import Path
 
 import pytest
 
 from doubles import sim_cuda
 from support import command
+from support.paths import ROOT
 
-FOLDER = Path(__file__).parent.parent / "examples"
+FOLDER = ROOT / "examples"
 # The RDMA write needs a device, so the tests of the ib domain run it.
 COMPARISONS = sorted({path.stem for path in FOLDER.glob("*.py")} - {"quickstart", "rdma_write"})
 

@@ -1,11 +1,11 @@
 """`import ucx_md` is quiet: it loads no driver, starts nothing and changes no setting."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from support import command
+from support.paths import ROOT
 
 PROBE = """
 import gc, os, signal, sys, warnings
@@ -58,7 +58,6 @@ def test_no_driver_is_loaded(probe, library):
 
 
 def test_every_package_is_marked_as_typed():
-    root = Path(__file__).parent.parent
-    packages = [root / "ucx_md", *(path.parent for path in root.glob("transports/*/__init__.py"))]
+    packages = [ROOT / "ucx_md", *(path.parent for path in ROOT.glob("transports/*/__init__.py"))]
     assert len(packages) > 1
     assert [package.name for package in packages if not (package / "py.typed").exists()] == []

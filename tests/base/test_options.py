@@ -3,16 +3,16 @@
 import os
 import re
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import ucx_md
 from support import command
+from support.paths import ROOT
 from ucx_md import options
 
-DOCS = Path(__file__).parent.parent / "docs" / "options.md"
+DOCS = ROOT / "docs" / "options.md"
 
 
 @pytest.fixture(autouse=True)

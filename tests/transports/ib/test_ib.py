@@ -10,14 +10,17 @@ from pathlib import Path
 import pytest
 
 import doubles
-import guest
 import ucx_md
 from doubles import sim_cuda
-from support import command, isolated
+from support import command, guest, isolated
 from support.paths import ROOT
 
 SHIM = ROOT / "md" / "verbs"
-SUITES = ("tests/guest/ib_cases.py", "tests/guest/rcache_cases.py", "tests/gtest_port/test_md.py")
+SUITES = (
+    "tests/transports/ib/guest_cases.py",
+    "tests/transports/ib/guest_rcache_cases.py",
+    "tests/gtest_port/test_md.py",
+)
 FIELDS = {
     "context": ("device", "cmd_fd"),
     "pd": ("context", "handle"),

@@ -8,7 +8,7 @@ import time
 import traceback
 from collections import Counter
 
-from soak import faults, gauges, peers, steps
+from stress.soak import faults, gauges, peers, steps
 
 
 class Run:

@@ -6,8 +6,8 @@ import random
 import numpy as np
 
 import ucx_md
-from soak import faults
-from soak.faults import persist
+from stress.soak import faults
+from stress.soak.faults import persist
 
 PINNED = 256 << 10  # sixteen threads' worth fits in an ordinary user's locked memory
 PAGEABLE = 12 << 20  # enough to start the staging pipeline

@@ -11,7 +11,7 @@ from collections import Counter
 
 import pytest
 
-from soak import gauges, member
+from stress.soak import gauges, member
 
 SECONDS = float(os.environ.get("SOAK_SECONDS") or 3)
 SEED = int(os.environ.get("SOAK_SEED") or 0)

@@ -14,13 +14,13 @@ import pytest
 
 import ucx_md
 from support.pages import MAP_FIXED_NOREPLACE, PAGE, Pages, anonymous, libc, map_at
-from support.paths import TESTS
+from support.paths import ROOT
 from support.processes import in_subprocess
 from support.threads import in_threads
 from support.watcher import meddler, meddling, need_watcher
 from ucx_md import _watcher
 
-sys.path.append(str(TESTS.parent / "examples" / "ucx_md_uring"))
+sys.path.append(str(ROOT / "examples" / "ucx_md_uring"))
 from ucx_md_uring import UringDomain
 
 

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import ucx_md
-from soak.faults import persist
-from soak.steps import PINNED, expect, pattern
+from stress.soak.faults import persist
+from stress.soak.steps import PINNED, expect, pattern
 
 PATIENCE = 120
 SHAREABLE = (
