@@ -244,12 +244,3 @@ EXPORT cuCtxEnablePeerAccess(struct context *peer, unsigned flags)
     current()->peers |= 1u << peer->device;
     return OK;
 }
-
-EXPORT cuCtxDisablePeerAccess(struct context *peer)
-{
-    ENTER(NEED_CONTEXT);
-    REQUIRE(handle_find(&contexts, peer), INVALID_CONTEXT);
-    REQUIRE(current()->peers >> peer->device & 1, PEER_ACCESS_NOT_ENABLED);
-    current()->peers &= ~(1u << peer->device);
-    return OK;
-}

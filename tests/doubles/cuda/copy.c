@@ -86,26 +86,22 @@ EXPORT cuMemcpyAsync(uint64_t dst, uint64_t src, size_t size, void *stream)
     return copy(dst, src, size, stream, ASYNC);
 }
 
-#define DIRECTED_COPIES(direction, known) \
-    EXPORT cuMemcpy##direction##_v2(uint64_t dst, uint64_t src, size_t size) \
-    { \
-        ENTER(NEED_CONTEXT); \
-        return copy(dst, src, size, NULL, SYNC | (known)); \
-    } \
-    EXPORT cuMemcpy##direction##Async_v2(uint64_t dst, uint64_t src, size_t size, void *stream) \
-    { \
-        ENTER(NEED_CONTEXT); \
-        return copy(dst, src, size, stream, ASYNC | (known)); \
-    }
-DIRECTED_COPIES(HtoD, DST_KNOWN)
-DIRECTED_COPIES(DtoH, SRC_KNOWN)
-DIRECTED_COPIES(DtoD, DST_KNOWN | SRC_KNOWN)
-
-EXPORT cuMemcpyPeer(uint64_t dst, void *dst_context, uint64_t src, void *src_context, size_t size)
+EXPORT cuMemcpyHtoD_v2(uint64_t dst, uint64_t src, size_t size)
 {
     ENTER(NEED_CONTEXT);
-    REQUIRE(dst_context && src_context, INVALID_CONTEXT);
-    return copy(dst, src, size, NULL, SYNC | DST_KNOWN | SRC_KNOWN);
+    return copy(dst, src, size, NULL, SYNC | DST_KNOWN);
+}
+
+EXPORT cuMemcpyDtoH_v2(uint64_t dst, uint64_t src, size_t size)
+{
+    ENTER(NEED_CONTEXT);
+    return copy(dst, src, size, NULL, SYNC | SRC_KNOWN);
+}
+
+EXPORT cuMemcpyDtoDAsync_v2(uint64_t dst, uint64_t src, size_t size, void *stream)
+{
+    ENTER(NEED_CONTEXT);
+    return copy(dst, src, size, stream, ASYNC | DST_KNOWN | SRC_KNOWN);
 }
 
 EXPORT cuMemcpyPeerAsync(uint64_t dst, void *dst_context, uint64_t src, void *src_context,
@@ -159,38 +155,19 @@ static int run_fill(struct work *work)
     return OK;
 }
 
-static int fill(uint64_t dst, const void *value, size_t width, size_t count, void *handle,
-                unsigned how)
+EXPORT cuMemsetD8Async(uint64_t dst, uint8_t value, size_t size, void *handle)
 {
+    ENTER(NEED_CONTEXT);
     struct stream *stream;
     struct memory *to;
-    uint64_t size = width * count, pattern = MIN(size, STAGED);
     TRY(stream_find(&stream, handle));
     if (!size)
         return OK;
     TRY(classify(&to, dst, size, ACCESS_READ_WRITE));
-    REQUIRE(to && dst % width == 0, INVALID_VALUE);
-    struct work *work = work_new(run_fill, pattern);
-    memcpy(work->payload, value, width);
-    for (uint64_t done = width; done < pattern; done *= 2)
-        memcpy(work->payload + done, work->payload, MIN(done, pattern - done));
+    REQUIRE(to, INVALID_VALUE);
+    struct work *work = work_new(run_fill, MIN(size, STAGED));
+    memset(work->payload, value, MIN(size, STAGED));
     work->dst = dst;
     work->size = size;
-    work->by_caller = how & SYNC && (on_host(to) || wants_sync(to));
     return submit(stream, work);
 }
-
-#define FILLS(bits) \
-    EXPORT cuMemsetD##bits##_v2(uint64_t dst, uint##bits##_t value, size_t count) \
-    { \
-        ENTER(NEED_CONTEXT); \
-        return fill(dst, &value, sizeof value, count, NULL, SYNC); \
-    } \
-    EXPORT cuMemsetD##bits##Async(uint64_t dst, uint##bits##_t value, size_t count, void *stream) \
-    { \
-        ENTER(NEED_CONTEXT); \
-        return fill(dst, &value, sizeof value, count, stream, ASYNC); \
-    }
-FILLS(8)
-FILLS(16)
-FILLS(32)

@@ -1,8 +1,6 @@
 /* Events. An interprocess one keeps its two counters in a backing's header. */
 #include "sim.h"
 
-#include <time.h>
-
 enum { DISABLE_TIMING = 2, INTERPROCESS = 4 };
 
 struct event {
@@ -12,7 +10,6 @@ struct event {
     struct point point;
     struct backing *shared;
     struct stream *captured_on;
-    double seconds;
 };
 struct event_handle { struct origin origin; char unused[64 - sizeof(struct origin)]; };
 
@@ -66,11 +63,6 @@ EXPORT cuEventDestroy_v2(struct event *event)
 
 static int run_record(struct work *work)
 {
-    struct event *event = handle_find(&events, work->data);
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    if (event)
-        event->seconds = now.tv_sec + now.tv_nsec / 1e9;
     if (work->after.shared) {
         uint64_t *completed = &work->after.shared->header->completed;
         uint64_t seen = __atomic_load_n(completed, __ATOMIC_ACQUIRE);
@@ -87,7 +79,6 @@ EXPORT cuEventRecord(struct event *event, void *handle)
     TRY(event_check(event));
     REQUIRE(event->context == stream->context, INVALID_HANDLE);
     struct work *work = work_new(run_record, 0);
-    work->data = event;
     work->after.shared = event->shared;
     TRY(submit(stream, work));
     event->captured_on = stream->capture ? stream : NULL;
@@ -123,18 +114,6 @@ EXPORT cuEventSynchronize(struct event *event)
     struct context *context = event->context;
     await(point_of(event));
     return context->sticky;
-}
-
-EXPORT cuEventElapsedTime_v2(float *milliseconds, struct event *start, struct event *end)
-{
-    ENTER(NEED_INIT);
-    TRY(event_check(start));
-    TRY(event_check(end));
-    REQUIRE(start->point.counter && end->point.counter &&
-            !((start->flags | end->flags) & DISABLE_TIMING), INVALID_HANDLE);
-    REQUIRE(reached(start->point) && reached(end->point), NOT_READY);
-    *milliseconds = (float)((end->seconds - start->seconds) * 1e3);
-    return OK;
 }
 
 EXPORT cuStreamWaitEvent(void *handle, struct event *event, unsigned flags)

@@ -66,26 +66,14 @@ EXPORT cuMemAllocManaged(uint64_t *address, size_t size, unsigned flags)
     return OK;
 }
 
-static int allocate_pinned(void **pointer, size_t size, unsigned flags)
-{
-    struct memory *memory;
-    REQUIRE(flags <= 7, INVALID_VALUE);
-    TRY(host_allocate(&memory, HOST_ALLOCATED, size));
-    memory->host_flags = flags;
-    *pointer = POINTER(memory->range.start);
-    return OK;
-}
-
 EXPORT cuMemHostAlloc(void **pointer, size_t size, unsigned flags)
 {
     ENTER(NEED_CONTEXT);
-    return allocate_pinned(pointer, size, flags);
-}
-
-EXPORT cuMemAllocHost_v2(void **pointer, size_t size)
-{
-    ENTER(NEED_CONTEXT);
-    return allocate_pinned(pointer, size, 0);
+    struct memory *memory;
+    REQUIRE(flags <= 7, INVALID_VALUE);
+    TRY(host_allocate(&memory, HOST_ALLOCATED, size));
+    *pointer = POINTER(memory->range.start);
+    return OK;
 }
 
 EXPORT cuMemFreeHost(void *pointer)
@@ -159,7 +147,6 @@ EXPORT cuMemHostRegister_v2(void *pointer, size_t size, unsigned flags)
     struct memory *memory = memory_add(HOST_REGISTERED, start, size, current());
     memory->slot = slot;
     memory->read_only = read_only;
-    memory->host_flags = flags & 3;
     return OK;
 }
 
@@ -176,56 +163,6 @@ EXPORT cuMemHostGetDevicePointer_v2(uint64_t *address, void *pointer, unsigned f
     REQUIRE(memory && memory->kind >= HOST_ALLOCATED && !flags, INVALID_VALUE);
     *address = (uintptr_t)pointer;
     return OK;
-}
-
-EXPORT cuMemHostGetFlags(unsigned *flags, void *pointer)
-{
-    ENTER(NEED_CONTEXT);
-    enum { DEVICE_MAP = 2 };
-    struct memory *memory = table_find(&memories, (uintptr_t)pointer);
-    REQUIRE(memory && memory->kind >= HOST_ALLOCATED, INVALID_VALUE);
-    *flags = memory->host_flags | DEVICE_MAP;
-    return OK;
-}
-
-/* Managed pages never move here, so a hint about their place has only its arguments checked. */
-static int check_hint(uint64_t address, size_t size, struct location location)
-{
-    struct memory *memory = table_find(&memories, address);
-    REQUIRE(memory && memory->kind == MANAGED && size && size <= end_of(&memory->range) - address,
-            INVALID_VALUE);
-    return location.type == LOCATION_DEVICE ? device_check(location.id) : OK;
-}
-
-static struct location location_of(int device)
-{
-    enum { CPU = -1, LOCATION_HOST = 2 };
-    return (struct location){device == CPU ? LOCATION_HOST : LOCATION_DEVICE, device};
-}
-
-EXPORT cuMemAdvise_v2(uint64_t address, size_t size, int advice, struct location location)
-{
-    ENTER(NEED_INIT);
-    REQUIRE(advice >= 1 && advice <= 6, INVALID_VALUE);
-    return check_hint(address, size, location);
-}
-
-EXPORT cuMemAdvise(uint64_t address, size_t size, int advice, int device)
-{
-    return cuMemAdvise_v2(address, size, advice, location_of(device));
-}
-
-EXPORT cuMemPrefetchAsync_v2(uint64_t address, size_t size, struct location location,
-                             unsigned flags, void *handle)
-{
-    ENTER_STREAM(handle);
-    REQUIRE(!flags, INVALID_VALUE);
-    return check_hint(address, size, location);
-}
-
-EXPORT cuMemPrefetchAsync(uint64_t address, size_t size, int device, void *stream)
-{
-    return cuMemPrefetchAsync_v2(address, size, location_of(device), 0, stream);
 }
 
 /* Fills in up to `capacity` registrations, and returns how many there are. */

@@ -30,16 +30,6 @@ EXPORT cuModuleGetFunction(struct module **function, struct module *module, cons
     return OK;
 }
 
-EXPORT cuModuleUnload(struct module *module)
-{
-    ENTER(NEED_CONTEXT);
-    REQUIRE(handle_find(&modules, module), INVALID_HANDLE);
-    table_remove(&modules, &module->key);
-    free(module);
-    drain(current());
-    return OK;
-}
-
 static bool permits(const struct memory *memory, const struct context *context, int access)
 {
     if (memory->kind == MAPPED)

@@ -101,16 +101,6 @@ static int bind(struct backing *object, uint64_t offset, struct backing *memory,
     return OUT_OF_MEMORY;
 }
 
-EXPORT cuMulticastBindMem(uint64_t handle, size_t offset, uint64_t memory_handle,
-                          size_t memory_offset, size_t size, uint64_t flags)
-{
-    ENTER_OBJECT(handle);
-    TRY(multicast_await_team(object));
-    struct allocation *allocation = allocation_find(memory_handle, USE_VMM);
-    REQUIRE(allocation && !flags, INVALID_VALUE);
-    return bind(object, offset, allocation->backing, memory_offset, size);
-}
-
 EXPORT cuMulticastBindAddr(uint64_t handle, size_t offset, uint64_t address, size_t size,
                            uint64_t flags)
 {

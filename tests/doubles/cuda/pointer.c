@@ -47,7 +47,7 @@ static uint64_t value_of(const struct memory *m, int attribute, uint64_t address
     case MAPPING_BASE: return m->mapping.start;
     case MEMORY_BLOCK_ID: return m->backing ? m->backing->header->origin.offset + 1 : m->id;
     case ALLOWED_HANDLE_TYPES:
-        return m->pool ? m->pool->handle_types : m->backing ? m->backing->header->handle_types : 0;
+        return m->backing && !m->pool ? m->backing->header->handle_types : 0;
     case IS_RDMA_CAPABLE:
         return m->kind == MAPPED ? m->backing->header->rdma : m->kind == DEVICE && !m->pool;
     default:

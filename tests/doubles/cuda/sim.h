@@ -148,7 +148,6 @@ struct memory {
     enum kind kind;
     uint64_t id, exporter_id;
     int device, references, opened, slot;
-    unsigned host_flags;
     bool sync_memops, read_only, freeing;
     unsigned char access[MAX_DEVICES];
     struct context *context;
@@ -174,7 +173,7 @@ int block_allocate(struct memory **, uint64_t size, int device, struct context *
 void block_release(struct memory *);
 
 /* pool.c */
-struct pool { struct range key; int device, handle_types; };
+struct pool { int device; };
 
 /* host.c */
 int host_allocate(struct memory **, enum kind, uint64_t size);
@@ -212,9 +211,8 @@ struct work {
 struct stream {
     struct range key;
     struct context *context;
-    uint64_t id, queued, completed;
+    uint64_t queued, completed;
     unsigned flags;
-    int priority;
     bool running;
     struct work *head, *tail;
     struct stream *next_busy, *next_capturing;

@@ -14,7 +14,6 @@ struct stream *stream_new(struct context *context, unsigned flags)
     struct stream *stream = handle_new(&streams, sizeof *stream);
     stream->context = context;
     stream->flags = flags;
-    stream->id = next_id();
     return stream;
 }
 
@@ -42,24 +41,12 @@ int stream_find(struct stream **stream, void *handle)
     return OK;
 }
 
-static int create(struct stream **stream, unsigned flags, int priority)
-{
-    REQUIRE(stream && flags <= STREAM_NON_BLOCKING, INVALID_VALUE);
-    *stream = stream_new(current(), flags);
-    (*stream)->priority = priority;
-    return OK;
-}
-
 EXPORT cuStreamCreate(struct stream **stream, unsigned flags)
 {
     ENTER(NEED_CONTEXT);
-    return create(stream, flags, 0);
-}
-
-EXPORT cuStreamCreateWithPriority(struct stream **stream, unsigned flags, int priority)
-{
-    ENTER(NEED_CONTEXT);
-    return create(stream, flags, priority);
+    REQUIRE(stream && flags <= STREAM_NON_BLOCKING, INVALID_VALUE);
+    *stream = stream_new(current(), flags);
+    return OK;
 }
 
 /* Returns at once; what is queued still runs. */
@@ -84,34 +71,6 @@ EXPORT cuStreamGetCtx_v2(void *handle, struct context **context, void **green)
 EXPORT cuStreamGetCtx(void *handle, struct context **context)
 {
     return cuStreamGetCtx_v2(handle, context, NULL);
-}
-
-EXPORT cuStreamGetDevice(void *handle, int *device)
-{
-    ENTER_STREAM(handle);
-    *device = stream->context->device;
-    return OK;
-}
-
-EXPORT cuStreamGetFlags(void *handle, unsigned *flags)
-{
-    ENTER_STREAM(handle);
-    *flags = stream->flags;
-    return OK;
-}
-
-EXPORT cuStreamGetPriority(void *handle, int *priority)
-{
-    ENTER_STREAM(handle);
-    *priority = stream->priority;
-    return OK;
-}
-
-EXPORT cuStreamGetId(void *handle, uint64_t *id)
-{
-    ENTER_STREAM(handle);
-    *id = stream->id;
-    return OK;
 }
 
 EXPORT cuStreamQuery(void *handle)

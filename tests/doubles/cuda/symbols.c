@@ -11,8 +11,7 @@ static const struct { const char *name; int since; const char *suffix; } revisio
     {"cuCtxCreate", 12050, "_v4"},        {"cuCtxCreate", 11040, "_v3"},
     {"cuCtxCreate", 0, "_v2"},            {"cuCtxGetDevice", 13000, "_v2"},
     {"cuCtxSynchronize", 13000, "_v2"},   {"cuStreamGetCtx", 12050, "_v2"},
-    {"cuMemcpyBatchAsync", 13000, "_v2"}, {"cuMemAdvise", 12020, "_v2"},
-    {"cuMemPrefetchAsync", 12020, "_v2"}, {"cuGetProcAddress", 12000, "_v2"},
+    {"cuMemcpyBatchAsync", 13000, "_v2"}, {"cuGetProcAddress", 12000, "_v2"},
 };
 
 static void *exported(const char *name, const char *suffix)
