@@ -1,4 +1,9 @@
-"""Choose between the real CUDA driver and its double, and report what each domain ran on."""
+"""Choose between the real CUDA driver and its double, and report what each domain ran on.
+
+This folder is on `sys.path`, so a subject's folder must have no `__init__.py`: with one, `copy`
+would hide the standard library's module. Nor may a folder be named after a namespace package such
+as `cuda`, because it would become part of that package.
+"""
 
 import os
 import signal
@@ -18,7 +23,7 @@ sys.exit(bool(failed or not count.value or hasattr(driver, "sim_fail")))
 
 
 def _has_gpu() -> bool:
-    # In another process, because a driver that is loaded cannot give way to the double.
+    # The probe runs in another process, because the double cannot replace a loaded driver.
     probe = subprocess.run([sys.executable, "-c", _PROBE], capture_output=True, check=False)
     return probe.returncode == 0
 
@@ -26,8 +31,9 @@ def _has_gpu() -> bool:
 def pytest_configure(config):
     config.addinivalue_line("markers", "real_gpu: needs a real GPU; skipped on the double")
     config.addinivalue_line("markers", "sim_gpu: needs the simulated driver; skipped on a GPU")
-    os.environ.pop("PYTEST_ADDOPTS", None)  # for this run, not for those that tests start
-    # A shell starts background jobs with Ctrl-C ignored, and the tests of it need it heard.
+    # These options are meant for this run, and not for the runs of pytest that tests start.
+    os.environ.pop("PYTEST_ADDOPTS", None)
+    # A shell starts background jobs with Ctrl-C ignored, but some tests must receive it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     choice = os.environ.get("TEST_CUDA", "")
     if choice not in ("", "real", "sim"):
@@ -35,7 +41,7 @@ def pytest_configure(config):
     if choice == "sim" or not _has_gpu():
         if choice == "real":
             raise pytest.UsageError("TEST_CUDA=real, but the CUDA driver finds no GPU")
-        # It was meant for the machine's own GPUs, and would hide the simulated ones.
+        # This variable selects among the machine's own GPUs, and would hide the simulated ones.
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         sim_cuda.install()
     sim_gdrapi.install()
