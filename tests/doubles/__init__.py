@@ -25,7 +25,8 @@ def _cache() -> Path:
 def build(soname: str, sources: Iterable[Path], flags: Sequence[str] = ()) -> Path:
     """Compile a shared library, unless it is cached, and return its path.
 
-    It is alone in its folder. Headers among `sources` count towards the cache key only.
+    Each library gets its own folder, which can therefore go on LD_LIBRARY_PATH. Headers among
+    `sources` are not compiled, but a change to one causes a rebuild.
     """
     files = sorted(Path(source) for source in sources)
     compiler = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, f"-Wl,-soname,{soname}"]

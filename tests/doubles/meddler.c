@@ -1,4 +1,5 @@
-/* Preloaded into a child, this slows down or blinds the watcher from outside. */
+/* Tests preload this library into a subprocess to delay the unmap watcher, or to hide events from
+ * it, by wrapping its system calls. */
 #define _GNU_SOURCE
 #undef _FORTIFY_SOURCE
 #include <dlfcn.h>
@@ -15,7 +16,7 @@ _Atomic int meddler_drop_watches;    /* UFFDIO_REGISTER succeeds and does nothin
 _Atomic int meddler_hide_unmaps;     /* the kernel never admits to an unmap in progress */
 _Atomic int meddler_old_kernel;      /* there is no PROCMAP_QUERY */
 _Atomic int meddler_sleep_unread;    /* microseconds between an event's arrival and its read */
-_Atomic int meddler_sleep_unhandled; /* and between its read and its handling */
+_Atomic int meddler_sleep_unhandled; /* microseconds between an event's read and its handling */
 _Atomic int meddler_count;           /* how often any of these took effect */
 
 #define REAL(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
@@ -24,7 +25,8 @@ static __typeof__(&ioctl) real_ioctl;
 static __typeof__(&poll) real_poll;
 static __typeof__(&read) real_read;
 
-/* Not later: dlsym takes locks that a thread may hold while it waits for the watcher. */
+/* Look the functions up at load time. A later dlsym could deadlock, because it takes locks that
+ * another thread may hold while it waits for the watcher. */
 __attribute__((constructor)) static void look_up(void)
 {
     real_ioctl = REAL(ioctl);

@@ -77,8 +77,9 @@ def host_pins() -> list[tuple[int, int]]:
 def holds_pages(address: int) -> bool:
     """Tell whether the registration at `address` would still reach its old pages after an unmap.
 
-    That takes io_uring, a writable registration, and room in a small share of the
-    locked-memory limit. Any other registration sees whatever is mapped at its address.
+    The double holds the pages only if io_uring works, the registration is writable, and it fits
+    in a small share of the locked-memory limit. Any other registration sees whatever is mapped
+    at its address.
     """
     return bool(_driver().sim_holds_pages(ctypes.c_uint64(address)))
 
@@ -92,7 +93,10 @@ def device_bytes_used(device: int = 0) -> int:
 
 
 def stall(stream: SupportsInt, seconds: float) -> None:
-    """Hold up a stream, on the real driver too. Handles 0 to 2 need a current context."""
+    """Queue a sleep on a stream. This works on the real driver too.
+
+    The default streams, whose handles are 0 to 2, need a current context.
+    """
     status = _driver().cuLaunchHostFunc(
         ctypes.c_void_p(int(stream)),
         ctypes.CDLL(None).usleep,

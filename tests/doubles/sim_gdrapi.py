@@ -27,7 +27,7 @@ def build(minor: int = 6) -> Path:
 
 
 def install() -> None:
-    """Put the double in the library's place. A real GPU's memory is beyond it, so not there."""
+    """Load the double as libgdrapi, unless the GPU is real: it can map only simulated memory."""
     if sim_cuda.active():
         doubles.load(build())
 
@@ -62,7 +62,10 @@ class Variant:
         return function(*args)
 
     def fail(self, call: str, code: int) -> None:
-        """Make the next "open", "pin" or "map" fail, or "unmap" or "unpin" work but complain."""
+        """Make the next call of one kind report the error `code`.
+
+        An "open", "pin" or "map" then has no effect. An "unmap" or "unpin" still does its work.
+        """
         self._call("fail", call.encode(), code)
 
     def pinned_bytes(self) -> int:
@@ -73,7 +76,7 @@ class Variant:
 
     @contextlib.contextmanager
     def bar1_room(self, nbytes: int) -> Iterator[int]:
-        """Leave only `nbytes` of BAR1 free, and give its size."""
+        """Leave only `nbytes` of BAR1 free, and yield BAR1's total size."""
         total = self.pinned_bytes() + nbytes
         before = self._call("resize_bar1", ctypes.c_uint64(total))
         try:

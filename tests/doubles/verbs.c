@@ -1,5 +1,5 @@
-/* A libibverbs that only keeps books, for what Soft-RoCE cannot do: several devices, dma-buf,
- * imports, a small max_mr_size and failures. The tests set and read `sim_verbs`. */
+/* A libibverbs that records calls and moves no data. It covers what Soft-RoCE cannot: several
+ * devices, dma-buf, imports, a small max_mr_size and failures. Tests set and read `sim_verbs`. */
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>

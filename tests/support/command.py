@@ -15,7 +15,7 @@ def import_path(folder: Path) -> str:
 
 
 def environment(path: Path | None = None, **variables: str) -> dict[str, str]:
-    """Return ours, less its options, plus `variables` and one more folder to import from."""
+    """Copy the environment without its UCXMD_ options, and add `variables` and an import path."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("UCXMD_")}
     if path is not None:
         inherited["PYTHONPATH"] = import_path(path)

@@ -22,7 +22,7 @@ def array_at(address, size):
 
 
 class Memory:
-    """Random bytes of one kind, with `expected` as their plain reference."""
+    """Memory of one kind, filled with random bytes. `expected` is what it should hold."""
 
     def __init__(self, gpu, kind, size, seed):
         self.expected, self.array = noise(size, seed), None
@@ -48,7 +48,8 @@ class Memory:
         self.address = self.array.ctypes.data
         if kind == "registered":
             gpu.enter_context(ucx_md.register(self.array))
-        if kind == "seams":  # two pins of ours, one of a stranger's, and a pageable end
+        if kind == "seams":
+            # ucx_md pins two parts, the bare driver pins a third, and the rest stays pageable.
             first, second, third = size // 5 + 1, size // 2 + 3, size * 3 // 4 + 5
             gpu.enter_context(ucx_md.register(self.array[:first], extent="exact"))
             gpu.enter_context(ucx_md.register(self.array[first:second], extent="exact"))
@@ -70,7 +71,7 @@ class Memory:
 
 
 def shuffle(dsts, srcs, count, size, *, strides=None, offsets=(0, 0), seed=0, **options):
-    """Copy `count` random blocks between lists of Memory, and update their references."""
+    """Copy `count` random blocks between lists of Memory, and update each `expected`."""
     to_stride, of_stride = strides or (size, size)
     random = np.random.default_rng(seed)
     to = random.permutation((len(dsts[0].expected) - offsets[0]) // to_stride)[:count]
@@ -88,5 +89,5 @@ def shuffle(dsts, srcs, count, size, *, strides=None, offsets=(0, 0), seed=0, **
         src_stride=of_stride,
         **options,
     )
-    to[:] = of[:] = -1  # they may be reused on return
+    to[:] = of[:] = -1  # The caller may reuse the index arrays as soon as the call returns.
     return transfer

@@ -19,13 +19,16 @@ class Pin:
 
 
 class Fake(ucx_md.MemoryDomain):
-    """Numbers its pins and keeps them in `live`. `on_pin` and `on_unpin` run first, if set."""
+    """A domain that numbers its pins, keeps them in `live`, and lists misuse in `faults`.
+
+    If a test sets `on_pin` or `on_unpin`, it is called before the pin is made or released.
+    """
 
     _names = itertools.count()
     on_pin = on_unpin = None
 
     def __init__(self, *, types=("host",), cached=True, capacity=None, **attributes):
-        # Exclusive domains of one name share their pins.
+        # Each instance gets its own name, because exclusive domains of one name share their pins.
         self.name = f"fake{next(self._names)}"
         self.live: dict[int, Pin] = {}
         self.pins: list[Pin] = []
@@ -56,7 +59,7 @@ class Fake(ucx_md.MemoryDomain):
         if self._capacity is not None and len(self.live) >= self._capacity:
             raise ucx_md.OutOfMemoryError("the fake domain is full")
         self.pins.append(pin)
-        self.live[pin.number] = pin  # no signal handler can run between this and the return
+        self.live[pin.number] = pin  # No signal handler can run between this and the return.
         return pin
 
     def unpin(self, handle):
@@ -72,7 +75,7 @@ class Fake(ucx_md.MemoryDomain):
         self.shutdowns += 1
 
     def ranges(self, pages: Pages) -> list[tuple[int, int]]:
-        """List what is pinned, in pages."""
+        """List the pinned ranges as page numbers within `pages`."""
         return sorted(
             ((pin.start - pages.address) // PAGE, (pin.end - pages.address) // PAGE)
             for pin in self.live.copy().values()
@@ -80,7 +83,7 @@ class Fake(ucx_md.MemoryDomain):
 
 
 class Rig:
-    """A context whose default is one fake domain. Its `with` ends by checking for leaks."""
+    """A context that uses one fake domain. Leaving its `with` block checks for leaked pins."""
 
     def __init__(self, domain: Fake | None = None, **options):
         self.domain = domain or Fake()
@@ -93,7 +96,7 @@ class Rig:
         return region.handle
 
     def touch(self, buffer, **options) -> Pin:
-        """Register and close, and tell which pin served."""
+        """Register `buffer`, close the registration, and return the pin that it used."""
         with self.register(buffer, **options) as registration:
             return self.pin_of(registration)
 

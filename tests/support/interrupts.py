@@ -38,7 +38,10 @@ def interrupt_at(point: int, work, where=lambda frame, event: True) -> Interrupt
 
 
 def storm(work, generator, count: int, longest: float) -> None:
-    """Interrupt `work` at `count` random moments. It takes SIGALRM, so use it in a child."""
+    """Call `work` repeatedly, until it has been interrupted at `count` random moments.
+
+    This replaces the SIGALRM handler, which pytest-timeout needs, so call it in a subprocess.
+    """
     armed, caught = False, 0
 
     def interrupt(*_):

@@ -15,7 +15,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def libc(name: str, *arguments: int) -> int:
-    """Call a function of words, without the GIL. -1 raises OSError."""
+    """Call a libc function with integer arguments, without the GIL. A -1 raises OSError."""
     function = getattr(_libc, name)
     wide = name in ("mmap", "mremap", "malloc", "realloc", "sbrk", "read")
     function.restype = ctypes.c_long if wide else ctypes.c_int
@@ -67,7 +67,7 @@ class Pages:
         libc("mprotect", self.at(first), (end - first) * PAGE, rights)
 
     def replace(self, first: int = 0, end: int | None = None) -> None:
-        """Put new pages in the place of these, leaving no moment for anyone else to take it."""
+        """Map new pages over these in one step, so that no other thread can take the address."""
         map_at(self.at(first), self.span(first, end).length, MAP_FIXED)
 
     def unmap(self, first: int = 0, end: int | None = None) -> None:
@@ -75,6 +75,7 @@ class Pages:
         self.disown(first, end)
 
     def disown(self, first: int = 0, end: int | None = None) -> None:
+        """Leave these pages out of the final unmap, as their address may have been reused."""
         self._holes.update(range(first, self.count if end is None else end))
 
     def __del__(self, munmap=_libc.munmap, word=ctypes.c_long, page=PAGE):

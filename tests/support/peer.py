@@ -21,7 +21,7 @@ from support.paths import TESTS
 
 
 class Peer:
-    """A process that runs code in a namespace that lasts, and returns its last expression."""
+    """A process that runs code and returns its last expression. Variables last between calls."""
 
     def __init__(self, **env):
         self._pipe, theirs = multiprocessing.Pipe()
@@ -61,7 +61,7 @@ def _serve(pipe):
     with contextlib.suppress(EOFError):
         while True:
             code, names = pipe.recv()
-            if not code:
+            if not code:  # The fixtures send empty code to clear the variables after a test.
                 space.clear()
                 gc.collect()
             space.update(vars(sharing) | globals() | space | names)
@@ -93,14 +93,14 @@ def peer(_residents):
 
 @pytest.fixture
 def other(_residents):
-    """A second such process."""
+    """A second process like `peer`."""
     yield _residents[1]
     _residents[1]("")
 
 
 @pytest.fixture
 def spawn():
-    """Start processes of this test's own, with extra environment variables."""
+    """A function that starts a peer for this test alone, with extra environment variables."""
     with contextlib.ExitStack() as stack:
 
         def start(**env):

@@ -61,7 +61,7 @@ def _call_in(device, *call):
 
 
 class GpuMemory:
-    """Memory of someone else's allocator. It is freed when this is collected."""
+    """Memory from an allocator other than ucx_md's. It is freed when this object is collected."""
 
     address: int
 
@@ -140,7 +140,7 @@ def register(memory, offset=0, length=None):
 
 
 class FileGroup:
-    """What the package uses of an mpi4py communicator, over a folder."""
+    """A stand-in for an mpi4py communicator, whose ranks exchange files in one folder."""
 
     def __init__(self, folder, rank, size):
         self._folder, self._rank, self._size, self._turn = Path(folder), rank, size, 0

@@ -17,11 +17,11 @@ def need_watcher() -> None:
 
 
 def meddler() -> dict[str, str]:
-    """Return the variables that put doubles/meddler.c between a child and the kernel."""
+    """Return the environment variables that preload doubles/meddler.c into a subprocess."""
     library = doubles.build("libmeddler.so", [TESTS / "doubles" / "meddler.c"], ["-ldl"])
     return {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}".strip()}
 
 
 def meddling(name: str) -> ctypes.c_int:
-    """In such a child, return one of its switches or counters."""
+    """Return a switch or counter of doubles/meddler.c, in a process that has preloaded it."""
     return ctypes.c_int.in_dll(ctypes.CDLL(None), f"meddler_{name}")

@@ -1,4 +1,5 @@
-/* Device pages: slices of one sparse memfd a process, each behind a header, never reused.
+/* Device pages. Each process has one sparse memfd, and each allocation is a slice of that file
+ * which starts with a header. Slices are never reused.
  *
  * Whoever else wants a slice opens the file anew and takes a read lock on it. Such a lock
  * belongs to the open file, so it lasts as long as a descriptor or a mapping does, and ends
@@ -48,7 +49,8 @@ static void discard(struct range slice)
     orphans_end = &(*orphans_end)->next;
 }
 
-/* Two a call keeps up with any rate of frees, without a cost that grows with the list. */
+/* An orphan is a freed slice that could not be discarded because it was still in use. A free adds
+ * at most one, so retrying two on each call keeps up with any rate of frees at a constant cost. */
 static void retry_orphans(void)
 {
     for (int i = 0; i < 2 && orphans; i++) {
@@ -151,7 +153,8 @@ void backing_release(struct backing *backing)
     free(backing);
 }
 
-/* For the libgdrapi double. The caller closes the descriptor; its mapping keeps the pages. */
+/* Give the libgdrapi double a descriptor for device pages. The caller must close it, and a
+ * mapping made from it keeps the pages alive. */
 EXPORT sim_device_backing(uint64_t address, uint64_t length, int *fd, uint64_t *offset,
                           uint64_t *buffer_id)
 {

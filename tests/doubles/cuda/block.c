@@ -10,7 +10,7 @@ struct block {
     struct context *context;
     struct pool *pool;
     uint64_t free_units;
-    char used[]; /* a byte a unit, in shared blocks only */
+    char used[]; /* Shared blocks have one byte here for each unit. */
 };
 
 static struct table shared_blocks;

@@ -27,7 +27,8 @@ int capture_unsafe_call(void)
     return error;
 }
 
-/* No mode allows this: the wait would include the capturing stream itself. */
+/* Waiting for a whole context breaks its captures in every capture mode, because the wait would
+ * include the capturing stream itself. */
 int capture_context_wait(const struct context *context)
 {
     int error = OK;

@@ -17,7 +17,8 @@ static bool allows(const struct memory *memory, int access)
     return false;
 }
 
-/* The first byte decides what a range is, and only VMM chunks may be run together. */
+/* The first byte decides which kind of memory a range is. A range may cross from one allocation
+ * into the next only if both are VMM chunks. */
 static int classify(struct memory **first, uint64_t address, uint64_t size, int access)
 {
     REQUIRE(address + size > address, INVALID_VALUE);
@@ -130,7 +131,7 @@ EXPORT cuMemcpyBatchAsync_v2(const uint64_t *dsts, const uint64_t *srcs, const s
         TRY(classify(&memory, dsts[i], sizes[i], ACCESS_READ_WRITE));
         TRY(classify(&memory, srcs[i], sizes[i], ACCESS_READ));
     }
-    /* Backwards, because a batch promises no order. */
+    /* A batch promises no order, so it runs backwards to expose callers that rely on one. */
     while (count--)
         TRY(copy(dsts[count], srcs[count], sizes[count], stream, ASYNC));
     return OK;

@@ -58,7 +58,8 @@ void leave(int *status)
     pthread_mutex_unlock(&lock);
 }
 
-/* Taking the lock before the fork could deadlock with the handlers of the code under test. */
+/* The child gets a new lock. Taking the lock before the fork instead could deadlock with the fork
+ * handlers of the code under test. */
 static void after_fork(void)
 {
     pthread_mutex_init(&lock, NULL);

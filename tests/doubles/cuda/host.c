@@ -26,7 +26,7 @@ int host_allocate(struct memory **memory, enum kind kind, uint64_t size)
     REQUIRE(size / HOST_PAGE < (uint64_t)sysconf(_SC_PHYS_PAGES), OUT_OF_MEMORY);
     struct range *range = allocate(sizeof *range);
     int error = space_reserve(range, size, 0, 0);
-    /* Shared, as the real driver's mappings are. */
+    /* The mapping is shared, as the real driver's mappings are. */
     int flags = MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE;
     if (!error &&
         mmap(POINTER(range->start), size, PROT_READ | PROT_WRITE, flags, -1, 0) == MAP_FAILED) {

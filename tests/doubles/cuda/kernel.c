@@ -4,7 +4,7 @@
 
 #define KERNEL "md_copy_blocks"
 
-/* A module stands for its function too. */
+/* A module has at most one kernel, so its handle also serves as that function's handle. */
 struct module { struct range key; uint64_t context_id; bool has_kernel; };
 struct item { uint64_t dst, src; };
 

@@ -21,7 +21,7 @@ bool space_overlaps(uint64_t start, uint64_t size)
     return start < end_of(&space) && start + size > space.start;
 }
 
-/* First fit, so that a freed address comes back at once. */
+/* This takes the first gap that fits, so that a freed address is reused at once. */
 int space_reserve(struct range *range, uint64_t size, uint64_t alignment, uint64_t hint)
 {
     REQUIRE(size <= SPACE_BYTES && alignment <= SPACE_BYTES, OUT_OF_MEMORY);

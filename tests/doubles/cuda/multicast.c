@@ -2,7 +2,7 @@
  * from any process reaches the memory that every process has bound. */
 #include "sim.h"
 
-/* The real driver waits for ever; a test had better fail. */
+/* The real driver would wait for ever. This one gives up, so that a test fails instead. */
 #define TEAM_TIMEOUT_MS 20000
 
 struct properties { unsigned devices; size_t size; uint64_t handle_types, flags; };

@@ -1,7 +1,8 @@
 /* Real pins, as io_uring fixed buffers: after an unmap they still reach the old pages.
  *
  * They count against the user's locked-memory limit, which the code under test needs too,
- * so only a share of it is used. A registration beyond that follows the address instead. */
+ * so only a share of it is used. A registration beyond that share holds no pages, and
+ * reaches whatever is mapped at its address. */
 #include "sim.h"
 
 #include <fcntl.h>
@@ -29,7 +30,8 @@ void pages_start(void)
     rings = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, ring, IORING_OFF_SQ_RING);
     request = mmap(NULL, sizeof *request, PROT_READ | PROT_WRITE, MAP_SHARED, ring,
                    IORING_OFF_SQES);
-    /* A pipe, because file I/O would start kernel workers that look like leaked threads. */
+    /* Bytes move through a pipe, because file I/O would start kernel workers, which the tests
+     * would take for leaked threads. */
     if (rings == MAP_FAILED || request == MAP_FAILED || getrlimit(RLIMIT_MEMLOCK, &limit) ||
         syscall(SYS_io_uring_register, ring, IORING_REGISTER_BUFFERS, empty, SLOTS) ||
         pipe2(channel, O_CLOEXEC | O_NONBLOCK)) {

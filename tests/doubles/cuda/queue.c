@@ -6,7 +6,7 @@
 #include <time.h>
 
 #define WORKERS 4
-#define POLL_NS 500000 /* other processes cannot signal us */
+#define POLL_NS 500000 /* Events of other processes are polled, as those cannot wake us. */
 
 static pthread_cond_t runnable = PTHREAD_COND_INITIALIZER, progress = PTHREAD_COND_INITIALIZER;
 static struct stream *busy;
@@ -177,7 +177,7 @@ void drain(const struct context *context)
     size_t count = 0;
     for (struct stream *stream = busy; stream; stream = stream->next_busy)
         count++;
-    /* Only what is queued now: other threads may never let the streams run dry. */
+    /* Wait only for the work that is queued now, because other threads may keep adding more. */
     struct point points[count + 1];
     count = 0;
     for (struct stream *stream = busy; stream; stream = stream->next_busy)

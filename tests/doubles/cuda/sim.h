@@ -79,7 +79,7 @@ void *symbol_find(const char *name, int version);
 /* table.c: disjoint ranges in address order, and the handles that are alive. */
 struct range { uint64_t start, size; };
 struct table { struct range **items; size_t count, capacity; };
-size_t table_index(const struct table *, uint64_t address); /* the first that ends past it */
+size_t table_index(const struct table *, uint64_t address); /* first range ending above it */
 void *table_find(const struct table *, uint64_t address);
 bool table_overlaps(const struct table *, uint64_t start, uint64_t size);
 void table_add(struct table *, struct range *);
@@ -129,7 +129,7 @@ struct backing {
     struct header *header;
     char *bytes;
     uint64_t size;
-    int references, charged; /* the device that pays for it, or -1 */
+    int references, charged; /* the device whose usage counts it, or -1 */
     bool own;
 };
 int backing_start(void);

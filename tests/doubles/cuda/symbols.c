@@ -1,4 +1,4 @@
-/* Names: of entry points, by the version that a caller was built for, and of errors.
+/* Finds entry points by name and by the version that a caller was built for, and names errors.
  *
  * There is no cuGetExportTable, so the CUDA runtime, and with it torch, finds no GPU here. */
 #include "sim.h"
@@ -6,7 +6,8 @@
 #include <dlfcn.h>
 #include <stdio.h>
 
-/* Newest first. Any other function has one ABI, named NAME or NAME_v2. */
+/* Each function's newest revision comes first. Any other function has one ABI, named
+ * NAME or NAME_v2. */
 static const struct { const char *name; int since; const char *suffix; } revisions[] = {
     {"cuCtxCreate", 12050, "_v4"},        {"cuCtxCreate", 11040, "_v3"},
     {"cuCtxCreate", 0, "_v2"},            {"cuCtxGetDevice", 13000, "_v2"},

@@ -1,4 +1,4 @@
-/* Moves bytes between addresses as the GPU sees them. Addresses are looked up only now,
+/* Moves bytes between addresses as the GPU sees them. Addresses are looked up when the work runs,
  * so memory that went away while the work was queued is a fault. */
 #include "sim.h"
 
@@ -15,7 +15,7 @@ static bool resolve(struct side *side, uint64_t address, uint64_t *size, bool pa
     return pageable || side->memory;
 }
 
-/* NULL where memcpy cannot do the job. */
+/* Return a pointer to the bytes, or NULL if a plain memcpy cannot reach them. */
 static char *bytes_of(struct side side, uint64_t size)
 {
     struct memory *memory = side.memory;
@@ -45,7 +45,7 @@ static void store(struct side to, char *bytes, uint64_t size)
         pages_move(to.memory->slot, to.address, bytes, size, true);
 }
 
-/* Without the lock. Returns how much it moved. */
+/* This is called without the lock, and returns the number of bytes that it moved. */
 static uint64_t move(struct side to, struct side from, uint64_t size)
 {
     char *dst = bytes_of(to, size), *src = bytes_of(from, size);

@@ -1,6 +1,7 @@
 /* A strict libgdrapi 2.MINOR over the simulated CUDA driver.
  *
- * It gives the real library's codes, and aborts wherever that one is silent or undefined.
+ * It gives the real library's codes, and aborts on misuse that the real library ignores or
+ * leaves undefined.
  * sim_gdrapi.py lists the variables that gdr_open reads. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -29,7 +30,7 @@ enum { POINTER_ORDINAL = 9, POINTER_RDMA_CAPABLE = 15, CUDA_OUT_OF_MEMORY = 2 };
 
 typedef struct { unsigned long h; } handle_t;
 
-/* Neither contexts nor pins are ever reused, so that a use after the end is caught. */
+/* Contexts and pins are never reused, so that any use after a close or an unpin is caught. */
 struct context {
     int magic;
     pid_t pid;
@@ -80,7 +81,7 @@ static void leave_control(int *unused)
     in_control = 0;
 }
 
-/* The yield gives another thread its chance to overlap. */
+/* Control calls must not overlap. The yield makes an overlap likely if the caller allows one. */
 #define CONTROL                                                                  \
     __attribute__((cleanup(leave_control))) int control = 0;                     \
     DEMAND(!atomic_exchange(&in_control, 1), "overlaps another control call"); \
@@ -128,7 +129,8 @@ static uint64_t page_of(const struct context *context)
     return context->dmabuf ? (uint64_t)getpagesize() : GPU_PAGE;
 }
 
-/* Return a descriptor for the pages, and their place in it, which no other pages ever have. */
+/* Return a descriptor for the pages, and their offset in it. Offsets are never reused, so an
+ * offset identifies the pages. */
 static int backing_of(uint64_t va, uint64_t size, uint64_t *offset)
 {
     int fd;
@@ -171,7 +173,7 @@ EXPORT int gdr_close(struct context *context)
     return 0;
 }
 
-/* As the real back end does it, raw CUresults included. */
+/* This follows the real dma-buf back end, which also returns raw CUresults as its errors. */
 static int export_dmabuf(struct pin *pin)
 {
     int ordinal, status = CUDA(cuPointerGetAttribute, &ordinal, POINTER_ORDINAL, pin->va);
@@ -262,7 +264,7 @@ static int map(struct context *context, handle_t handle, void **start, size_t si
     int usual = context->coherent && !pin->pcie ? CACHING : WC;
     if (pin->mapping)
         return EAGAIN;
-    *start = (void *)GPU_PAGE; /* a failure leaves a dead pointer */
+    *start = (void *)GPU_PAGE; /* A failure leaves an invalid pointer here. */
     int status = injected("map");
     if (status)
         return status;
@@ -302,7 +304,8 @@ EXPORT int gdr_unmap(struct context *context, handle_t handle, void *start, size
     return injected("unmap");
 }
 
-/* By offset, so that the shim's struct is checked against the ABI and not against a twin. */
+/* The fields are written by offset, so that the shim's struct is checked against the ABI and not
+ * against a second copy of its declaration. */
 static void fill_info(const struct pin *pin, char *info)
 {
     memset(info, 0xff, 40);
@@ -327,7 +330,7 @@ EXPORT int gdr_get_callback_flag(struct context *context, handle_t handle, int *
     return 0;
 }
 
-/* Short copies go byte by byte, and slowly: nothing says that the real ones do not tear. */
+/* Short copies go slowly, byte by byte, because the real library does not promise atomic ones. */
 static int copy(handle_t handle, volatile char *to, const volatile char *from, size_t size,
                 const void *mapped)
 {

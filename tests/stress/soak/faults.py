@@ -1,4 +1,4 @@
-"""Failures of the driver, which strike whichever thread calls it next."""
+"""Inject driver failures. Each one hits whichever thread makes that call next."""
 
 import itertools
 import random
@@ -10,7 +10,7 @@ from ucx_md import cuda
 
 OUT_OF_MEMORY, UNKNOWN = 2, 999
 
-# Only calls that acquire something: nobody can recover from a release that fails.
+# Only calls that acquire something are made to fail, because a failed release has no remedy.
 _ALLOCATING = ("cuMemAlloc", "cuMemCreate", "cuMemHostRegister")
 _OTHERS = (
     "cuIpcGetMemHandle",
@@ -41,7 +41,7 @@ class FlakyHost(ucx_md_host.HostDomain):
 
 
 def install() -> None:
-    """The real driver takes no orders, so fail the calls on their way to it."""
+    """Wrap `cuda.call` so that it can fail, because the real driver cannot be told to."""
     call = cuda.call
 
     def failing(function, *args):
@@ -56,7 +56,8 @@ def inject(rng: random.Random) -> None:
     full = function in _ALLOCATING and rng.random() < 0.5
     status = OUT_OF_MEMORY if full else UNKNOWN
     injected.append(function)
-    # The double fails deeper down, but leave it some that test the way to the real driver.
+    # The double can fail inside the driver. Some failures still go through the wrapper that a real
+    # GPU needs, so that the wrapper is tested too.
     if function in _FROM_C or (sim_cuda.active() and function != "mlock" and rng.random() < 0.7):
         sim_cuda.fail(function, status)
     else:
@@ -70,7 +71,7 @@ def clear() -> None:
 
 
 def persist(function, *args, **keywords):
-    """Call until no injected failure is in the way. It may have been the exporter's."""
+    """Repeat a call for as long as it meets injected failures, here or in the exporter."""
     for attempt in itertools.count():
         try:
             return function(*args, **keywords)

@@ -1,4 +1,4 @@
-"""What a process holds."""
+"""Measure the resources that a process holds, to find leaks."""
 
 import ctypes
 import gc
@@ -12,7 +12,10 @@ _M_MMAP_THRESHOLD = -3
 
 
 def prepare() -> None:
-    """Left to adapt, glibc keeps tens of freed MiB for each thread, beyond malloc_trim's reach."""
+    """Fix glibc's mmap threshold, so that freed memory goes back to the system.
+
+    With its adaptive threshold, glibc keeps tens of MiB a thread that malloc_trim cannot release.
+    """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 128 << 10)
 

@@ -30,7 +30,8 @@ class Run:
 
     def work(self, rng: random.Random, link) -> None:
         mine = steps.Steps(rng, self.shared)
-        # All at once, so that a warm-up leaves as much staging as any later run needs.
+        # Every thread starts with a large copy, so that the warm-up allocates as much staging
+        # memory as any later run needs.
         large = steps.pattern(rng.getrandbits(32), steps.PAGEABLE)
         mine.through_the_gpu(large, large, "pageable memory")
         stop = False
@@ -56,7 +57,7 @@ class Run:
         except BaseException:
             self.errors.append(traceback.format_exc())
             for link in links:
-                link.close()  # or the twin would wait
+                link.close()  # Otherwise the twin would go on waiting for this thread.
 
     def __call__(self) -> tuple[list[str], Counter]:
         jobs = [(self.disturb,), *((self.work, link) for link in self.links)]

@@ -48,7 +48,7 @@ def accept(key: bytes, seed: int, size: int):
 
 
 def refused(key: bytes) -> None:
-    """The news of a close may take a moment to arrive."""
+    """Check that attaching `key` fails, allowing time for its export's close to take effect."""
     deadline = time.monotonic() + PATIENCE
     with pytest.raises((ucx_md.StaleError, ucx_md.UnreachableError)):
         while time.monotonic() < deadline:
@@ -108,7 +108,7 @@ def _victim(link, seed: int) -> None:
 
 
 def kill(rng: random.Random) -> None:
-    """Kill a process that holds our buffers while we hold its."""
+    """Kill a process that holds our buffers while we hold some of its own."""
     spawn = multiprocessing.get_context("spawn")
     link, far = spawn.Pipe()
     victim = spawn.Process(target=_victim, args=(far, rng.getrandbits(32)), daemon=True)

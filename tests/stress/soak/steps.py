@@ -105,7 +105,7 @@ class Steps:
         blocks = {"dst_blocks": range(count), "src_blocks": order, "block_bytes": size}
         persist(ucx_md.copy_blocks, gpu, host, **blocks)
         expect(gpu, data.reshape(count, size)[order].ravel(), "scattered blocks")
-        # Both are left to the collector.
+        # Neither buffer is closed, so that the garbage collector has to release them.
 
     def use_the_pools(self) -> None:
         data = self.data(PINNED // 2)

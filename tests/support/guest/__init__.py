@@ -21,7 +21,7 @@ _PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
 
 
 def lacking() -> str | None:
-    """Say why no guest can run here, if so."""
+    """Return the reason why no guest can run here, or None if one can."""
     if platform.machine() != "x86_64":
         return f"the Soft-RoCE guest needs an x86-64 host, not {platform.machine()}"
     for folder in (*Path(__file__).parents, *Path(sys.executable).resolve().parents):
@@ -72,7 +72,7 @@ def run(
             *_share("job", job, "multidevs=remap"),
         ]
         try:
-            # Without the variables: a sanitizer preloaded for the tests is not meant for QEMU.
+            # QEMU gets only PATH, so that it does not inherit a sanitizer preloaded for the tests.
             ended = subprocess.run(
                 qemu,
                 cwd=job,
