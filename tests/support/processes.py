@@ -18,8 +18,9 @@ import faulthandler, runpy, sys
 faulthandler.dump_traceback_later(200, exit=True)
 sys.path.append({tests!r})
 value = runpy.run_path({module!r})[{function!r}](*{arguments!r})
-with open({result!r}, "w") as result:
-    result.write(repr(value))
+if value is not None:  # A function that has given up its privileges could not open the file.
+    with open({result!r}, "w") as result:
+        result.write(repr(value))
 """
 
 
