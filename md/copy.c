@@ -9,8 +9,6 @@ enum {
     ENGINE_RUN = 2 << 20,      /* from this length on, a call for each run costs next to nothing */
     ALIGNING_FLOOR = 16 << 20, /* a download this long repays a call to reach a boundary */
     BOUNDARY = 4096,
-    CAPTURE_IMPLICIT = 906,
-    NO_TIMING = 2,
 };
 
 typedef struct {
@@ -72,7 +70,7 @@ static int by_kernel(copier *self, const md_pair *pair)
         self->over_link = over_link;
         for (; i < pair->count && self->listed < MD_LIST_ITEMS; i++)
             self->list->items[self->listed++] =
-                (md_item){md_block(&pair->dst, i), md_block(&pair->src, i)};
+                (md_item){md_block_address(&pair->dst, i), md_block_address(&pair->src, i)};
     }
     return 0;
 }
@@ -214,8 +212,8 @@ static uint64_t run_from(const md_pair *pair, uint64_t first)
 {
     uint64_t i = first + 1;
     while (i < pair->count &&
-           md_block(&pair->dst, i) == md_block(&pair->dst, i - 1) + pair->length &&
-           md_block(&pair->src, i) == md_block(&pair->src, i - 1) + pair->length)
+           md_block_address(&pair->dst, i) == md_block_address(&pair->dst, i - 1) + pair->length &&
+           md_block_address(&pair->src, i) == md_block_address(&pair->src, i - 1) + pair->length)
         i++;
     return i - first;
 }
@@ -245,7 +243,7 @@ static int copy_pair(copier *self, const md_pair *pair)
     }
     for (uint64_t i = 0, run; i < pair->count && !status; i += run) {
         run = run_from(pair, i);
-        status = by_engine(self, pair, md_block(&pair->dst, i), md_block(&pair->src, i),
+        status = by_engine(self, pair, md_block_address(&pair->dst, i), md_block_address(&pair->src, i),
                            run * pair->length);
     }
     return status;
@@ -258,7 +256,7 @@ static int enter(md_handle stream, uintptr_t place, md_scope *scope)
 {
     md_pointer found = {0};
     md_handle context = NULL;
-    int status = (uintptr_t)stream > 2 ? md_cuda.stream_context(stream, &context)
+    int status = (uintptr_t)stream > MD_CUDA_PER_THREAD_STREAM ? md_cuda.stream_context(stream, &context)
                  : place               ? md_cuda_pointer(place, &found)
                                        : 0;
     if (status || (status = md_cuda_enter(found.on_device ? found.device : -1,
@@ -268,7 +266,7 @@ static int enter(md_handle stream, uintptr_t place, md_scope *scope)
     status = md_cuda.stream_capturing(stream, &capturing);
     if (status || capturing)
         md_cuda_leave(scope);
-    return capturing || status == CAPTURE_IMPLICIT ? MD_CAPTURING : status;
+    return capturing || status == MD_CUDA_CAPTURE_IMPLICIT ? MD_CAPTURING : status;
 }
 
 int md_stream_finish(uintptr_t stream, uintptr_t place)
@@ -285,7 +283,7 @@ int md_stream_finish(uintptr_t stream, uintptr_t place)
 static int mark_end(copier *self)
 {
     md_handle event;
-    int status = md_cuda.event_create(&event, NO_TIMING);
+    int status = md_cuda.event_create(&event, MD_CUDA_NO_TIMING);
     if (status)
         return status;
     self->order->context = (uintptr_t)self->scope.context;

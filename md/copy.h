@@ -11,7 +11,7 @@
 
 enum { MD_MAX_THREADS = 32, MD_CHUNKS_IN_FLIGHT = 8 };
 
-static inline uintptr_t md_block(const md_side *side, uint64_t i)
+static inline uintptr_t md_block_address(const md_side *side, uint64_t i)
 {
     return side->base + (side->blocks ? (uint64_t)side->blocks[i] : i) * side->stride;
 }

@@ -211,4 +211,8 @@ uintptr_t md_cuda_pop(void)
     return has_one && !md_cuda.context_pop(&context) ? (uintptr_t)context : 0;
 }
 
-void md_cuda_push(uintptr_t context) { md_cuda.context_push((md_handle)context); }
+void md_cuda_push(uintptr_t context)
+{
+    if (context)
+        md_cuda.context_push((md_handle)context);
+}

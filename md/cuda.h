@@ -10,8 +10,13 @@ enum {
     MD_CUDA_OUT_OF_MEMORY = 2,
     MD_CUDA_INVALID_DEVICE = 101,
     MD_CUDA_NOT_READY = 600,
-    MD_MAX_DEVICES = 64,
+    MD_CUDA_CAPTURE_IMPLICIT = 906,
 };
+/* Flags for events, streams and host allocations. */
+enum { MD_CUDA_NO_TIMING = 2, MD_CUDA_NON_BLOCKING = 1, MD_CUDA_PORTABLE_AND_MAPPED = 1 | 2 };
+/* Handles up to this one name a default stream. */
+enum { MD_CUDA_PER_THREAD_STREAM = 2 };
+enum { MD_MAX_DEVICES = 64 };
 
 typedef void *md_handle; /* a context, stream, event, module or function */
 

@@ -49,9 +49,9 @@ static int blocks_meet(const extent *first, const extent *second)
     for (int which = 0; which < 2; which++)
         for (uint64_t i = 0; i < both[which]->pair->count; i++) {
             const md_pair *pair = both[which]->pair;
-            uintptr_t start = md_block(both[which]->side, i);
+            uintptr_t start = md_block_address(both[which]->side, i);
             /* A block that is copied onto itself changes nothing. */
-            if (is_written(both[which]) || start != md_block(&pair->dst, i))
+            if (is_written(both[which]) || start != md_block_address(&pair->dst, i))
                 blocks[count++] = (extent){start, start + pair->length, pair, both[which]->side};
         }
     qsort(blocks, count, sizeof *blocks, by_start);

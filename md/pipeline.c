@@ -25,9 +25,6 @@ enum {
     HOST_SLICE = 1 << 20,
     HOST_SHARE = 2 << 20,
     CACHE_SIZED = 32 << 20, /* a host copy up to this may be read next, from the cache */
-    PORTABLE_AND_MAPPED = 1 | 2,
-    NON_BLOCKING = 1,
-    NO_TIMING = 2,
 };
 
 typedef struct {
@@ -61,7 +58,7 @@ static bool next_part(const md_pair *pair, uint64_t *cursor, uint64_t end, md_it
     if (*cursor >= end)
         return false;
     uint64_t block = *cursor / pair->length, offset = *cursor % pair->length;
-    *part = (md_item){md_block(&pair->dst, block) + offset, md_block(&pair->src, block) + offset};
+    *part = (md_item){md_block_address(&pair->dst, block) + offset, md_block_address(&pair->src, block) + offset};
     *cursor += *length = md_least(pair->length - offset, end - *cursor);
     return true;
 }
@@ -87,7 +84,7 @@ static void work_on_host(void *argument)
 
 void md_copy_on_host(const md_pair *pair, bool wait_for_threads)
 {
-    uintptr_t dst = md_block(&pair->dst, 0), src = md_block(&pair->src, 0);
+    uintptr_t dst = md_block_address(&pair->dst, 0), src = md_block_address(&pair->src, 0);
     uint64_t total = pair->length * pair->count;
     if (pair->count == 1 && dst < src + total && src < dst + total) {
         memmove((void *)dst, (void *)src, total);
@@ -112,16 +109,16 @@ static int prepare(md_site *site, bool may_allocate)
         void *memory;
         if (!may_allocate)
             return MD_NO_STAGING;
-        if ((status = md_cuda.host_alloc(&memory, STAGING, PORTABLE_AND_MAPPED)))
+        if ((status = md_cuda.host_alloc(&memory, STAGING, MD_CUDA_PORTABLE_AND_MAPPED)))
             return status == MD_CUDA_OUT_OF_MEMORY ? MD_NO_STAGING : status;
         staging.memory = (uintptr_t)memory;
         staging.id = md_cuda_buffer_id(staging.memory);
     }
     md_handle made;
-    if (!site->stream && !(status = md_cuda.stream_create(&made, NON_BLOCKING)))
+    if (!site->stream && !(status = md_cuda.stream_create(&made, MD_CUDA_NON_BLOCKING)))
         site->stream = made;
     for (int i = 0; i < WINDOW && !status; i++)
-        if (!site->events[i] && !(status = md_cuda.event_create(&made, NO_TIMING)))
+        if (!site->events[i] && !(status = md_cuda.event_create(&made, MD_CUDA_NO_TIMING)))
             site->events[i] = made;
     return status;
 }

@@ -5,8 +5,6 @@
 enum {
     LISTS_AT_ONCE = 16,
     MAX_LISTS = 1024, /* 64 MiB; with this many launches queued the driver blocks too */
-    PORTABLE_AND_MAPPED = 1 | 2,
-    NO_TIMING = 2,
     /* As in copy_blocks.cu: a warp moves one tile at a time. */
     TILE = 4096,
     WARP = 32,
@@ -74,7 +72,7 @@ static int add_lists(md_site *site)
     if (!lists)
         return MD_NO_MEMORY;
     int status = md_cuda.host_alloc(&memory, LISTS_AT_ONCE * MD_LIST_ITEMS * sizeof(md_item),
-                                    PORTABLE_AND_MAPPED);
+                                    MD_CUDA_PORTABLE_AND_MAPPED);
     if (status) {
         free(lists);
         return status == MD_CUDA_OUT_OF_MEMORY ? MD_NO_STAGING : status;
@@ -101,7 +99,7 @@ int md_site_take_list(md_site *site, md_list **list)
         pthread_mutex_unlock(&lock);
         int status = !take            ? add_lists(site)
                      : (*list)->event ? md_cuda.event_finish((*list)->event)
-                                      : md_cuda.event_create(&(*list)->event, NO_TIMING);
+                                      : md_cuda.event_create(&(*list)->event, MD_CUDA_NO_TIMING);
         if (take && status) {
             pthread_mutex_lock(&lock);
             md_list_append(&site->lists, &(*list)->link);

@@ -12,25 +12,23 @@ if TYPE_CHECKING:
     from ucx_md._share import GroupViews as GroupViews
     from ucx_md._share import SharedEvent as SharedEvent
 else:
-    from ucx_md import _loading  # noqa: F401  (it sets a fork hook)
+    from ucx_md._loading import import_module as _import
 
     # Libraries import this package in case they need it, so importing loads no more than that.
     _SHARING = ("GroupViews", "SharedEvent")  # these bring sockets, which few programs need
     _MODULES = ("cuda", "experimental", "limits", "options", "peers", "testing")
 
     def __getattr__(name: str) -> object:
-        from importlib import import_module
-
         names = globals()
-        # `from ucx_md import _core` asks here first, while _api may be on its way.
+        # `from ucx_md import _cuda` asks here first, while _api may be on its way.
         if name == "__all__" or not (name.startswith("_") or name in _MODULES):
-            api = import_module("ucx_md._api")
+            api = _import("ucx_md._api")
             names.update({each: getattr(api, each) for each in api.__all__})
             names["__all__"] = sorted([*api.__all__, *_SHARING])
         if name in _SHARING:
-            names[name] = getattr(import_module("ucx_md._share"), name)
+            names[name] = getattr(_import("ucx_md._share"), name)
         if name in _MODULES:
-            return import_module(f"ucx_md.{name}")
+            return _import(f"ucx_md.{name}")
         if name not in names:
             raise AttributeError(f"module 'ucx_md' has no attribute {name!r}")
         return names[name]

@@ -4,21 +4,20 @@ import contextlib
 import functools
 import mmap
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple
 
-from ucx_md import _core, _discovery, cuda
+from ucx_md import _core, _cuda, _discovery
 from ucx_md._buffer import Buffer
+from ucx_md._context_base import ContextBase
 from ucx_md._domain import MemoryDomain
 from ucx_md._errors import InvalidParamError, OutOfMemoryError, UnsupportedError
-from ucx_md._hostmem import HostPages, Undo
+from ucx_md._handles import MemoryHandle
+from ucx_md._hostmem import HostPages
+from ucx_md._limits import format_size
+from ucx_md._options import parse_bool, parse_size
 from ucx_md._ranges import power_of_two
 from ucx_md._selection import Domains
 from ucx_md._types import CUDA_TYPES, MdAttr, MdFlag, MemoryType, Span, device_index
-from ucx_md.limits import format_size
-from ucx_md.options import parse_bool, parse_size
-
-if TYPE_CHECKING:
-    from ucx_md._context import Context
 
 Progress = Callable[[int, int], object]
 
@@ -35,31 +34,33 @@ class Allocation:
     """The keeper of what `alloc` made. Collecting it unpins the memory, and then frees it."""
 
     def __init__(self, domains: Sequence[MemoryDomain]) -> None:
-        self.undo: Undo = []
-        self._generation = _core.generation()
+        self.undo = _core.UndoStack()
         self.domains = tuple(domain.name for domain in domains)
         self.seams: list[int] = []  # addresses
 
+    def adopt(self, memory: MemoryHandle) -> None:
+        """Free a domain's allocation last of all. Until then `export` can find it by address."""
+        self._memory = memory
+        self.undo.push(memory._undo.close)
+
     def cover(self, address: int, length: int) -> None:
         """Have what the cache keeps idle in a range unpinned before that memory is freed."""
-        self.undo.append(functools.partial(_core.evict, address, address + length))
+        self.undo.push(functools.partial(_core.evict, address, address + length))
 
-    def release(self) -> None:
-        """Take every step. One that fails stops no other, and one cut short is taken again."""
-        try:
-            while self.undo:
-                self.undo[-1]()
-                del self.undo[-1]
-        except Exception:
-            del self.undo[-1]
-            raise
-        finally:
-            if self.undo:
-                self.release()
 
-    def __del__(self, core: Any = _core) -> None:
-        if not core.is_finalizing() and self._generation == core.generation():
-            self.release()
+class AllocOptions(NamedTuple):
+    """The options of `alloc` and `Pool`, as they were given."""
+
+    mem_type: MemoryType | str
+    device: int | None
+    alignment: int | str | None
+    shared: bool
+    domains: Domains | None
+    huge_pages: bool | None
+    numa_node: int | None
+    inherit: bool
+    chunk_size: int | str | None
+    progress: Progress | None
 
 
 def checked_size(name: str, value: object) -> int:
@@ -80,43 +81,29 @@ def round_up(number: int, multiple: int) -> int:
 class Request:
     """The checked arguments of `alloc` or `Pool`. Making one takes no memory."""
 
-    def __init__(
-        self,
-        context: "Context",
-        *,
-        mem_type: MemoryType | str = MemoryType.HOST,
-        device: int | None = None,
-        alignment: int | str | None = None,
-        shared: bool = False,
-        domains: Domains | None = None,
-        huge_pages: bool | None = None,
-        numa_node: int | None = None,
-        inherit: bool = True,
-        chunk_size: int | str | None = None,
-        progress: Progress | None = None,
-    ) -> None:
+    def __init__(self, context: ContextBase, options: AllocOptions) -> None:
         context._check_open()
-        self._context = context
-        self._mem_type = MemoryType(mem_type)
+        self._context, self._options = context, options
+        self._mem_type = MemoryType(options.mem_type)
         self._host = self._mem_type is MemoryType.HOST
-        self._device = None if device is None else device_index(device)
-        self._shared = parse_bool("shared", shared)
-        self._inherit = parse_bool("inherit", inherit)
-        self._huge_pages, self._numa_node, self._progress = huge_pages, numa_node, progress
-        asked = checked_alignment(alignment)
+        self._device = None if options.device is None else device_index(options.device)
+        self._shared = parse_bool("shared", options.shared)
+        self._inherit = parse_bool("inherit", options.inherit)
+        self._progress = progress = options.progress
+        asked, chunk_size = checked_alignment(options.alignment), options.chunk_size
         chunk = CHUNK_SIZE if chunk_size is None else checked_size("chunk_size", chunk_size)
         if not chunk:
             raise InvalidParamError("chunk_size must be above 0")
         if progress is not None and not callable(progress):
             raise InvalidParamError(f"progress must be a function of (done, total): {progress!r}")
-        huge = huge_pages is not None and parse_bool("huge_pages", huge_pages)
-        if not self._host and (huge or numa_node is not None or chunk_size is not None):
+        huge = options.huge_pages is not None and parse_bool("huge_pages", options.huge_pages)
+        if not self._host and (huge or options.numa_node is not None or chunk_size is not None):
             raise InvalidParamError(
                 f"huge_pages, numa_node and chunk_size are for host memory, not {self._mem_type}"
             )
         if self._mem_type in CUDA_TYPES:
-            cuda.driver()  # its reason is the one to give
-        self._domains = self._choose(domains)
+            _cuda.driver()  # its reason is the one to give
+        self._domains = self._choose(options.domains)
         # Pins are widened to this, and must stay inside the allocation.
         self._granule = max((each.attr.reg_alignment for each in self._domains), default=1)
         self.alignment = max(asked, self._granule, MIN_ALIGNMENT)
@@ -160,13 +147,13 @@ class Request:
             elif nbytes:
                 address, device = self._device_memory(keeper, nbytes)
             elif self._mem_type in CUDA_TYPES:
-                with cuda.context(device) as ordinal:
+                with _cuda.context(device) as ordinal:
                     device = ordinal
             return Buffer._wrap(
                 keeper, address, nbytes, self._mem_type, device, inherit=self._inherit
             )
         except BaseException as error:
-            keeper.release()
+            keeper.undo.close()
             if isinstance(error, OutOfMemoryError) and error.limit == "memlock":
                 error.args = (f"{error}; or pass domains=() to {caller} for unpinned memory",)
             raise
@@ -174,7 +161,7 @@ class Request:
     def _device_memory(self, keeper: Allocation, nbytes: int) -> tuple[int, int | None]:
         length = round_up(nbytes, self._granule)
         memory = self._source()._md_allocate(length, self._mem_type, self._device, self.alignment)
-        keeper.undo.append(memory._close)
+        keeper.adopt(memory)
         address, device = memory.address, memory._span.device
         keeper.cover(address, length)
         self._register(keeper, address, length, device, self._domains)
@@ -184,20 +171,15 @@ class Request:
 
     def _host_memory(self, keeper: Allocation, operation: str, nbytes: int) -> int:
         length = round_up(nbytes, max(self._granule, mmap.PAGESIZE))
-        pages = HostPages(
-            operation,
-            length,
-            shared=self._shared,
-            huge_pages=self._huge_pages,
-            numa_node=self._numa_node,
-        )
+        huge_pages, numa_node = self._options.huge_pages, self._options.numa_node
+        pages = HostPages(operation, length, self._shared, huge_pages, numa_node)
         with self._gpu():
             if self._device is not None or any(map(_serves_cuda, self._domains)):
                 pages.prefer_gpu()
         alignment = max(self.alignment, pages.alignment)
         if self._shared:
             memory = self._source()._md_allocate(length, MemoryType.HOST, None, alignment)
-            keeper.undo.append(memory._close)
+            keeper.adopt(memory)
             address = memory.address
         else:
             address = pages.map(alignment, keeper.undo)
@@ -222,7 +204,7 @@ class Request:
 
     def _gpu(self) -> contextlib.AbstractContextManager[object]:
         """Enter the GPU that host memory is meant for, so that no other gets a context."""
-        return contextlib.nullcontext() if self._device is None else cuda.context(self._device)
+        return contextlib.nullcontext() if self._device is None else _cuda.context(self._device)
 
     def _register(
         self,
@@ -235,7 +217,7 @@ class Request:
         if domains:
             span = Span(address, length, owner=_OWNER, mem_type=self._mem_type, device=device)
             registration = self._context.register(span, domains=domains)
-            keeper.undo.append(registration.close)
+            keeper.undo.push(registration.close)
             starts = {each.address for domain in domains for each in registration.regions(domain)}
             keeper.seams = sorted(starts.union(keeper.seams))
 
@@ -244,7 +226,7 @@ def _serves_cuda(domain: MemoryDomain) -> bool:
     return MemoryType.CUDA in domain.attr.reg_mem_types
 
 
-def alloc(context: "Context", nbytes: int | str, **options: Any) -> Buffer:
+def alloc(context: ContextBase, nbytes: int | str, options: AllocOptions) -> Buffer:
     """Serve `ucx_md.alloc` and `Context.alloc`."""
     size = checked_size("nbytes", nbytes)
-    return Request(context, **options).fulfil("alloc", size)
+    return Request(context, options).fulfil("alloc", size)

@@ -1,5 +1,18 @@
 """The public names. The package loads them all at the first use of any."""
 
+from ucx_md import (
+    _callbacks,
+    _calls,
+    _cuda,
+    _detection,
+    _discovery,
+    _faults,
+    _inspect,
+    _janitor,
+    _log,
+    _registration,
+    _watcher,
+)
 from ucx_md._blocks import copy_blocks
 from ucx_md._buffer import Buffer
 from ucx_md._calls import (
@@ -15,8 +28,10 @@ from ucx_md._calls import (
 )
 from ucx_md._context import Context
 from ucx_md._copy import copy
-from ucx_md._discovery import domains, open_domain
-from ucx_md._domain import MemoryDomain, MemoryHandle, RemoteKey
+from ucx_md._core import UndoStack
+from ucx_md._detection import domains
+from ucx_md._discovery import open_domain
+from ucx_md._domain import MemoryDomain
 from ucx_md._errors import (
     DriverError,
     Error,
@@ -27,6 +42,7 @@ from ucx_md._errors import (
     UnreachableError,
     UnsupportedError,
 )
+from ucx_md._handles import MemoryHandle, RemoteKey
 from ucx_md._inspect import query
 from ucx_md._pool import Pool, PoolStats
 from ucx_md._ranges import align_ptr_range
@@ -72,6 +88,7 @@ __all__ = [
     "StaleError",
     "Stats",
     "Transfer",
+    "UndoStack",
     "UnreachableError",
     "UnsupportedError",
     "align_ptr_range",
@@ -90,3 +107,33 @@ __all__ = [
     "share",
     "stats",
 ]
+
+_callbacks.install(
+    _callbacks.Callbacks(
+        memory_types=tuple(MemoryType),
+        Access=Access,
+        InvalidParamError=InvalidParamError,
+        OutOfMemoryError=OutOfMemoryError,
+        StaleError=StaleError,
+        UnsupportedError=UnsupportedError,
+        log=_log.log,
+        check_cuda=_cuda.check,
+        open_domains=_discovery.opened,
+        buffer_id=_detection.buffer_id,
+        kind_of=_inspect.kind_of,
+        inspect_slowly=_inspect.inspect_slowly,
+        element_type=_inspect.element_type,
+        Registration=Registration,
+        RegistrationSet=RegistrationSet,
+        pin_request=_registration.pin_request,
+        start_watcher=_watcher.mode,
+        start_janitor=_janitor.start,
+        cannot_register=_faults.cannot_register,
+        base_too_large=_faults.base_too_large,
+        too_few_rights=_faults.too_few_rights,
+        nested=_faults.nested,
+        overflows=_faults.overflows,
+        export=_calls.export,
+        duplicate=_calls.duplicate,
+    )
+)

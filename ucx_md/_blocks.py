@@ -1,20 +1,17 @@
 """`copy_blocks`: checks indices and strides, and describes the blocks to the engine."""
 
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ucx_md import _copy, _core, _transfer, limits
+from ucx_md import _copy, _core, _limits, _transfer
 from ucx_md._errors import InvalidParamError
 from ucx_md._md import ffi
+from ucx_md._options import parse_size
 from ucx_md._transfer import Side, Transfer
 from ucx_md._types import MemoryType, Span
-from ucx_md.options import parse_size
 
-_DLPACK_INT, _DLPACK_UINT = 0, 1
 _MANY = 1 << 22  # indices; a range or a broadcast array can name more than memory holds
-_NATIVE_ORDER = "@=<" if sys.byteorder == "little" else "@=>"
 
 
 class _Indices(NamedTuple):
@@ -117,7 +114,7 @@ def _read(name: str, indices: Any, stream: object) -> _Indices:
     if isinstance(indices, Sequence) and not isinstance(indices, memoryview | str):
         if isinstance(indices, range) and indices[_MANY:]:
             count = (indices[-1] - indices[0]) // indices.step + 1
-            limits.check_ram(f"reading {name}", 48 * count)  # each is an int in a tuple first
+            _limits.check_ram(f"reading {name}", 48 * count)  # each is an int in a tuple first
         return _Indices(*_core.read_indices(tuple(indices), True))
     try:
         view = _core.inspect(indices)
@@ -127,25 +124,15 @@ def _read(name: str, indices: Any, stream: object) -> _Indices:
         raise InvalidParamError(f"{name} must have one dimension, not the shape {view.shape}")
     signed = _is_signed(name, view) if view.length else True
     if view.shape[0] > _MANY:
-        limits.check_ram(f"reading {name}", 8 * view.shape[0])
+        _limits.check_ram(f"reading {name}", 8 * view.shape[0])
     if view.mem_type is not MemoryType.HOST and view.length:
         view = _download(view, stream)
     return _Indices(*_core.read_indices(view, signed))
 
 
 def _is_signed(name: str, view: _core.View) -> bool:
-    if view.dlpack_dtype is not None:
-        kind = {_DLPACK_INT: "i", _DLPACK_UINT: "u"}.get(view.dlpack_dtype[0])
-    elif (dtype := getattr(view.object, "dtype", None)) is not None:
-        kind = getattr(dtype, "kind", None) if getattr(dtype, "isnative", False) else None
-    elif isinstance(view.object, Span):
-        kind = None
-    elif view.mem_type is MemoryType.HOST:
-        code = memoryview(view.object).format.lstrip(_NATIVE_ORDER)
-        kind = "i" if code in tuple("bhilqn") else "u" if code in tuple("BHILQN") else None
-    else:
-        kind = view.object.__cuda_array_interface__["typestr"][1]
-    if kind not in ("i", "u"):
+    kind = view.dtype.kind
+    if kind not in ("i", "u") or isinstance(view.object, Span):
         raise TypeError(f"{name} must hold integers, in this machine's byte order")
     return kind == "i"
 

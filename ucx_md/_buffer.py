@@ -6,11 +6,12 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
-from ucx_md import _core, _dtypes
+from ucx_md import _callbacks, _core, _dtypes, _placement, _retire
 from ucx_md._errors import InvalidParamError
+from ucx_md._limits import format_size
+from ucx_md._options import parse_size
+from ucx_md._ranges import dense_strides
 from ucx_md._types import CUDA_TYPES, TYPE_CODES, MemoryType
-from ucx_md.limits import format_size
-from ucx_md.options import parse_size
 
 _DL_CPU, _DL_CUDA_MANAGED = (1, 0), 13
 # Managed memory passes as CUDA memory, because torch and JAX refuse DLPack's type for it.
@@ -83,8 +84,6 @@ class Buffer(_core.BufferBase):
     @property
     def huge_page_bytes(self) -> int:
         """How much of the memory is on huge pages now. This reads /proc, which takes a while."""
-        from ucx_md import _placement
-
         self._check()
         host = self.mem_type is MemoryType.HOST
         return _placement.huge_page_bytes(self.address, self.length) if host else 0
@@ -92,8 +91,6 @@ class Buffer(_core.BufferBase):
     @property
     def numa_node(self) -> int | None:
         """The NUMA node that has all of the host allocation's pages, if there is one."""
-        from ucx_md import _placement
-
         self._check()
         host = self.mem_type is MemoryType.HOST
         return _placement.node_of(self.address, self.length) if host else None
@@ -111,11 +108,7 @@ class Buffer(_core.BufferBase):
                 f"{self.address + offset:#x}, must be a multiple of {element.itemsize}"
             )
         sizes = _dimensions(shape, max(self.length - offset, 0), element.itemsize)
-        strides, stride = [], element.itemsize
-        for size in reversed(sizes):
-            strides.append(stride)
-            stride *= size or 1
-        return self._derive(offset, sizes, strides[::-1], element)
+        return self._derive(offset, sizes, dense_strides(sizes, element.itemsize), element)
 
     def record_stream(self, stream: object) -> None:
         """Name a CUDA stream that uses the memory.
@@ -123,16 +116,12 @@ class Buffer(_core.BufferBase):
         When the last view dies, the memory is kept until all that is queued there by then has
         run. A stream given as an integer must not be destroyed before that.
         """
-        from ucx_md import _retire
-
         self._check()
         self._on_release(_retire.StreamUses()).add(stream, self.device)
 
     def export(self) -> bytes:
         """Return a key for `ucx_md.attach` in another process, good until this is closed."""
-        from ucx_md import _share
-
-        return _share.export(self)
+        return _callbacks.table.export(self)
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> Any:
         # NumPy asks when the buffer protocol has refused, and would else wrap this in an array.
@@ -168,20 +157,11 @@ class Buffer(_core.BufferBase):
             if copy is not None and not copy:
                 raise BufferError(f"exporting {self!r} to the CPU needs a copy")
             mem_type = self.mem_type if target == own else MemoryType.HOST
-            return self._duplicate(mem_type)._capsule(*target, versioned, True)
+            return _callbacks.table.duplicate(self, mem_type)._capsule(*target, versioned, True)
         if managed and stream is None and dl_device is None:
             # GPU libraries name a stream. NumPy does not, and it knows managed memory.
             target = _DL_CUDA_MANAGED, own[1]
         return self._capsule(*target, versioned, False)
-
-    def _duplicate(self, mem_type: MemoryType) -> "Buffer":
-        import ucx_md
-
-        device = None if mem_type is MemoryType.HOST else self.device
-        source = self.view(-1, "uint8")
-        flat = ucx_md.alloc(self.length, mem_type=mem_type, device=device, domains=())
-        ucx_md.copy(flat, source)
-        return flat._derive(self._first - self.address, self.shape, self.strides, self.dtype)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

@@ -1,16 +1,15 @@
 """The module-level calls, which use the default Context."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ucx_md import _alloc, _copy
 from ucx_md._buffer import Buffer
-from ucx_md._context import Extent, default, made
+from ucx_md._context import flush_mappings, share_layer
+from ucx_md._context_base import Extent, default, made
 from ucx_md._registration import Registration, RegistrationSet
 from ucx_md._selection import Domains
 from ucx_md._types import Access, MemoryType, RegionInfo, Stats
-
-if TYPE_CHECKING:
-    from ucx_md._share import GroupViews
 
 
 def register(
@@ -59,34 +58,48 @@ def alloc(
     `shared` memory can be exported. `inherit=False` leaves host memory out of forked children.
     Memory over `chunk_size` is pinned in chunks, with `progress(done, total)` after each.
     """
-    return default().alloc(
-        nbytes,
-        mem_type=mem_type,
-        device=device,
-        alignment=alignment,
-        shared=shared,
-        domains=domains,
-        huge_pages=huge_pages,
-        numa_node=numa_node,
-        inherit=inherit,
-        chunk_size=chunk_size,
-        progress=progress,
+    options = _alloc.AllocOptions(
+        mem_type,
+        device,
+        alignment,
+        shared,
+        domains,
+        huge_pages,
+        numa_node,
+        inherit,
+        chunk_size,
+        progress,
     )
+    return _alloc.alloc(default(), nbytes, options)
 
 
 def attach(key: bytes, *, device: int | None = None, domains: Domains = ()) -> Buffer:
     """Map the buffer that another process exported, and register it in `domains`."""
-    return default().attach(key, device=device, domains=domains)
+    return share_layer.attach(default(), key, device=device, domains=domains)
 
 
 def attach_many(key: bytes, *, device: int | None = None, domains: Domains = ()) -> Any:
     """Map an exported set: a list or a dict, as it was given to `register_many`."""
-    return default().attach_many(key, device=device, domains=domains)
+    return share_layer.attach_many(default(), key, device=device, domains=domains)
 
 
-def share(buffer: object, group: object) -> "GroupViews":
+def share(buffer: object, group: object) -> "share_layer.GroupViews":
     """Give each rank of an mpi4py or torch.distributed group a view of every rank's buffer."""
-    return default().share(buffer, group)
+    return share_layer.share(default(), buffer, group)
+
+
+def export(source: object) -> bytes:
+    """Serve the `export` methods of registrations and Buffers."""
+    return share_layer.export(source)
+
+
+def duplicate(buffer: Buffer, mem_type: MemoryType) -> Buffer:
+    """Return a Buffer's bytes in new memory, for `Buffer.__dlpack__`."""
+    device = None if mem_type is MemoryType.HOST else buffer.device
+    source = buffer.view(-1, "uint8")
+    flat = alloc(buffer.length, mem_type=mem_type, device=device, domains=())
+    _copy.copy(flat, source)
+    return flat._derive(buffer._first - buffer.address, buffer.shape, buffer.strides, buffer.dtype)
 
 
 def stats() -> Stats:
@@ -101,4 +114,5 @@ def regions() -> list[RegionInfo]:
 
 def flush() -> None:
     """Release every idle region."""
-    default().flush()
+    default()._flush()
+    flush_mappings()

@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from typing import Any, Literal, Self, TypeVar
 
-from ucx_md._domain import MemoryDomain
-from ucx_md._memory import BufferBase as BufferBase
-from ucx_md._memory import PoolBase as PoolBase
-from ucx_md._registration import Registration, RegistrationSet
-from ucx_md._types import Access, MemoryType
+from ucx_md._dtypes import DType
+from ucx_md._types import MemoryType
 
 _T = TypeVar("_T")
+_Hook = TypeVar("_Hook", bound=Callable[[object], None])
 
 def generation() -> int:
     """A number that changes in a forked child."""
@@ -38,7 +36,7 @@ class View:
     itemsize: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes
-    dlpack_dtype: tuple[int, int] | None  # code and bits, if it came through DLPack
+    dtype: DType
     stream: int | None  # where the producer's work is queued, if it said
 
 def inspect(buffer: object) -> View:
@@ -71,7 +69,7 @@ class Holder:
     _length: int
     _type_code: int
     _device: int
-    _domains: tuple[MemoryDomain, ...]
+    _domains: tuple[Any, ...]
     _context: Any
     _names: list[Any] | None
     _on_close: Callable[[], object] | None
@@ -81,27 +79,22 @@ class Holder:
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *args: object) -> None: ...
-    def _enrol(self, domains: object, /) -> None: ...
-    def _regions(self, domain: MemoryDomain, /) -> list[tuple[int, int, Any]]: ...
+    def _regions(self, domain: Domain, /) -> list[tuple[int, int, Any]]: ...
 
 class Context:
     _closed: bool
     def _set_up(self, keep: bool, max_regions: int, max_bytes: int, /) -> None: ...
-    def _register(
-        self, buffer: object, domains: object, access: Access | None, extent: str, /
-    ) -> Registration: ...
-    def _register_private(
-        self, buffer: object, domains: object, access: Access | None, extent: str, /
-    ) -> Registration: ...
-    def _register_many(
-        self, buffers: tuple[object, ...], domains: object, access: Access | None, extent: str, /
-    ) -> RegistrationSet: ...
+    # Each takes a buffer or a tuple of them, domains, access and extent.
+    _register: Callable[..., Holder]
+    _register_private: Callable[..., Holder]
+    _register_many: Callable[..., Holder]
+    def _add_domains(self, holder: Holder, domains: object, /) -> None: ...
     def _stats(self) -> tuple[int, int, int, int, int, int]: ...
     def _regions(self) -> list[tuple[str, int, int, int, int, int]]: ...
     def _flush(self) -> None: ...
     def _close(self) -> None: ...
 
-def bind(registration: type, registration_set: type, opened: dict[str, Any], /) -> None: ...
+def set_callbacks(table: object, /) -> None: ...
 def start_watcher() -> str | None:
     """Return why there is no watcher, if there is none."""
 
@@ -130,12 +123,23 @@ class Domain:
         /,
     ) -> None: ...
     def _md_close(self) -> None: ...
+    def _md_retain(self) -> Self: ...
+    def _md_release(self) -> None: ...
 
-class Lease:
-    """Puts off a domain's `shutdown` until this is closed or collected."""
-
-    def __new__(cls, domain: Domain, /) -> Self: ...
+class UndoStack:
+    def call(
+        self,
+        function: Callable[..., _T],
+        /,
+        *args: object,
+        undo: Callable[[Any], object],
+        key: Callable[[_T], object] | None = None,
+    ) -> _T: ...
+    def push(self, step: Callable[[], object], /) -> None: ...
     def close(self) -> None: ...
+    def __bool__(self) -> bool: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *args: object) -> None: ...
 
 class Transit:
     """Keeps views alive and the exclusive pins under them in place, stale pins removed."""
@@ -152,3 +156,68 @@ class CudaScope:
     def __new__(cls, device: int, address: int, context: int = 0, /) -> Self: ...
     def __enter__(self) -> int: ...
     def __exit__(self, *args: object) -> None: ...
+
+class BufferBase:
+    _closed: bool
+    _contiguous: bool  # in C order
+    _dlpack_dtype: tuple[int, int]
+    _first: int  # where element 0 is
+    _keeper: Any  # for a block of a pool, the keeper of the whole region
+    _on_close: Callable[[], object] | None
+    @property
+    def address(self) -> int: ...
+    @property
+    def length(self) -> int: ...
+    @property
+    def mem_type(self) -> MemoryType: ...
+    @property
+    def device(self) -> int | None: ...
+    @property
+    def readonly(self) -> bool: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def strides(self) -> tuple[int, ...]: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *args: object) -> None: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+    @classmethod
+    def _over(
+        cls,
+        keeper: object,
+        address: int,
+        length: int,
+        mem_type: int,
+        device: int,
+        readonly: bool,
+        inherited: bool,
+        /,
+    ) -> Self: ...
+    def _layout(
+        self,
+        offset: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        code: int,
+        bits: int,
+        readonly: bool,
+        /,
+    ) -> Self: ...
+    def _capsule(self, kind: int, device: int, versioned: bool, copied: bool, /) -> object: ...
+    def _check(self) -> None:
+        """Raise if this is closed, or its memory stayed in the parent process."""
+
+    def _lend(self) -> None:
+        """Keep the memory until this object is collected, whether or not it is closed."""
+
+    def _on_release(self, hook: _Hook, /) -> _Hook:
+        """Set the memory's hook unless it has one, and return the one that it has."""
+
+class PoolBase:
+    def _open(self, region: BufferBase, shift: int, pieces: list[tuple[int, int]], /) -> None:
+        """Each piece is a start and an end: addresses, in units of `1 << shift` bytes."""
+
+    def _take(self, nbytes: int, alignment: int, /) -> Any: ...
+    def _counts(self) -> tuple[int, int, int, int, int, int]: ...
+    def _close(self) -> None: ...

@@ -1,17 +1,17 @@
-"""Finding the plugins, opening them, and asking those that detect memory."""
+"""Finding the plugins and opening them."""
 
 import contextlib
 import functools
 import inspect
-import os
 import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from ucx_md import _faults, cuda, options
-from ucx_md._domain import MemoryDomain, detectors
-from ucx_md._errors import Error, InvalidParamError, NoDeviceError
-from ucx_md._types import DomainInfo, MdAttr, MemInfo, MemoryType
+from ucx_md import _loading
+from ucx_md._domain import MemoryDomain
+from ucx_md._errors import BrokenPluginError, Error, InvalidParamError, NoDeviceError
+from ucx_md._per_process import PerProcess
+from ucx_md._types import DomainInfo, MdAttr
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -20,7 +20,7 @@ GROUP = "ucx_md.domains"
 _UCX_SPELLINGS = {"cuda_cpy": "cuda_copy"}
 _BUILT_IN = ("host", "cuda_copy", "cuda_ipc", "gdr_copy", "posix", "ib", "nixl")
 
-opened: dict[str, MemoryDomain] = {}
+opened: PerProcess[dict[str, MemoryDomain]] = PerProcess(dict)
 """The one instance that a name stands for. The hit path reads this."""
 
 
@@ -34,12 +34,10 @@ def _module(entry: "EntryPoint") -> str:
 
 
 @functools.cache
-def _entry_points() -> dict[str, list["EntryPoint"]]:
+def entry_points() -> dict[str, list["EntryPoint"]]:
     """Each name's plugins, of which the first counts. Nothing can displace a built-in."""
-    from importlib.metadata import distributions
-
     declared: dict[tuple[str, str], EntryPoint] = {}
-    for distribution in distributions():
+    for distribution in _loading.import_module("importlib.metadata").distributions():
         # `entry_points()` would let one package's damaged metadata hide every plugin.
         with contextlib.suppress(Exception):
             for entry in distribution.entry_points.select(group=GROUP):
@@ -50,33 +48,35 @@ def _entry_points() -> dict[str, list["EntryPoint"]]:
     return {name: entries for name, entries in found.items() if entries}
 
 
-def _reason(error: BaseException) -> str:
+def explain_error(error: BaseException) -> str:
     return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
 
 
 def check_name(name: str) -> None:
-    if name not in _entry_points():
-        _entry_points.cache_clear()  # it may have been installed since
-    if name not in _entry_points():
+    if name not in entry_points():
+        entry_points.cache_clear()  # it may have been installed since
+    if name not in entry_points():
         raise InvalidParamError(
-            f"there is no memory domain named {name!r}; accepted: {', '.join(_entry_points())}"
+            f"there is no memory domain named {name!r}; accepted: {', '.join(entry_points())}"
         )
 
 
 def _load(name: str) -> type[MemoryDomain]:
     check_name(name)
-    entry = _entry_points()[name][0]
+    entry = entry_points()[name][0]
     try:
-        plugin = entry.load()
+        plugin = _loading.load(entry.load)
     except (Exception, SystemExit) as error:
-        raise NoDeviceError(f"the plugin {entry.value} does not load: {_reason(error)}") from error
+        raise BrokenPluginError(
+            f"the plugin {entry.value} does not load: {explain_error(error)}"
+        ) from error
     if not (isinstance(plugin, type) and issubclass(plugin, MemoryDomain)):
-        raise NoDeviceError(f"the plugin {entry.value} is no subclass of ucx_md.MemoryDomain")
+        raise BrokenPluginError(f"the plugin {entry.value} is no subclass of ucx_md.MemoryDomain")
     return plugin
 
 
-def _plugins() -> Iterator[tuple[str, type[MemoryDomain]]]:
-    for name in _entry_points():
+def plugins() -> Iterator[tuple[str, type[MemoryDomain]]]:
+    for name in entry_points():
         try:
             yield name, _load(name)
         except NoDeviceError:
@@ -97,7 +97,7 @@ def plugin_options() -> list[tuple[str, str]]:
     """List the options that a variable can carry: those that are not known to refuse text."""
     return [
         (name, each.name)
-        for name, plugin in _plugins()
+        for name, plugin in plugins()
         for each in (_options_of(plugin) or {}).values()
         if each.annotation is each.empty or re.search(r"\bstr\b", str(each.annotation))
     ]
@@ -121,7 +121,7 @@ def open_domain(name: str, **options: object) -> MemoryDomain:
             f"accepted: {', '.join(accepted) or 'none'}"
         )
     try:
-        domain = plugin(**options)
+        domain: MemoryDomain = _loading.load(functools.partial(plugin, **options))
         # A name that is inherited, or the same for each device, would take another's place.
         if not getattr(domain, "name", "").startswith(f"{family}:"):
             domain.name = f"{family}:{device}" if device else family
@@ -129,113 +129,44 @@ def open_domain(name: str, **options: object) -> MemoryDomain:
     except Error:
         raise
     except (Exception, SystemExit) as error:
-        raise NoDeviceError(f"the {family} plugin fails to open: {_reason(error)}") from error
+        raise BrokenPluginError(
+            f"the {family} plugin fails to open: {explain_error(error)}"
+        ) from error
     return domain
 
 
 def shared(name: str) -> MemoryDomain:
     """Return the process's instance of a named domain. It is never closed."""
-    name = canonical(name)
-    if name not in opened:
+    name, known = canonical(name), opened()
+    if name not in known:
         domain = open_domain(name)
-        opened.setdefault(name, opened.setdefault(domain.name, domain))
-    return opened[name]
+        known.setdefault(name, known.setdefault(domain.name, domain))
+    return known[name]
 
 
-def _describe(name: str) -> DomainInfo:
+def describe(name: str) -> DomainInfo:
     try:
         return DomainInfo(name, True, None, shared(name).attr)
     except Error as error:
         return DomainInfo(name, False, str(error) or type(error).__name__, None)
 
 
-def _listing(ahead: tuple[str, ...] = ()) -> Iterator[DomainInfo]:
-    for name, entries in sorted(_entry_points().items(), key=lambda each: each[0] not in ahead):
+def listing(ahead: tuple[str, ...] = ()) -> Iterator[DomainInfo]:
+    for name, entries in sorted(entry_points().items(), key=lambda each: each[0] not in ahead):
         try:
             devices = list(_load(name).instances())
         except (Exception, SystemExit) as error:
-            yield DomainInfo(name, False, _reason(error), None)
+            yield DomainInfo(name, False, explain_error(error), None)
         else:
-            yield from map(_describe, [f"{name}:{device}" for device in devices] or [name])
+            yield from map(describe, [f"{name}:{device}" for device in devices] or [name])
         for entry in entries[1:]:
             reason = f"{entry.value} is ignored: {entries[0].value} already has the name {name}"
             yield DomainInfo(f"{name} ({_module(entry)})", False, reason, None)
 
 
-def domains() -> list[DomainInfo]:
-    """List every installed domain, with its attributes or the reason why it is unavailable."""
-    options.warn_of_misspelt_variables()
-    _entry_points.cache_clear()
-    _open_detectors.cache_clear()
-    return list(_listing())
-
-
 def first(predicate: Callable[[MdAttr], bool]) -> MemoryDomain | None:
     """Return the first available domain that fits, opening none after it."""
     # Opening a CUDA domain starts the driver, after which a forked child cannot use it.
-    listed = _listing(ahead=("host", "posix"))
+    listed = listing(ahead=("host", "posix"))
     fitting = (info for info in listed if info.attr is not None and predicate(info.attr))
     return next((shared(info.name) for info in fitting), None)
-
-
-def _detects_by_itself(plugin: type[MemoryDomain]) -> bool:
-    return plugin.identify not in (MemoryDomain.identify, cuda.identify)
-
-
-@functools.cache
-def _open_detectors() -> None:
-    for name, plugin in _plugins():
-        if _detects_by_itself(plugin):
-            _describe(name)
-
-
-def open_detectors() -> list[MemoryDomain]:
-    """List the open domains that detect memory, those made by the user included."""
-    _open_detectors()
-    alive = (reference() for reference in list(detectors.values()))
-    usable = (each for each in alive if each is not None and not each._md_closed)
-    return [each for each in usable if _detects_by_itself(type(each))]
-
-
-def _detect(address: int, length: int) -> tuple[MemoryDomain, MemInfo] | None:
-    for domain in open_detectors():
-        try:
-            if (info := domain.identify(address, length)) is not None:
-                return domain, info
-        except Exception:
-            _faults.log(f"{domain.name} failed to identify the memory at {address:#x}")
-    return None
-
-
-def identify(address: int, length: int) -> MemInfo | None:
-    """Describe device memory. CUDA is asked directly, since opening its domain would start it."""
-    if (info := cuda.identify(address, length)) is not None:
-        return info
-    found = _detect(address, length)
-    return found[1] if found else None
-
-
-def buffer_id(
-    mem_type: MemoryType, address: int, length: int
-) -> tuple[Callable[[int], int | None], int, int, int] | None:
-    """Get a plugin's proof for a range: whom to ask, the allocation, and its id."""
-    found = _detect(address, length)
-    if found is None:
-        return None
-    domain, info = found
-    start, end = info.base_address, info.base_address + info.alloc_length
-    if info.mem_type is not mem_type or address < start or end < address + length:
-        return None
-    number = domain.buffer_id(start)
-    return None if number is None else (domain.buffer_id, start, end, number)
-
-
-def _after_fork() -> None:
-    _inherited.extend(opened.values())
-    opened.clear()
-    detectors.clear()
-    _open_detectors.cache_clear()
-
-
-_inherited: list[MemoryDomain] = []  # never collected: their finalizers belong to the parent
-os.register_at_fork(after_in_child=_after_fork)

@@ -41,13 +41,23 @@ _KNOWN: dict[object, DType] = {
 }
 
 
-def resolve(dtype: Any) -> DType:
-    """Accept a name, a type string ("<f4"), DLPack's code and bits, or a library's dtype."""
+def describe(dtype: Any) -> DType:
+    """Accept a name, a type string ("<f4"), DLPack's code and bits, or a library's dtype.
+
+    Any other type, such as a record or another byte order, keeps its name and gets no bits.
+    """
     try:
         return _KNOWN[dtype if isinstance(dtype, str | tuple) else _name(dtype)]
     except (KeyError, TypeError, ValueError):
+        return DType(str(dtype), -1, 0, "V")
+
+
+def resolve(dtype: Any) -> DType:
+    """Like `describe`, but refuse a type that a Buffer cannot have."""
+    if not (found := describe(dtype)).bits:
         names = ", ".join(each.name for each in _ALL)
-        raise InvalidParamError(f"{dtype!r} is no dtype of a Buffer; use one of {names}") from None
+        raise InvalidParamError(f"{dtype!r} is no dtype of a Buffer; use one of {names}")
+    return found
 
 
 def _name(dtype: Any) -> str:

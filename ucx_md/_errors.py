@@ -25,6 +25,10 @@ class NoDeviceError(Error):
     status = "UCS_ERR_NO_DEVICE"
 
 
+class BrokenPluginError(NoDeviceError):
+    """A plugin does not load, or crashes as it opens. The test suite fails such a domain."""
+
+
 class OutOfMemoryError(Error, MemoryError):
     """A limit was hit.
 

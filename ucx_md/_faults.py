@@ -1,27 +1,18 @@
-"""The words for what goes wrong in the native code, which calls these by name."""
+"""The errors for a registration that the cache refuses. md/py/acquire.c raises them."""
 
-from types import TracebackType
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
+from ucx_md._core import View
+from ucx_md._domain import MemoryDomain
 from ucx_md._errors import InvalidParamError, UnsupportedError
 from ucx_md._types import MdFlag
 
-if TYPE_CHECKING:
-    from ucx_md._core import View
-    from ucx_md._domain import MemoryDomain
 
-
-def log(message: str, error: BaseException | bool = True) -> None:
-    import logging
-
-    logging.getLogger("ucx_md").warning(message, exc_info=error)
-
-
-def _attempt(domain: "MemoryDomain", view: "View") -> str:
+def _attempt(domain: MemoryDomain, view: View) -> str:
     return f"{domain.name} cannot register {view.length} bytes at {view.address:#x}"
 
 
-def cannot_register(domain: "MemoryDomain", view: "View") -> NoReturn:
+def cannot_register(domain: MemoryDomain, view: View) -> NoReturn:
     if domain._md_closed:
         raise InvalidParamError(f"{_attempt(domain, view)}: the domain is closed")
     if MdFlag.REG not in domain.attr.flags:
@@ -33,7 +24,7 @@ def cannot_register(domain: "MemoryDomain", view: "View") -> NoReturn:
     )
 
 
-def base_too_large(domain: "MemoryDomain", view: "View") -> NoReturn:
+def base_too_large(domain: MemoryDomain, view: View) -> NoReturn:
     raise InvalidParamError(
         f"{_attempt(domain, view)} unasked: they are a small part of an array of "
         f'{view.base_length} bytes. Pass extent="owner" to pin it all, or extent="exact" to pin '
@@ -41,41 +32,21 @@ def base_too_large(domain: "MemoryDomain", view: "View") -> NoReturn:
     )
 
 
-def too_few_rights(domain: "MemoryDomain", view: "View") -> NoReturn:
+def too_few_rights(domain: MemoryDomain, view: View) -> NoReturn:
     raise UnsupportedError(
         f"{_attempt(domain, view)}: an open registration with fewer rights overlaps them, and "
         "this domain cannot pin a byte twice; close that one first, or ask for fewer rights"
     )
 
 
-def nested(domain: "MemoryDomain", view: "View") -> NoReturn:
+def nested(domain: MemoryDomain, view: View) -> NoReturn:
     raise UnsupportedError(
         f"{_attempt(domain, view)}: this thread is in the middle of pinning or unpinning them; "
         "do not register them from a hook, finalizer or signal handler"
     )
 
 
-def overflows(domain: "MemoryDomain", view: "View") -> NoReturn:
+def overflows(domain: MemoryDomain, view: View) -> NoReturn:
     raise InvalidParamError(
         f"{_attempt(domain, view)}: aligned to {domain.attr.reg_alignment}, they overflow 64 bits"
     )
-
-
-def has_not_begun(traceback: TracebackType | None) -> bool:
-    """Tell whether a signal stopped a hook before its first line, so that it must run again."""
-    if traceback is None or traceback.tb_lineno != traceback.tb_frame.f_code.co_firstlineno:
-        return False
-    import dis
-
-    return dis.opname[traceback.tb_frame.f_code.co_code[traceback.tb_lasti]] == "RESUME"
-
-
-def unpin_failed(
-    domain: "MemoryDomain", error: BaseException, traceback: TracebackType | None
-) -> bool:
-    """Log a failure, or tell that the hook must run again."""
-    if has_not_begun(traceback):
-        return True
-    if isinstance(error, Exception):
-        log(f"{domain.name} failed to unpin a region", error.with_traceback(traceback))
-    return False

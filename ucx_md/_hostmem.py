@@ -6,16 +6,13 @@ import functools
 import mmap
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from ucx_md import _core, _placement, limits
+from ucx_md import _core, _limits, _placement, _resources
 from ucx_md._errors import DriverError, InvalidParamError, UnsupportedError
 from ucx_md._md import ffi, lib
+from ucx_md._options import parse_bool, resolve
 from ucx_md._ranges import unsigned
-from ucx_md.options import parse_bool, resolve
-
-Undo = list[Callable[[], object]]
-"""Steps to take, last first. Each may be taken twice."""
 
 _ONE_THREAD = 16 << 20  # less than this is not worth starting another
 _SLICE = 256 << 20  # a thread's work between two looks at the limits and at Ctrl-C
@@ -28,7 +25,6 @@ class HostPages:
         self,
         operation: str,
         length: int,
-        *,
         shared: bool,
         huge_pages: bool | None,
         numa_node: int | None,
@@ -59,10 +55,10 @@ class HostPages:
         _core.with_room(self._check_room, operation, length)
 
     def _check_room(self, operation: str, nbytes: int) -> None:
-        limits.check_ram(operation, nbytes)
+        _limits.check_ram(operation, nbytes)
         room = _placement.node_room(self._node) if self._strict and self._node is not None else None
         if room and nbytes > room.available:
-            raise limits.exceeded(f"{operation} on NUMA node {self._node}", "ram", nbytes, *room)
+            raise _limits.exceeded(f"{operation} on NUMA node {self._node}", "ram", nbytes, *room)
 
     def _check(self, call: str, error: int) -> None:
         if error in (errno.ENOMEM, errno.EFAULT, errno.EAGAIN):
@@ -70,21 +66,21 @@ class HostPages:
                 f"{self._operation} (the kernel refused {call}: see ulimit -v and -d, "
                 "vm.overcommit_memory and vm.max_map_count)"
             )
-            available, total = limits.ram_room() or (None, None)
-            raise limits.exceeded(operation, "ram", self._length, available, total)
+            available, total = _resources.ram_room() or (None, None)
+            raise _limits.exceeded(operation, "ram", self._length, available, total)
         if error:
             raise DriverError(f"{self._operation}: {call}: {os.strerror(error)}", code=error)
 
-    def map(self, alignment: int, undo: Undo) -> int:
+    def map(self, alignment: int, undo: _core.UndoStack) -> int:
         """Map private pages and return their address."""
         found, length = ffi.new("uintptr_t *"), self._length
-        undo.append(functools.partial(lib.md_pages_unmap, found, length))
+        undo.push(functools.partial(lib.md_pages_unmap, found, length))
         self._check("mmap", lib.md_pages_map(length, alignment, found))
         return int(found[0])
 
-    def withhold(self, address: int, undo: Undo) -> None:
+    def withhold(self, address: int, undo: _core.UndoStack) -> None:
         """Leave the pages out of forked children."""
-        undo.append(functools.partial(lib.md_pages_forget, address))
+        undo.push(functools.partial(lib.md_pages_forget, address))
         self._check("madvise", lib.md_pages_withhold(address, self._length))
 
     def prefer_gpu(self) -> None:
@@ -107,7 +103,7 @@ class HostPages:
     def prefault(self, address: int, start: int, end: int) -> None:
         """Fault in the part from offset `start` to `end`. What lies before it is resident."""
         with _running_on(self._cpus):
-            threads = limits.usable_cpus() if end - start >= _ONE_THREAD else 1
+            threads = _resources.usable_cpus() if end - start >= _ONE_THREAD else 1
             for offset in range(start, end, threads * _SLICE):
                 if offset:  # another process may be filling the same memory
                     self._check_room(f"the rest of {self._operation}", self._length - offset)

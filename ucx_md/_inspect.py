@@ -4,9 +4,15 @@ import enum
 import sys
 from typing import Any
 
-from ucx_md import _core, _discovery
+from ucx_md import _core, _detection, _dtypes
 from ucx_md._errors import InvalidParamError, StaleError, UnsupportedError
+from ucx_md._ranges import dense_strides
 from ucx_md._types import TYPE_CODES, MemInfo, MemoryType, Span
+
+# The array interface's letter for each of the struct module's formats.
+_STRUCT_KINDS = {"?": "b", "c": "u", "Zf": "c", "Zd": "c"} | {
+    letter: kind for kind, row in (("i", "bhilqn"), ("u", "BHILQN"), ("f", "efd")) for letter in row
+}
 
 
 class _Kind(enum.IntEnum):
@@ -62,7 +68,7 @@ def inspect_slowly(buffer: Any) -> _core.View:
 
 
 def _place(address: int, length: int) -> tuple[MemoryType, int | None]:
-    info = _discovery.identify(address, length) if length else None
+    info = _detection.identify(address, length) if length else None
     return (info.mem_type, info.device) if info else (MemoryType.HOST, None)
 
 
@@ -166,10 +172,7 @@ def _of_cuda_interface(buffer: Any, interface: dict[str, Any]) -> _core.View:
         itemsize = int(interface["typestr"][2:].partition("[")[0])
         strides = interface.get("strides")
         if strides is None:
-            strides, dense = [], itemsize
-            for extent in reversed(shape):
-                strides.insert(0, dense)
-                dense *= extent
+            strides = dense_strides(shape, itemsize)
         if len(strides) != len(shape) or not (address or 0 in shape):
             raise ValueError("its address, shape and strides do not agree")
     except (KeyError, TypeError, ValueError) as error:
@@ -192,11 +195,27 @@ def _of_cuda_interface(buffer: Any, interface: dict[str, Any]) -> _core.View:
     )
 
 
+def element_type(view: _core.View, code: int, bits: int) -> _dtypes.DType:
+    """Serve `View.dtype`. `code` and `bits` are DLPack's, and `code` is -1 for other protocols."""
+    source = view.object
+    if code >= 0:
+        return _dtypes.describe((code, bits))
+    if isinstance(source, Span):
+        return _dtypes.describe("uint8")
+    if hasattr(source, "dtype"):
+        return _dtypes.describe(source.dtype)
+    if (interface := _cuda_interface(source)) is not None:
+        return _dtypes.describe(interface["typestr"])
+    with memoryview(source) as memory:
+        kind = _STRUCT_KINDS.get(memory.format.lstrip("@=<"))
+        return _dtypes.describe(f"{kind}{memory.itemsize}" if kind else f"format {memory.format}")
+
+
 def query(buffer: object) -> MemInfo:
     """Say what a buffer is, and which allocation (for host memory, base array) it lies in."""
     view = _core.inspect(buffer)
     if view.mem_type is not MemoryType.HOST and view.length:
-        found = _discovery.identify(view.address, view.length)
+        found = _detection.identify(view.address, view.length)
         if found is not None:
             return found
     return MemInfo(

@@ -2,32 +2,40 @@
 
 import _thread
 import atexit
-import os
 import time
 from collections import deque
 from collections.abc import Callable
 
-from ucx_md import _core, _faults
+from ucx_md import _core
+from ucx_md._log import log
+from ucx_md._per_process import PerProcess
 
 _SOONEST, _ROUND = 0.001, 0.1  # seconds
 _DUTY = 200  # it rests this many times as long as its last round took
 
-_checks: deque[Callable[[], bool]] = deque()
-_thread_ids: list[int] = []  # empty, or the thread's
-_running = _thread.allocate_lock()  # taken from the start, and released when the thread ends
-_running.acquire()
-_polling = _thread.RLock()
 _stopping = False
-_delay = _SOONEST
+
+
+class _State:
+    def __init__(self) -> None:
+        self.checks: deque[Callable[[], bool]] = deque()
+        self.delay = _SOONEST  # until the next look at the checks
+        self.polling = _thread.RLock()
+        self.thread = _core.UndoStack()  # true once the thread has started; `close` joins it
+        self.running = _thread.allocate_lock()  # taken until the thread ends
+        self.running.acquire()
+
+
+_state = PerProcess(_State)
 
 
 def start() -> bool:
     """Start the thread. False if none can be had now, which is no reason to refuse a call."""
+    state = _state()
     # Not through `threading`, whose locks a finalizer on this very thread may be holding.
     try:
-        if not _stopping and not _thread_ids:
-            # One step for the interpreter, so no interrupt can part the start from its record.
-            _thread_ids.extend(map(_thread.start_new_thread, [_run], [()]))
+        if not _stopping and not state.thread:
+            state.thread.call(_thread.start_new_thread, _run, (state,), undo=_join)
     except RuntimeError:
         return False
     return True
@@ -35,37 +43,37 @@ def start() -> bool:
 
 def later(check: Callable[[], bool]) -> None:
     """Have `check` called from time to time until it returns True. Safe in a finalizer."""
-    global _delay
-    _checks.append(check)
-    if len(_checks) == 1 or _delay > 4 * _SOONEST:
-        _delay = _SOONEST
+    state = _state()
+    state.checks.append(check)
+    if len(state.checks) == 1 or state.delay > 4 * _SOONEST:
+        state.delay = _SOONEST
         _core.wake_janitor()
 
 
 def poll() -> None:
     """Run each waiting check once, on this thread. Not for finalizers."""
-    with _polling:
-        _poll()
+    _poll(state := _state())
     # The janitor may have seen no check, while this thread had the last one in hand.
-    if _checks and _thread.get_ident() not in _thread_ids:
+    if state.checks:
         _core.wake_janitor()
 
 
-def _poll() -> None:
-    for _ in range(len(_checks)):
-        try:
-            check = _checks.popleft()
-        except IndexError:
-            return
-        done = False
-        try:
-            done = check()
-        except Exception:
-            done = True
-            _faults.log("a background release failed")
-        finally:
-            if not done:
-                _checks.append(check)
+def _poll(state: _State) -> None:
+    with state.polling:
+        for _ in range(len(state.checks)):
+            try:
+                check = state.checks.popleft()
+            except IndexError:
+                return
+            done = False
+            try:
+                done = check()
+            except Exception:
+                done = True
+                log("a background release failed")
+            finally:
+                if not done:
+                    state.checks.append(check)
 
 
 def _sweep() -> bool:
@@ -75,17 +83,16 @@ def _sweep() -> bool:
     return bool(found)
 
 
-def _run() -> None:
-    global _delay
+def _run(state: _State) -> None:
     due, watching = time.monotonic() + _ROUND, True
     try:
         while not _stopping:
             try:
                 pause = max(due - time.monotonic(), 0) if watching else None
-                if _checks:
-                    pause, _delay = _delay, min(2 * _delay, _ROUND)
+                if state.checks:
+                    pause, state.delay = state.delay, min(2 * state.delay, _ROUND)
                 _core.rest(pause)
-                poll()
+                _poll(state)
                 if not watching:
                     due, watching = time.monotonic() + _ROUND, True
                 elif time.monotonic() >= due and not _stopping:
@@ -93,10 +100,16 @@ def _run() -> None:
                     watching = _sweep()
                     due = time.monotonic() + max(_ROUND, _DUTY * (time.thread_time() - began))
             except BaseException:
-                _faults.log("the janitor's round failed")
+                log("the janitor's round failed")
                 time.sleep(_ROUND)
     finally:
-        _running.release()
+        state.running.release()
+
+
+def _join(_: int) -> None:
+    _core.wake_janitor()
+    # Also if it has yet to run: before 3.11.6, a thread that starts during the exit crashes.
+    _state().running.acquire(timeout=5)
 
 
 @atexit.register
@@ -104,21 +117,4 @@ def _stop() -> None:
     """Keep the thread out of drivers while the process tears them down."""
     global _stopping
     _stopping = True
-    if _thread_ids:
-        _core.wake_janitor()
-        # Also if it has yet to run: before 3.11.6, a thread that starts during the exit crashes.
-        _running.acquire(timeout=5)
-
-
-_inherited: list[object] = []
-
-
-def _after_fork() -> None:
-    global _checks, _polling, _running
-    _inherited.append(_checks)  # never run, and never collected
-    _checks, _polling, _running = deque(), _thread.RLock(), _thread.allocate_lock()
-    _running.acquire()
-    _thread_ids.clear()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+    _state().thread.close()

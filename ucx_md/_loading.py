@@ -1,41 +1,66 @@
-"""Holds up a fork while another thread loads the package: the child would wait for ever."""
+"""Loading code on first use, safely against a fork on another thread.
+
+A child that is forked in the middle of another thread's import inherits that module's lock, and
+hangs when it imports the module itself. So each thread holds a lock while it loads, and a fork
+waits for those locks. Loaders do not wait for one another, because they also take Python's import
+locks, in any order.
+"""
 
 import _thread
-import gc
 import os
-import sys
-import time
-from types import FrameType
 
-_CUDA_START = ("ucx_md.cuda", "_start")
+# `import ucx_md` loads this module, so it imports nothing that the interpreter has not.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_PATIENCE = 10  # seconds; a loader may be waiting for the very thread that forks
+
+_forking = _thread.RLock()  # held across a fork, so that no new load begins
+_loaders: dict[int, _thread.LockType] = {}  # by thread
+_modules: "dict[str, Any]" = {}
 
 
-def _is_loading(frame: FrameType | None) -> bool:
-    """Tell whether a thread is in one of our imports, or is starting CUDA for us."""
-    importing = False
-    while frame is not None:
-        module, function = str(frame.f_globals.get("__name__")), frame.f_code.co_name
-        importing |= function in ("<module>", "_find_and_load")
-        if (importing and module.startswith("ucx_md")) or (module, function) == _CUDA_START:
-            return True
-        frame = frame.f_back
-    return False
+def load(function: "Callable[..., Any]", *args: object) -> "Any":
+    """Call a function that imports code or starts a driver. A fork waits until it returns."""
+    thread, lock = _thread.get_ident(), _thread.allocate_lock()
+    if thread in _loaders:
+        return function(*args)
+    try:
+        with lock:
+            with _forking:
+                _loaders[thread] = lock
+            return function(*args)
+    finally:
+        _loaders.pop(thread, None)
+
+
+def import_module(name: str) -> "Any":
+    """Import a module through `load`."""
+    if name not in _modules:
+        _modules[name] = load(__import__, name, None, None, ["__name__"])
+    return _modules[name]
+
+
+class LazyModule:
+    """Stands in for a module, and imports it when one of its names is first read."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> "Any":
+        return getattr(import_module(self._name), attribute)
 
 
 def _before_fork() -> None:
-    deadline = time.monotonic() + 10  # that thread may be waiting for this one
-    while time.monotonic() < deadline:
-        collecting = gc.isenabled()
-        try:
-            gc.disable()  # before 3.11.8, a collection inside this call can deadlock
-            frames = sys._current_frames()
-        finally:
-            if collecting:
-                gc.enable()
-        del frames[_thread.get_ident()]
-        if not any(map(_is_loading, frames.values())):
-            return
-        time.sleep(0.002)
+    _forking.acquire()
+    for thread, lock in _loaders.copy().items():
+        if thread != _thread.get_ident() and lock.acquire(timeout=_PATIENCE):
+            lock.release()
 
 
-os.register_at_fork(before=_before_fork)
+os.register_at_fork(after_in_child=_loaders.clear)
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_forking.release, after_in_child=_forking.release
+)

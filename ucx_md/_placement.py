@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Iterator
 
-from ucx_md import _procfs, cuda
-from ucx_md.limits import Room
+from ucx_md import _cuda, _procfs
+from ucx_md._resources import Room
 
 _THP = "/sys/kernel/mm/transparent_hugepage"
 _NODES = "/sys/devices/system/node"
@@ -45,16 +45,10 @@ def node_room(node: int) -> Room | None:
     return Room(sum(memory.get(name, 0) for name in free), memory["MemTotal"])
 
 
-def bus_id(device: int) -> str:
-    """Return a GPU's PCI address, as sysfs spells it."""
-    text: bytes = cuda.call("cuDeviceGetPCIBusId", 32, device)
-    return text.partition(b"\0")[0].decode().lower()[-12:]
-
-
 def gpu_node() -> int | None:
     """Return the node nearest to the GPU in use, if the machine says."""
-    with cuda.context() as ordinal:
-        return _procfs.number(f"/sys/bus/pci/devices/{bus_id(ordinal)}/numa_node")
+    with _cuda.context() as ordinal:
+        return _procfs.number(f"/sys/bus/pci/devices/{_cuda.bus_id(ordinal)}/numa_node")
 
 
 def _mappings(file: str, address: int, length: int) -> Iterator[tuple[int, int, str]]:

@@ -4,15 +4,13 @@ import itertools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from ucx_md import _core, _janitor, limits
-from ucx_md._alloc import Progress, Request, checked_alignment, checked_size, round_up
+from ucx_md import _core, _janitor, _limits
+from ucx_md._alloc import AllocOptions, Progress, Request, checked_alignment, checked_size, round_up
 from ucx_md._buffer import Buffer
+from ucx_md._context_base import ContextBase, default
 from ucx_md._errors import InvalidParamError, OutOfMemoryError, StaleError
 from ucx_md._selection import Domains
 from ucx_md._types import MemoryType
-
-if TYPE_CHECKING:
-    from ucx_md._context import Context
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +33,10 @@ class Pool(_core.PoolBase):
 
     __slots__ = ("__weakref__", "_alignment", "_generation", "_region")
 
+    if TYPE_CHECKING:  # the native base has this method
+
+        def alloc(self, nbytes: int | str, *, alignment: int | None = None) -> Buffer: ...
+
     def __init__(
         self,
         nbytes: int | str,
@@ -49,28 +51,26 @@ class Pool(_core.PoolBase):
         inherit: bool = True,
         chunk_size: int | str | None = None,
         progress: Progress | None = None,
-        context: "Context | None" = None,
+        context: ContextBase | None = None,
     ) -> None:
-        from ucx_md import _context
-
-        if not isinstance(context, _context.Context | None):
+        if not isinstance(context, ContextBase | None):
             raise InvalidParamError(f"context must be a ucx_md.Context, not {context!r}")
         size = checked_size("nbytes", nbytes)
         if not size:
             raise InvalidParamError("a Pool needs at least one byte")
-        request = Request(
-            _context.default() if context is None else context,
-            mem_type=mem_type,
-            device=device,
-            alignment=alignment,
-            shared=shared,
-            domains=domains,
-            huge_pages=huge_pages,
-            numa_node=numa_node,
-            inherit=inherit,
-            chunk_size=chunk_size,
-            progress=progress,
+        options = AllocOptions(
+            mem_type,
+            device,
+            alignment,
+            shared,
+            domains,
+            huge_pages,
+            numa_node,
+            inherit,
+            chunk_size,
+            progress,
         )
+        request = Request(default() if context is None else context, options)
         unit = request.alignment
         with request.fulfil("Pool", round_up(size, unit)) as region:
             edges = [region.address + offset for offset in (0, *region.seams, region.length)]
@@ -104,7 +104,7 @@ class Pool(_core.PoolBase):
     def _alloc(self, nbytes: int | str, *, alignment: int | str | None = None) -> Buffer:
         """Finish what the native `alloc` could not."""
         size, multiple = checked_size("nbytes", nbytes), checked_alignment(alignment)
-        block = self._take(size, multiple)
+        block: Buffer | None = self._take(size, multiple)
         if block is None:
             self._check("allocate from")
             _janitor.poll()  # some blocks may only be waiting for word that their copies have run
@@ -119,12 +119,12 @@ class Pool(_core.PoolBase):
         operation, limit = "Pool.alloc", "pool"
         if nbytes <= stats.free:
             aligned = f", aligned to {alignment}," if alignment > self._alignment else ""
-            largest = limits.format_size(stats.largest_free)
+            largest = _limits.format_size(stats.largest_free)
             operation = f"Pool.alloc{aligned} with a largest free block of {largest}"
             limit = "fragmentation"
             if not stats.used and self._region.seams:
                 operation += " (no block crosses a seam: raise the Pool's chunk_size)"
-        return limits.exceeded(operation, limit, nbytes, stats.free, stats.capacity)
+        return _limits.exceeded(operation, limit, nbytes, stats.free, stats.capacity)
 
     def stats(self) -> PoolStats:
         """Return the counts now. A block is used until its views and its copies are done."""
@@ -143,7 +143,7 @@ class Pool(_core.PoolBase):
         self.close()
 
     def __repr__(self) -> str:
-        stats, size = self.stats(), limits.format_size
+        stats, size = self.stats(), _limits.format_size
         return (
             f"<Pool of {self._region.mem_type} memory: {size(stats.used)} of "
             f"{size(stats.capacity)} used{' (closed)' * self._region._closed}>"

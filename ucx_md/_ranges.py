@@ -1,6 +1,7 @@
 """Checks and arithmetic on addresses and sizes."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from ucx_md._errors import InvalidParamError
@@ -44,3 +45,12 @@ def align_ptr_range(address: int, length: int, alignment: int) -> tuple[int, int
             f"{length} bytes at {address:#x} overflow a 64-bit address when aligned to {alignment}"
         )
     return start, end - start
+
+
+def dense_strides(shape: Sequence[int], itemsize: int) -> list[int]:
+    """Return the strides, in bytes, of an array in C order."""
+    strides = []
+    for size in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= size or 1
+    return strides[::-1]

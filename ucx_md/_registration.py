@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from ucx_md import _core, _discovery
+from ucx_md import _callbacks, _core, _discovery
 from ucx_md._domain import MemoryDomain
 from ucx_md._errors import InvalidParamError, StaleError, UnsupportedError
 from ucx_md._md import ffi
@@ -31,6 +31,7 @@ def pin_request(
 
 class _Held(_core.Holder):
     __slots__ = ()
+    _domains: tuple[MemoryDomain, ...]
 
     @property
     def domains(self) -> tuple[str, ...]:
@@ -58,13 +59,11 @@ class _Held(_core.Holder):
 
     def export(self) -> bytes:
         """Return a key for `attach` in another process. From now on only `close()` ends this."""
-        from ucx_md import _share
-
-        return _share.export(self)
+        return _callbacks.table.export(self)
 
     def _add(self, domain: MemoryDomain) -> None:
         if not any(each is domain for each in self._domains):
-            self._enrol(domain)
+            self._context._add_domains(self, domain)
 
     def _check(self) -> None:
         if not self.valid:
@@ -197,6 +196,3 @@ class RegistrationSet(_Held):
     def __repr__(self) -> str:
         where = ", ".join(self.domains) or "no domain"
         return f"<RegistrationSet of {len(self)} buffers in {where}: {self._state}>"
-
-
-_core.bind(Registration, RegistrationSet, _discovery.opened)

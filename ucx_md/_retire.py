@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from ucx_md import _core, _janitor, _streams, cuda
+from ucx_md import _constants, _core, _cuda, _janitor, _streams
 from ucx_md._errors import Error
-
-_NOT_READY, _CAPTURE_IMPLICIT = 600, 906
 
 
 class _Use:
@@ -20,7 +18,7 @@ class _Use:
     def finished(self) -> bool:
         try:
             with _core.CudaScope(-1, 0, self._context):
-                return self._advance(cuda.driver())
+                return self._advance(_cuda.driver())
         except Error:
             return True  # the context is gone or broken, and runs nothing more
 
@@ -28,16 +26,16 @@ class _Use:
         if self._event is None:
             # An event recorded now would become part of the graph, or spoil it.
             status, capturing = driver.cuStreamIsCapturing(self._handle)
-            if int(status) == _CAPTURE_IMPLICIT or (not status and int(capturing)):
+            if int(status) == _constants.CAPTURE_IMPLICIT or (not status and int(capturing)):
                 return False
-            status, event = driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+            status, event = driver.cuEventCreate(_constants.EVENT_NO_TIMING)
             if not status and driver.cuEventRecord(event, self._handle)[0]:
                 driver.cuEventDestroy(event)
             elif not status:
                 self._event = event
         if self._event is None:
-            return int(driver.cuStreamQuery(self._handle)[0]) != _NOT_READY
-        if int(driver.cuEventQuery(self._event)[0]) == _NOT_READY:
+            return int(driver.cuStreamQuery(self._handle)[0]) != _constants.NOT_READY
+        if int(driver.cuEventQuery(self._event)[0]) == _constants.NOT_READY:
             return False
         # Forgotten first: after an interrupt this runs again, and the driver follows any handle.
         event, self._event = self._event, None
@@ -56,10 +54,10 @@ class StreamUses:
     def add(self, stream: object, device: int | None) -> None:
         handle = _streams.handle(stream)
         # The last view may die on another thread. The legacy stream waits for every thread's own.
-        handle = _streams.LEGACY if handle <= _streams.PER_THREAD else handle
+        handle = _constants.LEGACY_STREAM if handle <= _constants.PER_THREAD_STREAM else handle
         named = _streams.device(stream)
-        with cuda.context(device if named is None else named):
-            context = int(cuda.call("cuStreamGetCtx", handle))
+        with _cuda.context(device if named is None else named):
+            context = int(_cuda.call("cuStreamGetCtx", handle))
         self._uses[context, handle] = _Use(stream, handle, context)
 
     def __call__(self, memory: object, core: Any = _core) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ucx_md import _discovery
+from ucx_md import _detection, _discovery
 from ucx_md._domain import MemoryDomain
 from ucx_md._errors import InvalidParamError, NoDeviceError, UnsupportedError
 from ucx_md._types import CUDA_TYPES, MemoryType
@@ -54,7 +54,7 @@ def parse(option: str, value: object) -> Selection:
 
 def _name(option: str, value: object, name: str) -> str:
     name = _discovery.canonical(name)
-    if name not in _discovery.opened:
+    if name not in _discovery.opened():
         try:
             _discovery.check_name(name.partition(":")[0])
         except InvalidParamError as error:
@@ -82,7 +82,7 @@ def _default(mem_type: MemoryType, excluded: frozenset[str]) -> MemoryDomain:
                 pass
         if "host" not in excluded:
             return _open("host")
-    for domain in _discovery.open_detectors():
+    for domain in _detection.open_detectors():
         if mem_type in domain.attr.detect_mem_types and domain.name not in excluded:
             return domain
     without = f" without {' and '.join(sorted(excluded))}" if excluded else ""

@@ -2,11 +2,10 @@
 
 from typing import Any
 
+from ucx_md._constants import PER_THREAD_STREAM
 from ucx_md._errors import InvalidParamError
 from ucx_md._md import lib
 from ucx_md._ranges import unsigned
-
-LEGACY, PER_THREAD = 1, 2  # with 0, the default streams
 
 
 def handle(stream: Any) -> int:
@@ -28,15 +27,12 @@ def handle(stream: Any) -> int:
             )
         return unsigned("stream", stream)
     # A handle is a pointer, which the driver would follow wherever it leads.
-    if unsigned("stream", stream) > PER_THREAD and not lib.md_maps_exist(stream):
+    if unsigned("stream", stream) > PER_THREAD_STREAM and not lib.md_maps_exist(stream):
         raise InvalidParamError(f"stream={stream} is no CUDA stream's handle")
     return stream
 
 
 def device(stream: Any) -> int | None:
     """Return the GPU that a torch stream names. A default stream's handle is the same on all."""
-    return (
-        stream.device.index
-        if hasattr(stream, "cuda_stream") and hasattr(stream, "device")
-        else None
-    )
+    index = getattr(getattr(stream, "device", None), "index", None)
+    return index if isinstance(index, int) else None

@@ -8,7 +8,17 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from ucx_md import _core, _discovery, _janitor, _streams, cuda, limits, options
+from ucx_md import (
+    _constants,
+    _core,
+    _cuda,
+    _discovery,
+    _janitor,
+    _limits,
+    _options,
+    _resources,
+    _streams,
+)
 from ucx_md._errors import InvalidParamError, StaleError, UnsupportedError
 from ucx_md._md import ffi, lib
 from ucx_md._types import CUDA_TYPES, MdFlag, MemoryType, Span
@@ -19,7 +29,6 @@ Pair: TypeAlias = tuple[Side, Side, int, int]
 """An md_pair: destination, source, bytes in a block, and blocks."""
 
 _HOST = MemoryType.HOST
-_NOT_READY = 600
 _MAX_THREADS = 14  # more do not raise the rate of one link
 _PATHS = {
     lib.MD_MEMMOVE: "memmove",
@@ -50,13 +59,13 @@ class Transfer:
     def done(self) -> bool:
         """Tell whether the copy has run. Raises if it failed."""
         done = self._poll()
-        cuda.check("a queued copy", self._status)
+        _cuda.check("a queued copy", self._status)
         return done
 
     def wait(self) -> None:
         """Return when the copy has run. Raises if it failed."""
         self._poll(wait=True)
-        cuda.check("a queued copy", self._status)
+        _cuda.check("a queued copy", self._status)
 
     def _poll(self, wait: bool = False) -> bool:
         order, transit = self._order, self._transit
@@ -65,7 +74,7 @@ class Transfer:
         if self._generation != _core.generation():
             raise StaleError("this copy was queued by the parent process")
         status = lib.md_order_poll(order, wait)
-        if status == _NOT_READY:
+        if status == _constants.NOT_READY:
             return False
         self._status = status
         transit.close()
@@ -89,10 +98,10 @@ def _finish_queued() -> None:
 
 @functools.cache
 def _configure() -> None:
-    threads = options.resolve("copy_threads", None, options.parse_count, 0)
+    threads = _options.resolve("copy_threads", None, _options.parse_count, 0)
     with open(os.path.join(os.path.dirname(__file__), "copy_blocks.ptx"), "rb") as file:
         kernel = file.read()
-    lib.md_copy_configure(kernel, min(threads or min(limits.usable_cpus(), _MAX_THREADS), 1024))
+    lib.md_copy_configure(kernel, min(threads or min(_resources.usable_cpus(), _MAX_THREADS), 1024))
 
 
 @functools.cache
@@ -107,17 +116,17 @@ def _check(operation: str, status: int, staging: int = 0) -> None:
             "after its buffers are gone; copy before or after the capture, or on another stream"
         )
     if status == lib.MD_NO_STAGING:
-        raise limits.ram_exceeded(f"allocating pinned staging for {operation}", staging)
+        raise _limits.ram_exceeded(f"allocating pinned staging for {operation}", staging)
     if status == lib.MD_NO_MEMORY:
-        raise limits.exceeded(f"listing the blocks of {operation}", "ram", None, None, None)
-    cuda.check(operation, status)
+        raise _limits.exceeded(f"listing the blocks of {operation}", "ram", None, None, None)
+    _cuda.check(operation, status)
 
 
 def _recover(operation: str, status: int, packed: Any, order: Any) -> None:
     """Raise for a copy's status, unless it only lacked staging for which there is room."""
 
     def repeat() -> None:
-        limits.check_ram(f"allocating pinned staging for {operation}", order.staging)
+        _limits.check_ram(f"allocating pinned staging for {operation}", order.staging)
         order.may_stage = True
         _check(operation, lib.md_copy(packed, len(packed), order), order.staging)
 
@@ -156,7 +165,7 @@ def submit(
     if not pairs:
         return Transfer("none")
     if (producers or handle is not None) and not lib.md_cuda_running():
-        cuda.driver()
+        _cuda.driver()
     _configure()
     packed = ffi.new("md_pair[]", pairs)
     # The ranges of one plain pair need no search, and on the host memmove serves them.
@@ -166,11 +175,11 @@ def submit(
         return _through_temporary(operation, views, pairs, stream)
     if handle is not None:
         places = {device: address for (device, _), address in producers.items()}
-        named = _streams.device(stream) if handle <= _streams.PER_THREAD else None
+        named = _streams.device(stream) if handle <= _constants.PER_THREAD_STREAM else None
         if named is None or places.keys() == {named}:
             place = next(iter(places.values())) if len(places) == 1 else 0
             return _queue(operation, views, packed, handle, place, len(places) > 1)
-        with cuda.context(named):
+        with _cuda.context(named):
             return _queue(operation, views, packed, handle, 0, len(places) > 1)
     (device, own), place = producers.popitem() if producers else ((None, 0), 0)
     order = ffi.new("md_order *", (own, False, place))
@@ -217,7 +226,7 @@ def _through_temporary(
 ) -> Transfer:
     """Read every source before writing any destination."""
     total = sum(length * count for _, _, length, count in pairs)
-    limits.check_ram(f"{operation} between overlapping blocks", total)
+    _limits.check_ram(f"{operation} between overlapping blocks", total)
     temporary = _core.inspect(bytearray(total))
     gather: list[Pair] = []
     scatter: list[Pair] = []

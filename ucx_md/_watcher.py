@@ -1,15 +1,14 @@
-"""Starting the unmap watcher."""
+"""Starting the unmap watcher, once in each process."""
 
-from ucx_md import _core, options
+from ucx_md import _core, _options
+from ucx_md._per_process import PerProcess
 
-_modes: dict[int, tuple[bool, str]] = {}
+
+def _start() -> tuple[bool, str]:
+    wanted = _options.resolve("watcher", None, _options.parse_bool, True)
+    problem = _core.start_watcher() if wanted else "UCXMD_WATCHER switches it off"
+    return problem is None, problem or "userfaultfd reports every unmap"
 
 
-def mode() -> tuple[bool, str]:
-    """Start the watcher if this process has not tried yet; say whether it runs, and why."""
-    generation = _core.generation()
-    if generation not in _modes:
-        wanted = options.resolve("watcher", None, options.parse_bool, True)
-        problem = _core.start_watcher() if wanted else "UCXMD_WATCHER switches it off"
-        _modes[generation] = problem is None, problem or "userfaultfd reports every unmap"
-    return _modes[generation]
+mode = PerProcess(_start)
+"""Call this to start the watcher if need be. It says whether the watcher runs, and why."""

@@ -1,22 +1,18 @@
-"""The CUDA driver, for plugins: loading it, checked calls, contexts and pointer queries."""
+"""For plugins: loading the CUDA driver, checked calls, contexts and pointer queries."""
 
-import contextlib
-import functools
-import importlib
-import os
-from collections.abc import Iterator
-from typing import Any
-
-from ucx_md import _core, limits
-from ucx_md._errors import (
-    DriverError,
-    InvalidParamError,
-    NoDeviceError,
-    OutOfMemoryError,
-    UnsupportedError,
+import ucx_md._api  # noqa: F401  (it fills the table of callbacks)
+from ucx_md._cuda import (
+    attribute,
+    call,
+    check,
+    context,
+    device_count,
+    driver,
+    identify,
+    no_context,
+    out_of_memory,
+    pinned_range,
 )
-from ucx_md._md import ffi, lib
-from ucx_md._types import MemInfo, MemoryType, device_index
 
 __all__ = [
     "attribute",
@@ -30,161 +26,3 @@ __all__ = [
     "out_of_memory",
     "pinned_range",
 ]
-
-_OUT_OF_MEMORY, _NOT_INITIALIZED, _NOT_SUPPORTED = 2, 3, 801
-_FORKED = (
-    "CUDA was initialised before this process was forked, and cannot be used in it; "
-    "start processes with the spawn or forkserver method"
-)
-
-_bindings: Any = None
-_failure: str | None = None
-
-
-def driver() -> Any:
-    """Return `cuda.bindings.driver`, initialised, or raise `NoDeviceError` with the reason."""
-    global _bindings, _failure
-    if _bindings is None:
-        if _failure is None:
-            try:
-                _bindings = _start()
-            except NoDeviceError as error:
-                _failure = str(error)
-        if _failure is not None:
-            raise NoDeviceError(_failure)
-    return _bindings
-
-
-def _start() -> Any:
-    # The bindings take a tenth of a second to import: look for the driver first.
-    problem = lib.md_cuda_load()
-    if problem:
-        raise NoDeviceError(f"no usable NVIDIA driver: {ffi.string(problem).decode()}")
-    try:
-        bindings = importlib.import_module("cuda.bindings.driver")
-        status = int(bindings.cuInit(0)[0])
-    except (ImportError, RuntimeError) as error:
-        raise NoDeviceError(f"cuda-python does not load: {error}") from error
-    if status == _NOT_INITIALIZED:
-        raise NoDeviceError(_FORKED)
-    if status:
-        raise NoDeviceError(f"the NVIDIA driver finds no GPU: cuInit gave {_status_name(status)}")
-    return bindings
-
-
-def _after_fork() -> None:
-    global _bindings, _failure
-    if _bindings is not None:
-        _bindings, _failure = None, _FORKED
-
-
-os.register_at_fork(after_in_child=_after_fork)
-
-
-def _status_name(status: int) -> str:
-    name = lib.md_cuda_status_name(status)
-    return str(ffi.string(name).decode()) if name else f"CUDA status {status}"
-
-
-def check(operation: str, status: int) -> None:
-    """Raise the error for a status of the driver's, unless it is success."""
-    if not status:
-        return
-    message = f"{operation} failed with {_status_name(status)}"
-    if status == _OUT_OF_MEMORY:
-        raise limits.exceeded(operation, "gpu", None, None, None)
-    if status == _NOT_SUPPORTED:
-        raise UnsupportedError(f"{message}: this GPU or driver cannot do it")
-    raise DriverError(message, code=status)
-
-
-def call(function: str, *args: object) -> Any:
-    """Call the driver by name and return what follows the status: nothing, a value or a tuple.
-
-    A failure is an `OutOfMemoryError`, an `UnsupportedError`, or a `DriverError` whose `code`
-    is the status.
-    """
-    status, *values = getattr(driver(), function)(*args)
-    check(function, int(status))
-    return values[0] if len(values) == 1 else tuple(values) or None
-
-
-@functools.cache
-def _device_count() -> int:
-    return int(call("cuDeviceGetCount"))
-
-
-def device_count() -> int:
-    driver()
-    return _device_count()
-
-
-def attribute(name: str, device: int) -> int:
-    """Read `CU_DEVICE_ATTRIBUTE_<name>`; 0 if the bindings or the driver do not know it."""
-    key = getattr(driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}", None)
-    status, value = (1, 0) if key is None else driver().cuDeviceGetAttribute(key, device)
-    return 0 if status else int(value)
-
-
-def context(
-    device: int | None = None, *, address: int = 0
-) -> contextlib.AbstractContextManager[int]:
-    """Make a context current for a `with` block, which receives the device's ordinal.
-
-    It is the context that owns `address`, if any; else the thread's own, if that is on
-    `device`; else the primary context of `device`, or of the first GPU in use. Calls in the
-    block do not break a graph capture, and the thread is left as it was.
-    """
-    count = device_count()
-    if device is not None and device_index(device) >= count:
-        raise InvalidParamError(f"there is no GPU {device}: this process sees {count}")
-    return _core.CudaScope(-1 if device is None else device, address)
-
-
-@contextlib.contextmanager
-def no_context() -> Iterator[None]:
-    """Leave the thread without a context for a `with` block. This never starts the driver."""
-    stack: list[int] = []
-    try:
-        stack.extend(iter(lib.md_cuda_pop, 0))
-        yield
-    finally:
-        for each in reversed(stack):
-            lib.md_cuda_push(each)
-
-
-def identify(address: int, length: int) -> MemInfo | None:
-    """Describe GPU or managed memory; None for any other. This never starts the driver."""
-    found = ffi.new("md_pointer *")
-    if not lib.md_cuda_running() or lib.md_cuda_pointer(address, found) or not found.on_device:
-        return None
-    base, end = found.start, found.end
-    following = ffi.new("md_pointer *")
-    # VMM memory is a row of chunks, each with its own range.
-    while end < address + length and not found.context:
-        if lib.md_cuda_pointer(end, following) or not following.on_device or following.context:
-            break
-        end = following.end
-    return MemInfo(
-        address=address,
-        length=length,
-        mem_type=MemoryType.CUDA_MANAGED if found.managed else MemoryType.CUDA,
-        device=found.device,
-        base_address=base,
-        alloc_length=end - base,
-    )
-
-
-def pinned_range(address: int) -> tuple[int, int] | None:
-    """Return the start and end of the host pin, made by any library, that holds an address."""
-    found = ffi.new("md_pointer *")
-    if not lib.md_cuda_running() or lib.md_cuda_pointer(address, found) or not found.known:
-        return None
-    return found.start, found.end
-
-
-def out_of_memory(operation: str, requested: int, device: int | None) -> OutOfMemoryError:
-    """Return the error for a GPU that has no room for `requested` bytes."""
-    with context(device) as ordinal:
-        free, total = call("cuMemGetInfo")
-    return limits.exceeded(f"{operation} on GPU {ordinal}", "gpu", requested, free, total)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import ucx_md._api  # noqa: F401  (it fills the table of callbacks)
 from ucx_md import _core
 from ucx_md._share import offers
 from ucx_md._share.links import fetch

@@ -47,7 +47,7 @@ static int forked(const acquisition *work)
 {
     if (work->generation == md_generation)
         return 0;
-    PyErr_SetString(md_stale_error, "the process forked in the middle of a registration");
+    PyErr_SetString(md_python.StaleError, "the process forked in the middle of a registration");
     return -1;
 }
 
@@ -63,12 +63,7 @@ static void discard(const acquisition *work, md_region *region)
 
 static int start_watcher(void)
 {
-    static unsigned tried_in = -1u;
-    if (tried_in == md_generation)
-        return 0;
-    PyObject *mode = md_call("_watcher", "mode", "()");
-    if (mode)
-        tried_in = md_generation;
+    PyObject *mode = PyObject_CallNoArgs(md_python.start_watcher);
     Py_XDECREF(mode);
     return mode ? 0 : -1;
 }
@@ -90,7 +85,7 @@ static void prove(const acquisition *work, md_region *region)
 
 static PyObject *pin_request(const md_region *region, const md_run *run, unsigned access)
 {
-    return md_call("_registration", "pin_request", "(kkiiI)", region->node.start,
+    return PyObject_CallFunction(md_python.pin_request, "(kkiiI)", region->node.start,
                    region->node.end - region->node.start, region->mem_type, run->view->device,
                    access);
 }
@@ -229,9 +224,9 @@ static int pin_gap(acquisition *work, const md_run *run, const md_request *reque
     return pin(work, run, region, request->access);
 }
 
-static int refuse(const char *fault, const acquisition *work, const md_run *run)
+static int refuse(PyObject *refusal, const acquisition *work, const md_run *run)
 {
-    Py_XDECREF(md_call("_faults", fault, "(OO)", work->domain, run->view));
+    Py_XDECREF(PyObject_CallFunction(refusal, "(OO)", work->domain, run->view));
     return -1;
 }
 
@@ -270,7 +265,7 @@ static int serve_exclusive(acquisition *work, const md_run *run, const md_reques
         switch (outcome) {
         case MD_NEW:
             work->missed = true;
-            if (run->hit_only ? refuse("base_too_large", work, run)
+            if (run->hit_only ? refuse(md_python.base_too_large, work, run)
                               : pin_gap(work, run, request, spare)) {
                 discard(work, spare);
                 return -1;
@@ -282,7 +277,7 @@ static int serve_exclusive(acquisition *work, const md_run *run, const md_reques
             break;
         case MD_BUSY:
             if (!Py_IsInitialized()) { /* nothing is unpinned any more: the wait would not end */
-                PyErr_Format(md_unsupported_error, "%U cannot pin these bytes again while the "
+                PyErr_Format(md_python.UnsupportedError, "%U cannot pin these bytes again while the "
                              "interpreter exits", work->domain->name);
                 return -1;
             }
@@ -290,9 +285,9 @@ static int serve_exclusive(acquisition *work, const md_run *run, const md_reques
                 return -1;
             break;
         case MD_NESTED:
-            return refuse("nested", work, run);
+            return refuse(md_python.nested, work, run);
         case MD_DENIED:
-            return refuse("too_few_rights", work, run);
+            return refuse(md_python.too_few_rights, work, run);
         }
         if (served) {
             cursor = end;
@@ -326,7 +321,7 @@ static int serve(acquisition *work, const md_run *run, md_cache *cache)
         .exclusive = domain->exclusive,
     };
     if (request.end <= request.start)
-        return refuse("overflows", work, run);
+        return refuse(md_python.overflows, work, run);
     md_hold *hold = new_hold(work, run);
     int found = hold ? find(&request, hold) : -1;
     work->missed = false;
@@ -395,14 +390,12 @@ static int serve_all(acquisition *work, const md_run *runs, Py_ssize_t count, md
     return status;
 }
 
-int md_acquire(md_holder *holder, md_domain *domain, md_view *const *views, Py_ssize_t count)
+int md_acquire(md_holder *holder, md_cache *cache, md_domain *domain, md_view *const *views,
+               Py_ssize_t count)
 {
     acquisition work = {.holder = holder, .domain = domain, .generation = md_generation};
-    md_cache *cache = md_context_cache(holder->context);
-    if (!cache)
-        return -1;
     if (domain->closed || !(domain->reg_types >> views[0]->mem_type & 1))
-        return refuse("cannot_register", &work, &(md_run){.view = views[0]});
+        return refuse(md_python.cannot_register, &work, &(md_run){.view = views[0]});
     md_run one, *runs = count == 1 ? &one : PyMem_Malloc((size_t)count * sizeof *runs);
     if (!runs) {
         PyErr_NoMemory();

@@ -1,175 +1,5 @@
-/* The base of `Buffer`: a layout over a block of memory, and the block's lifetime. */
+/* The base of `Buffer`: the methods and attributes of a layout over a block of memory. */
 #include "buffer.h"
-#include "core.h"
-
-#include <string.h>
-
-static PyTypeObject *block_type, *buffer_type;
-
-md_block *md_block_new(void) { return (md_block *)PyType_GenericAlloc(block_type, 0); }
-
-/* Moves the memory to a new block, which `on_release` keeps for as long as it needs. */
-static void bequeath(md_block *self)
-{
-    PyObject *type, *value, *traceback, *result = NULL;
-    PyErr_Fetch(&type, &value, &traceback);
-    md_block *heir = md_block_new();
-    if (heir) {
-        heir->is = self->is;
-        result = PyObject_CallFunctionObjArgs(self->on_release, heir, NULL);
-    }
-    /* A Ctrl-C must neither free the memory early nor be lost. */
-    if (heir && !result) {
-        md_raised raised = md_set_aside();
-        result = PyObject_CallMethod(self->on_release, "later", "O", heir);
-        Py_CLEAR(result);
-        md_raise_again(raised);
-        if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
-            PyErr_Clear();
-            PyErr_SetInterrupt();
-            result = Py_NewRef(Py_None);
-        }
-    }
-    if (!result)
-        PyErr_WriteUnraisable(self->on_release);
-    Py_XDECREF(result);
-    Py_XDECREF((PyObject *)heir);
-    Py_DECREF(self->on_release);
-    PyErr_Restore(type, value, traceback);
-}
-
-static void block_dealloc(PyObject *object)
-{
-    md_block *self = (md_block *)object;
-    if (self->on_release) {
-        bequeath(self);
-    } else {
-        if (self->is.give_back)
-            self->is.give_back(self);
-        Py_XDECREF(self->is.owner);
-    }
-    md_free_object(object);
-}
-
-md_buffer *md_buffer_new(PyTypeObject *type, int ndim)
-{
-    md_buffer *self = (md_buffer *)PyType_GenericAlloc(type, 0);
-    if (!self)
-        return NULL;
-    self->shape =
-        ndim <= MD_INLINE_DIMS ? self->inline_dims : PyMem_Malloc(2 * ndim * sizeof(int64_t));
-    if (!self->shape) {
-        Py_DECREF(self);
-        return (md_buffer *)PyErr_NoMemory();
-    }
-    self->strides = self->shape + ndim;
-    self->ndim = ndim;
-    return self;
-}
-
-static void attach(md_buffer *self, md_block *block)
-{
-    self->block = block;
-    self->mem_type = block->is.mem_type;
-    self->device = block->is.device;
-}
-
-void md_buffer_cover(md_buffer *self, md_block *block)
-{
-    attach(self, block);
-    self->address = self->first = block->is.address;
-    self->shape[0] = self->length = block->is.length;
-    self->strides[0] = 1;
-    self->code = 1;
-    self->bits = 8;
-}
-
-int md_buffer_check(md_buffer *self)
-{
-    if (self->closed || !self->block) {
-        PyErr_Format(md_invalid_param_error, "the Buffer of %zu bytes at %p is closed",
-                     (size_t)self->length, (void *)self->address);
-        return -1;
-    }
-    if (self->block->is.inherited || self->block->is.generation == md_generation)
-        return 0;
-    PyObject *errors = PyImport_ImportModule("ucx_md._errors");
-    PyObject *stale = errors ? PyObject_GetAttrString(errors, "StaleError") : NULL;
-    if (stale)
-        PyErr_Format(stale,
-                     "the Buffer of %zu bytes at %p stayed in the parent process: a forked child "
-                     "gets neither device memory nor what was allocated with inherit=False",
-                     (size_t)self->length, (void *)self->address);
-    Py_XDECREF(stale);
-    Py_XDECREF(errors);
-    return -1;
-}
-
-/* A Buffer of the same block, with no layout yet. */
-static md_buffer *sibling(md_buffer *self, int ndim)
-{
-    md_buffer *other = md_buffer_new(Py_TYPE((PyObject *)self), ndim);
-    /* Checked afterwards, since allocating can run a finalizer that closes `self`. */
-    if (!other || md_buffer_check(self)) {
-        Py_XDECREF((PyObject *)other);
-        return NULL;
-    }
-    attach(other, (md_block *)Py_NewRef((PyObject *)self->block));
-    other->readonly = self->readonly;
-    return other;
-}
-
-md_buffer *md_buffer_twin(md_buffer *self)
-{
-    md_buffer *twin = sibling(self, self->ndim);
-    if (twin) {
-        twin->address = self->address;
-        twin->length = self->length;
-        twin->first = self->first;
-        twin->code = self->code;
-        twin->bits = self->bits;
-        memcpy(twin->shape, self->shape, 2 * self->ndim * sizeof(int64_t));
-    }
-    return twin;
-}
-
-bool md_buffer_contiguous(const md_buffer *self, bool fortran)
-{
-    int64_t stride = self->bits / 8;
-    for (int i = 0; self->length && i < self->ndim; i++) {
-        int axis = fortran ? i : self->ndim - 1 - i;
-        if (self->shape[axis] != 1 && self->strides[axis] != stride)
-            return false;
-        stride *= self->shape[axis];
-    }
-    return true;
-}
-
-int md_buffer_describe(PyObject *object, md_buffer_info *info)
-{
-    if (!PyObject_TypeCheck(object, buffer_type))
-        return 0;
-    md_buffer *self = (md_buffer *)object;
-    if (md_buffer_check(self))
-        return -1;
-    md_block *block = self->block;
-    *info = (md_buffer_info){
-        .keeper = block->is.give_back ? (PyObject *)block : block->is.owner,
-        .first = self->first,
-        .base = block->is.address,
-        .base_length = block->is.length,
-        .mem_type = self->mem_type,
-        .device = self->device,
-        .readonly = self->readonly,
-        .ndim = self->ndim,
-        .shape = self->shape,
-        .strides = self->strides,
-        .itemsize = self->bits / 8,
-        .dtype_code = self->code,
-        .dtype_bits = self->bits,
-    };
-    return 1;
-}
 
 static PyObject *buffer_over(PyObject *type, PyObject *args)
 {
@@ -186,7 +16,7 @@ static PyObject *buffer_over(PyObject *type, PyObject *args)
         Py_XDECREF((PyObject *)self);
         return NULL;
     }
-    Py_INCREF(is.owner);
+    is.keeper = Py_NewRef(is.owner);
     is.address = address;
     is.length = length;
     is.inherited = inherited;
@@ -236,10 +66,10 @@ static PyObject *buffer_layout(PyObject *object, PyObject *args)
         return NULL;
     Py_ssize_t ndim = PyTuple_Size(shape);
     if (ndim > MD_MAX_DIMS || ndim != PyTuple_Size(strides))
-        return PyErr_Format(md_invalid_param_error,
+        return PyErr_Format(md_python.InvalidParamError,
                             "a view has at most %d dimensions, each with a stride; not %zd and %zd",
                             MD_MAX_DIMS, ndim, PyTuple_Size(strides));
-    md_buffer *view = sibling(self, ndim);
+    md_buffer *view = md_buffer_sibling(self, ndim);
     if (!view)
         return NULL;
     view->code = code;
@@ -256,7 +86,7 @@ static PyObject *buffer_layout(PyObject *object, PyObject *args)
     if (!read && !PyErr_ExceptionMatches(PyExc_OverflowError))
         return NULL;
     PyErr_Clear();
-    return PyErr_Format(md_invalid_param_error,
+    return PyErr_Format(md_python.InvalidParamError,
                         "a view of shape %R, with %d-byte items and strides %R, at offset %R, "
                         "does not fit a Buffer of %zu bytes",
                         shape, bits / 8, strides, offset, (size_t)self->length);
@@ -313,13 +143,12 @@ static PyObject *get_keeper(PyObject *object, void *Py_UNUSED(closure))
     md_buffer *self = (md_buffer *)object;
     if (md_buffer_check(self))
         return NULL;
-    PyObject *owner = self->block->is.owner;
-    return Py_NewRef(self->block->is.give_back ? md_pool_keeper(owner) : owner);
+    return Py_NewRef(self->block->is.keeper);
 }
 
 static PyObject *get_mem_type(PyObject *self, void *Py_UNUSED(closure))
 {
-    return PySequence_GetItem(md_mem_types, ((md_buffer *)self)->mem_type);
+    return PySequence_GetItem(md_python.memory_types, ((md_buffer *)self)->mem_type);
 }
 
 static PyObject *get_device(PyObject *self, void *Py_UNUSED(closure))
@@ -331,13 +160,7 @@ static PyObject *get_device(PyObject *self, void *Py_UNUSED(closure))
 static PyObject *get_dims(PyObject *object, void *strides)
 {
     md_buffer *self = (md_buffer *)object;
-    PyObject *dims = PyTuple_New(self->ndim);
-    for (int i = 0; dims && i < self->ndim; i++) {
-        PyObject *number = PyLong_FromLongLong((strides ? self->strides : self->shape)[i]);
-        if (!number || PyTuple_SetItem(dims, i, number))
-            Py_CLEAR(dims);
-    }
-    return dims;
+    return md_int_tuple(strides ? self->strides : self->shape, self->ndim);
 }
 
 static PyObject *get_dtype(PyObject *self, void *Py_UNUSED(closure))
@@ -411,13 +234,6 @@ static PyGetSetDef buffer_getters[] = {
     {0},
 };
 
-static PyType_Spec block_spec = {
-    .name = "ucx_md._core.Block",
-    .basicsize = sizeof(md_block),
-    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    .slots = (PyType_Slot[]){{Py_tp_dealloc, block_dealloc}, {0}},
-};
-
 static PyType_Spec buffer_spec = {
     .name = "ucx_md._core.BufferBase",
     .basicsize = sizeof(md_buffer),
@@ -436,7 +252,5 @@ static PyType_Spec buffer_spec = {
 
 int md_buffer_init(PyObject *module)
 {
-    block_type = md_add_type(module, &block_spec);
-    buffer_type = block_type ? md_add_type(module, &buffer_spec) : NULL;
-    return buffer_type ? 0 : -1;
+    return (md_buffer_type = md_add_type(module, &buffer_spec)) ? 0 : -1;
 }

@@ -1,7 +1,7 @@
 /* What buffer.c, export.c and pool.c share. */
 #pragma once
 
-#include "glue.h"
+#include "runtime.h"
 
 /* The memory that a Buffer, its views and its exports share; it goes with the last of them.
  *
@@ -11,6 +11,7 @@ typedef struct md_block {
     PyObject_HEAD
     struct md_block_state {
         PyObject *owner; /* the keeper, or the Pool */
+        PyObject *keeper; /* the whole allocation's; `owner` keeps it alive */
         void (*give_back)(struct md_block *); /* set for a block of a Pool */
         uintptr_t address, length;
         size_t piece; /* which part of the Pool it came from */
@@ -38,12 +39,17 @@ typedef struct {
     int64_t inline_dims[2 * MD_INLINE_DIMS];
 } md_buffer;
 
+extern PyTypeObject *md_buffer_type;
+
 /* Each returns a new reference, or NULL. A new block and a new Buffer are blank. */
 md_block *md_block_new(void);
 md_buffer *md_buffer_new(PyTypeObject *type, int ndim);
 
 /* Makes a blank Buffer of one dimension the bytes of a block, and takes that reference. */
 void md_buffer_cover(md_buffer *self, md_block *block);
+
+/* Returns a Buffer of the same block, with no layout yet. */
+md_buffer *md_buffer_sibling(md_buffer *self, int ndim);
 
 /* Returns a Buffer with the same memory and layout. */
 md_buffer *md_buffer_twin(md_buffer *self);
@@ -53,8 +59,9 @@ int md_buffer_check(md_buffer *self);
 
 bool md_buffer_contiguous(const md_buffer *self, bool fortran);
 
-/* The keeper of the region that a Pool divides; borrowed. */
-PyObject *md_pool_keeper(PyObject *pool);
+int md_block_init(PyObject *module);
+int md_buffer_init(PyObject *module);
+int md_pool_init(PyObject *module);
 
 /* In export.c. */
 int md_buffer_get(PyObject *self, Py_buffer *view, int flags);

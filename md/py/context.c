@@ -3,8 +3,6 @@
 
 #include <stdlib.h>
 
-static PyObject *registration_type, *set_type, *shared_domains;
-
 static md_cache *new_cache(uint64_t max_regions, uint64_t max_bytes)
 {
     md_cache *cache = PyMem_Malloc(sizeof *cache);
@@ -24,7 +22,7 @@ static int forget_defaults(md_context *context)
 static md_cache *own_cache(md_context *context)
 {
     if (!context->cache)
-        return (md_cache *)PyErr_Format(md_invalid_param_error, "the context was not initialised");
+        return (md_cache *)PyErr_Format(md_python.InvalidParamError, "the context was not initialised");
     if (context->generation != md_generation) {
         md_cache *cache = new_cache(context->cache->max_regions, context->cache->max_bytes);
         if (!cache)
@@ -39,7 +37,7 @@ static md_cache *own_cache(md_context *context)
 md_cache *md_context_cache(md_context *context)
 {
     if (context->closed)
-        return (md_cache *)PyErr_Format(md_invalid_param_error, "the context is closed");
+        return (md_cache *)PyErr_Format(md_python.InvalidParamError, "the context is closed");
     return own_cache(context);
 }
 
@@ -50,8 +48,13 @@ static PyObject *single_domain(PyObject *domains)
         domains = PyList_GetItem(domains, 0);
     else if (PyTuple_CheckExact(domains) && PyTuple_Size(domains) == 1)
         domains = PyTuple_GetItem(domains, 0);
-    if (PyUnicode_CheckExact(domains))
-        return PyDict_GetItem(shared_domains, domains);
+    if (PyUnicode_CheckExact(domains)) {
+        /* This is None until a domain is opened. PyDict_GetItem finds nothing in None. */
+        PyObject *by_name = PyObject_GetAttr(md_python.open_domains, md_names.existing);
+        domains = PyDict_GetItem(by_name, domains);
+        Py_DECREF(by_name);
+        return domains;
+    }
     bool is_domain = PyObject_TypeCheck(domains, md_domain_type);
     return is_domain && ((md_domain *)domains)->name ? domains : NULL;
 }
@@ -70,7 +73,7 @@ static PyObject *resolve(md_context *context, PyObject *domains, int mem_type)
     if (single)
         return PyTuple_Pack(1, single);
     PyObject *found = PyObject_CallMethod((PyObject *)context, "_resolve", "OO", domains,
-                                          PyTuple_GetItem(md_mem_types, mem_type));
+                                          PyTuple_GetItem(md_python.memory_types, mem_type));
     for (Py_ssize_t i = 0; found && i < PyTuple_Size(found); i++) {
         PyObject *domain = PyTuple_GetItem(found, i);
         if (!single_domain(domain)) {
@@ -102,11 +105,15 @@ static int enrol_type(md_holder *holder, PyObject *asked, md_view *const *views,
     PyObject *domains = resolve(holder->context, asked, count ? views[0]->mem_type : MD_HOST);
     if (!domains)
         return -1;
-    for (Py_ssize_t i = 0; count && views[0]->length && i < PyTuple_Size(domains); i++)
-        if (md_acquire(holder, (md_domain *)PyTuple_GetItem(domains, i), views, count)) {
+    for (Py_ssize_t i = 0; count && views[0]->length && i < PyTuple_Size(domains); i++) {
+        /* Look the cache up for each domain: the last one's hook may have closed it, or forked. */
+        md_cache *cache = md_context_cache(holder->context);
+        md_domain *domain = (md_domain *)PyTuple_GetItem(domains, i);
+        if (!cache || md_acquire(holder, cache, domain, views, count)) {
             Py_DECREF(domains);
             return -1;
         }
+    }
     return note_domains(holder, domains);
 }
 
@@ -144,10 +151,10 @@ static int enrol_many(md_holder *holder, PyObject *domains, PyObject *all)
     return status;
 }
 
-int md_context_enrol(md_holder *holder, PyObject *domains)
+static int enrol(md_holder *holder, PyObject *domains)
 {
     if (!holder->views || holder->generation != md_generation) {
-        PyErr_SetString(md_invalid_param_error, "the registration is closed");
+        PyErr_SetString(md_python.InvalidParamError, "the registration is closed");
         return -1;
     }
     PyObject *views = Py_NewRef(holder->views);
@@ -163,13 +170,13 @@ static int parse_access(PyObject *access, unsigned *bits)
     *bits = 0;
     if (access == Py_None)
         return 0;
-    PyObject *value = Py_IS_TYPE(access, (PyTypeObject *)md_access_type)
+    PyObject *value = Py_IS_TYPE(access, (PyTypeObject *)md_python.Access)
                           ? PyObject_GetAttr(access, md_names._value_) : NULL;
     *bits = value ? (unsigned)PyLong_AsLong(value) : 0;
     Py_XDECREF(value);
     *bits |= (*bits & MD_IMPLIES_WRITE ? MD_WRITE : 0) | (*bits & REMOTE_READ ? MD_READ : 0);
     if (!*bits)
-        PyErr_Format(md_invalid_param_error,
+        PyErr_Format(md_python.InvalidParamError,
                      "access=%R: use one or more ucx_md.Access flags, or None", access);
     return *bits ? 0 : -1;
 }
@@ -180,7 +187,7 @@ static int parse_extent(PyObject *extent, md_extent *parsed)
     for (*parsed = MD_AUTO; PyUnicode_Check(extent) && *parsed <= MD_EXACT; ++*parsed)
         if (!PyUnicode_CompareWithASCIIString(extent, words[*parsed]))
             return 0;
-    PyErr_Format(md_invalid_param_error, "extent=%R: use \"auto\", \"owner\" or \"exact\"", extent);
+    PyErr_Format(md_python.InvalidParamError, "extent=%R: use \"auto\", \"owner\" or \"exact\"", extent);
     return -1;
 }
 
@@ -231,8 +238,9 @@ static PyObject *make_holder(md_context *context, PyObject *const *args, Py_ssiz
     if (!md_context_cache(context) || parse_access(args[2], &access) ||
         parse_extent(args[3], &extent) || (args[1] != Py_None && introduce_all(args[1])))
         return NULL;
-    md_view *view = type == set_type ? NULL : md_inspect(args[0]);
-    PyObject *views = type == set_type ? inspect_all(args[0]) : view ? PyTuple_Pack(1, view) : NULL;
+    bool many = type == md_python.RegistrationSet;
+    md_view *view = many ? NULL : md_inspect(args[0]);
+    PyObject *views = many ? inspect_all(args[0]) : view ? PyTuple_Pack(1, view) : NULL;
     Py_XDECREF((PyObject *)view);
     md_holder *holder = views ? md_holder_new((PyTypeObject *)type, context, views) : NULL;
     if (!holder)
@@ -246,7 +254,7 @@ static PyObject *make_holder(md_context *context, PyObject *const *args, Py_ssiz
         holder->mem_type = view->mem_type;
         holder->device = view->device;
     }
-    if (!md_context_enrol(holder, args[1]) && !md_janitor_poke())
+    if (!enrol(holder, args[1]) && !md_janitor_poke())
         return (PyObject *)holder;
     md_raised raised = md_set_aside();
     md_holder_close(holder);
@@ -257,17 +265,27 @@ static PyObject *make_holder(md_context *context, PyObject *const *args, Py_ssiz
 
 static PyObject *register_one(md_context *context, PyObject *const *args, Py_ssize_t count)
 {
-    return make_holder(context, args, count, registration_type, false);
+    return make_holder(context, args, count, md_python.Registration, false);
 }
 
 static PyObject *register_private(md_context *context, PyObject *const *args, Py_ssize_t count)
 {
-    return make_holder(context, args, count, registration_type, true);
+    return make_holder(context, args, count, md_python.Registration, true);
 }
 
 static PyObject *register_many(md_context *context, PyObject *const *args, Py_ssize_t count)
 {
-    return make_holder(context, args, count, set_type, false);
+    return make_holder(context, args, count, md_python.RegistrationSet, false);
+}
+
+static PyObject *add_domains(md_context *Py_UNUSED(context), PyObject *args)
+{
+    md_holder *holder;
+    PyObject *domains;
+    if (!PyArg_ParseTuple(args, "O!O", md_holder_type, &holder, &domains))
+        return NULL;
+    holder->audits_as = 0;
+    return enrol(holder, domains) ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *set_up(md_context *context, PyObject *args)
@@ -275,7 +293,7 @@ static PyObject *set_up(md_context *context, PyObject *args)
     int keep;
     unsigned long long max_regions, max_bytes;
     if (context->cache)
-        return PyErr_Format(md_invalid_param_error, "the context is already initialised");
+        return PyErr_Format(md_python.InvalidParamError, "the context is already initialised");
     if (!PyArg_ParseTuple(args, "pKK", &keep, &max_regions, &max_bytes) ||
         !(context->cache = new_cache(max_regions, max_bytes)))
         return NULL;
@@ -382,15 +400,6 @@ static void dealloc(md_context *context)
     md_free_object((PyObject *)context);
 }
 
-static PyObject *bind(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    if (!PyArg_ParseTuple(args, "OOO!", &registration_type, &set_type, &PyDict_Type,
-                          &shared_domains))
-        return NULL;
-    Py_INCREF(args); /* for good */
-    Py_RETURN_NONE;
-}
-
 int md_context_init(PyObject *module)
 {
 #define FAST(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL, NULL
@@ -398,6 +407,7 @@ int md_context_init(PyObject *module)
         {"_register", FAST(register_one)},
         {"_register_private", FAST(register_private)},
         {"_register_many", FAST(register_many)},
+        {"_add_domains", (PyCFunction)add_domains, METH_VARARGS, NULL},
         {"_set_up", (PyCFunction)set_up, METH_VARARGS, NULL},
         {"_stats", (PyCFunction)get_stats, METH_NOARGS, NULL},
         {"_regions", (PyCFunction)list_regions, METH_NOARGS, NULL},
@@ -416,6 +426,5 @@ int md_context_init(PyObject *module)
     };
     static PyType_Spec spec = {"ucx_md._core.Context", sizeof(md_context), 0,
                                Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC, slots};
-    static PyMethodDef functions[] = {{"bind", bind, METH_VARARGS, NULL}, {0}};
-    return md_add_type(module, &spec) ? PyModule_AddFunctions(module, functions) : -1;
+    return md_add_type(module, &spec) ? 0 : -1;
 }

@@ -5,41 +5,6 @@
 
 #include "cache.h"
 
-#include <string.h>
-
-#define MD_LENGTH(array) (sizeof(array) / sizeof *(array))
-
-enum { MD_ROCM = 3, MD_ZE_DEVICE = 7 };
-
-/* module.c */
-
-#define MD_NAMES(F)                                                                            \
-    F(base) F(obj) F(dtype) F(hasobject) F(untyped_storage) F(data_ptr) F(nbytes) F(is_conj)   \
-    F(is_neg) F(unpin) F(unpin_many) F(shutdown) F(_value_)
-
-extern struct md_names {
-#define MD_MEMBER(name) PyObject *name;
-    MD_NAMES(MD_MEMBER)
-#undef MD_MEMBER
-} md_names;
-
-extern PyObject *md_stale_error, *md_unsupported_error, *md_access_type;
-
-/* Calls a function of the module ucx_md.<module>, with a tuple built from `format`. */
-PyObject *md_call(const char *module, const char *function, const char *format, ...);
-
-/* An exception that is put aside while other Python code runs. */
-typedef struct {
-    PyObject *type, *value, *traceback;
-} md_raised;
-
-md_raised md_set_aside(void);
-/* Raises it again, in place of any later one. Returns -1 if there is an exception now. */
-int md_raise_again(md_raised raised);
-
-/* Sleeps a moment without the GIL. -1 if a signal handler raised. */
-int md_pause(void);
-
 /* domain.c */
 
 typedef struct {
@@ -54,9 +19,8 @@ typedef struct {
 
 extern PyTypeObject *md_domain_type;
 
-/* Counts a user and takes a reference; the other undoes that, and may shut the domain down. */
-void md_domain_retain(md_domain *domain);
-void md_domain_release(md_domain *domain);
+/* Calls the `shutdown` hook of a closed domain, once, when its last user has gone. */
+void md_shut_down_if_unused(md_domain *domain);
 int md_domain_init(PyObject *module);
 
 /* region.c */
@@ -78,9 +42,10 @@ int md_finish_unpins(void);
 int md_finish_overlapping_unpins(const md_request *request);
 /* Calls; while that runs out of memory and idle regions can be released, again. */
 PyObject *md_call_with_room(PyObject *function, PyObject *args, const md_domain *domain);
-/* An exclusive pin redirects every copy in its range: waits until none that is stale or on its
- * way out covers a view. */
-int md_drop_stale_pins(const md_view *view);
+/* Returns once the regions in a range that `leaving` picks have gone. */
+int md_await_unpins(uintptr_t start, uintptr_t end, md_visitor *leaving, void *argument);
+/* Whether this very thread is pinning or unpinning a region, and so must not wait for it. */
+bool md_is_on_this_thread(const md_region *region);
 int md_region_init(PyObject *module);
 
 /* proof.c */
@@ -147,9 +112,6 @@ int md_check_holders(size_t budget, bool *any);
 void md_holders_after_fork(void);
 int md_holder_init(PyObject *module);
 
-/* In context.c: registers a holder's views in `domains`, or if that is None in the defaults. */
-int md_context_enrol(md_holder *holder, PyObject *domains);
-
 /* janitor.c */
 
 /* Makes sure that the janitor looks at what is open from time to time. */
@@ -172,12 +134,11 @@ typedef struct {
 Py_ssize_t md_plan(const md_holder *holder, const md_domain *domain, md_view *const *views,
                    Py_ssize_t count, md_run *runs);
 /* Registers such views in a domain, or changes nothing. */
-int md_acquire(md_holder *holder, md_domain *domain, md_view *const *views, Py_ssize_t count);
+int md_acquire(md_holder *holder, md_cache *cache, md_domain *domain, md_view *const *views,
+               Py_ssize_t count);
 
 /* scope.c, indices.c and transit.c */
 
-int md_scope_init(PyObject *module);
-int md_indices_init(PyObject *module);
 /* Makes the copies that are under way hold a new exclusive region, if it is over their views. */
 int md_transits_keep(md_region *region);
 void md_transits_after_fork(void);

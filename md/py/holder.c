@@ -239,12 +239,6 @@ static PyObject *leave(md_holder *holder, PyObject *const *Py_UNUSED(args),
 
 static PyObject *enter(PyObject *holder, PyObject *Py_UNUSED(args)) { return Py_NewRef(holder); }
 
-static PyObject *enrol(md_holder *holder, PyObject *domains)
-{
-    holder->audits_as = 0;
-    return md_context_enrol(holder, domains) ? NULL : Py_NewRef(Py_None);
-}
-
 static PyObject *list_regions(md_holder *holder, PyObject *domain)
 {
     if (!PyObject_TypeCheck(domain, md_domain_type))
@@ -290,7 +284,6 @@ int md_holder_init(PyObject *module)
          "no stream is synchronised."},
         {"__enter__", enter, METH_NOARGS, NULL},
         {"__exit__", (PyCFunction)(void (*)(void))leave, METH_FASTCALL, NULL},
-        {"_enrol", (PyCFunction)enrol, METH_O, NULL},
         {"_regions", (PyCFunction)list_regions, METH_O, NULL},
         {0},
     };

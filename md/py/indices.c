@@ -1,5 +1,5 @@
 /* Block indices: read from a sequence or an integer array into a private copy, and checked. */
-#include "core.h"
+#include "view.h"
 
 #include <stdlib.h>
 

@@ -1,54 +1,11 @@
 /* From an object to a View. Our own Buffers, the buffer protocol and torch are read here;
  * `ucx_md._inspect` reads the slower protocols, and calls back with what it found. */
-#include "core.h"
-#include "dlpack.h"
+#include "buffer.h"
+#include "view.h"
 
 #include <errno.h>
 #include <sys/mman.h>
 #include <unistd.h>
-
-/* As `ucx_md._inspect.kind_of` numbers them. */
-typedef enum { OTHER, NDARRAY, TENSOR, STAND_IN, EXPORTER } kind;
-
-typedef struct {
-    PyObject *type;
-    kind kind;
-    const dl_exchange *exchange;
-} known_type;
-
-static known_type known[32];
-
-static int classify(PyObject *object, known_type *found)
-{
-    static size_t next;
-    PyObject *type = (PyObject *)Py_TYPE(object);
-    for (size_t i = 0; i < MD_LENGTH(known) && known[i].type; i++)
-        if (known[i].type == type) {
-            *found = known[i];
-            return 0;
-        }
-    PyObject *answer = md_call("_inspect", "kind_of", "(O)", type), *capsule;
-    int number;
-    if (!answer || !PyArg_ParseTuple(answer, "iO", &number, &capsule)) {
-        Py_XDECREF(answer);
-        return -1;
-    }
-    *found = (known_type){type, number, NULL};
-    if (PyCapsule_IsValid(capsule, "dlpack_exchange_api"))
-        found->exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
-    Py_DECREF(answer);
-    if (number == TENSOR && !(found->exchange && found->exchange->major == 1 &&
-                              found->exchange->borrow && found->exchange->current_stream))
-        found->kind = OTHER;
-    if (number == OTHER && PyObject_CheckBuffer(object))
-        found->kind = EXPORTER;
-    PyObject *forgotten = known[next].type;
-    known[next] = *found;
-    Py_INCREF(type);
-    next = (next + 1) % MD_LENGTH(known);
-    Py_XDECREF(forgotten);
-    return 0;
-}
 
 static bool lies_in(const md_view *view, uintptr_t base, uintptr_t length)
 {
@@ -58,7 +15,7 @@ static bool lies_in(const md_view *view, uintptr_t base, uintptr_t length)
 
 static int dangling(const md_view *view)
 {
-    PyErr_Format(md_stale_error,
+    PyErr_Format(md_python.StaleError,
                  "this %S no longer has its memory: what it views was resized, freed or closed",
                  (PyObject *)Py_TYPE(view->object));
     return -1;
@@ -119,7 +76,7 @@ static int read_dlpack(md_view *view, const dl_tensor *tensor)
     view->dtype_code = tensor->code;
     view->dtype_bits = tensor->bits;
     if (tensor->bits * tensor->lanes % 8) {
-        PyErr_Format(md_unsupported_error, "elements of %d bits have no byte addresses; "
+        PyErr_Format(md_python.UnsupportedError, "elements of %d bits have no byte addresses; "
                      "view the buffer as uint8", tensor->bits * tensor->lanes);
         return -1;
     }
@@ -184,12 +141,12 @@ static PyObject *find_root(PyObject *object, known_type *type, const PyObject *k
         PyObject *link = type->kind == NDARRAY ? md_names.base : md_names.obj;
         PyObject *next = PyObject_GetAttr(root, link);
         known_type found = {NULL, OTHER, NULL};
-        bool failed = !next || (next != Py_None && classify(next, &found));
+        bool failed = !next || (next != Py_None && md_classify(next, &found));
         if (!failed && found.kind == STAND_IN) {
             PyObject *stand_in = next;
             next = PyObject_GetAttr(stand_in, md_names.base);
             Py_DECREF(stand_in);
-            failed = !next || classify(next, &found);
+            failed = !next || md_classify(next, &found);
         }
         if (failed)
             Py_CLEAR(root);
@@ -292,40 +249,35 @@ static int read_exporter(md_view *view, known_type type, const md_view *previous
     return status;
 }
 
-static int read_buffer(md_view *view, const md_buffer_info *info)
+static int read_buffer(md_view *view, md_buffer *buffer)
 {
-    view->owner = Py_NewRef(info->keeper);
-    view->first = info->first;
-    view->mem_type = info->mem_type;
-    view->device = info->device;
-    view->readonly = info->readonly;
-    view->itemsize = info->itemsize;
-    view->dtype_code = info->dtype_code;
-    view->dtype_bits = info->dtype_bits;
-    if (md_view_dimensions(view, info->ndim))
+    if (md_buffer_check(buffer) || md_view_dimensions(view, buffer->ndim))
         return -1;
-    for (int i = 0; i < view->ndim; i++) {
-        view->shape[i] = info->shape[i];
-        view->strides[i] = info->strides[i];
-    }
-    if (md_view_measure(view))
-        return -1;
-    view->base = info->base;
-    view->base_length = info->base_length;
-    return 0;
+    const struct md_block_state *memory = &buffer->block->is;
+    view->owner = Py_NewRef(memory->give_back ? (PyObject *)buffer->block : memory->owner);
+    view->first = buffer->first;
+    view->mem_type = buffer->mem_type;
+    view->device = buffer->device;
+    view->readonly = buffer->readonly;
+    view->itemsize = buffer->bits / 8;
+    view->dtype_code = buffer->code;
+    view->dtype_bits = buffer->bits;
+    memcpy(view->shape, buffer->shape, 2 * (size_t)view->ndim * sizeof *view->shape);
+    int status = md_view_measure(view);
+    view->base = memory->address;
+    view->base_length = memory->length;
+    return status;
 }
 
 static int read_natively(md_view *view, const md_view *previous)
 {
     known_type type;
-    md_buffer_info info;
-    if (classify(view->object, &type))
+    if (md_classify(view->object, &type))
         return -1;
     if (type.kind == TENSOR)
         return read_tensor(view, type.exchange, previous);
-    int ours = type.kind == NDARRAY ? 0 : md_buffer_describe(view->object, &info);
-    if (ours)
-        return ours < 0 ? -1 : read_buffer(view, &info);
+    if (type.kind != NDARRAY && PyObject_TypeCheck(view->object, md_buffer_type))
+        return read_buffer(view, (md_buffer *)view->object);
     return type.kind == OTHER || type.kind == STAND_IN ? 1 : read_exporter(view, type, previous);
 }
 
@@ -340,7 +292,7 @@ md_view *md_inspect_next(PyObject *object, const md_view *previous)
     if (!status)
         return view;
     Py_XDECREF((PyObject *)view);
-    return status < 0 ? NULL : (md_view *)md_call("_inspect", "inspect_slowly", "(O)", object);
+    return status < 0 ? NULL : (md_view *)PyObject_CallFunction(md_python.inspect_slowly, "(O)", object);
 }
 
 bool md_view_anchored(const md_view *view)
@@ -377,17 +329,6 @@ bool md_view_anchored(const md_view *view)
         return true;
     }
     return base == view->base && length == view->base_length;
-}
-
-int md_torch_stream(const md_view *view, uintptr_t *stream)
-{
-    known_type type;
-    *stream = 0;
-    if (classify(view->object, &type))
-        return -1;
-    if (type.kind != TENSOR)
-        return 0;
-    return type.exchange->current_stream(DL_CUDA, view->device, (void **)stream) ? -1 : 0;
 }
 
 static PyObject *inspect(PyObject *Py_UNUSED(module), PyObject *object)

@@ -16,7 +16,7 @@ int md_janitor_poke(void)
     if (started || !Py_IsInitialized())
         return 0;
     started = true;
-    PyObject *result = md_call("_janitor", "start", "()");
+    PyObject *result = PyObject_CallNoArgs(md_python.start_janitor);
     started = result == Py_True;
     Py_XDECREF(result);
     return result ? 0 : -1;

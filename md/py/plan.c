@@ -13,7 +13,7 @@ static int rights(const md_holder *holder, const md_view *view, unsigned *access
     *access = holder->access ? holder->access : view->readonly ? MD_READ : MD_READ | MD_WRITE;
     if (!(*access & MD_WRITE && view->readonly))
         return 0;
-    PyErr_Format(md_invalid_param_error,
+    PyErr_Format(md_python.InvalidParamError,
                  "cannot register %zu bytes at %p for writing: the buffer is read-only; "
                  "leave WRITE, REMOTE_WRITE and REMOTE_ATOMIC out of access",
                  view->length, (void *)view->address);

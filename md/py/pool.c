@@ -15,8 +15,6 @@ typedef struct {
     size_t capacity, requested, used, blocks;
 } pool;
 
-PyObject *md_pool_keeper(PyObject *self) { return ((pool *)self)->region->is.owner; }
-
 static void release_region(pool *self)
 {
     while (self->piece_count)
@@ -143,11 +141,11 @@ static PyObject *pool_open(PyObject *object, PyObject *args)
     pool *self = (pool *)object;
     PyObject *region, *ranges;
     unsigned shift;
-    md_buffer_info info;
-    if (!PyArg_ParseTuple(args, "OIO!", &region, &shift, &PyList_Type, &ranges))
+    if (!PyArg_ParseTuple(args, "O!IO!", md_buffer_type, &region, &shift, &PyList_Type, &ranges) ||
+        md_buffer_check((md_buffer *)region))
         return NULL;
-    if (self->buffer_type || md_buffer_describe(region, &info) != 1)
-        return PyErr_Format(md_invalid_param_error, "a Pool is set up once, over an open Buffer");
+    if (self->buffer_type)
+        return PyErr_Format(md_python.InvalidParamError, "a Pool is set up once, over an open Buffer");
     size_t count = PyList_Size(ranges);
     if (!(self->pieces = PyMem_Calloc(count, sizeof(md_buddy *))))
         return PyErr_NoMemory();

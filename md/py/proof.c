@@ -43,8 +43,8 @@ static int append(md_region *region, chunk found)
 
 static int ask_plugins(md_region *region, int mem_type, uintptr_t start, uintptr_t end)
 {
-    PyObject *answer = md_call("_discovery", "buffer_id", "(Okk)",
-                               PyTuple_GetItem(md_mem_types, mem_type), start, end - start);
+    PyObject *answer = PyObject_CallFunction(md_python.buffer_id, "(Okk)",
+                               PyTuple_GetItem(md_python.memory_types, mem_type), start, end - start);
     PyObject *prober;
     chunk found;
     unsigned long long id;

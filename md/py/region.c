@@ -5,12 +5,27 @@ _Thread_local int md_hook_depth;
 
 static uint64_t unpinned; /* so far */
 
+void md_shut_down_if_unused(md_domain *domain)
+{
+    if (!domain->closed || domain->users || domain->shut_down ||
+        domain->generation != md_generation || !Py_IsInitialized())
+        return;
+    domain->shut_down = true;
+    md_raised raised = md_set_aside();
+    PyObject *result = PyObject_CallMethodObjArgs((PyObject *)domain, md_names.shutdown, NULL);
+    if (!result)
+        PyErr_WriteUnraisable((PyObject *)domain);
+    Py_XDECREF(result);
+    md_raise_again(raised);
+}
+
 md_region *md_region_new(md_domain *domain, md_cache *cache)
 {
     md_region *region = PyMem_Calloc(1, sizeof *region);
     if (!region)
         return (md_region *)PyErr_NoMemory();
-    md_domain_retain(region->domain = domain);
+    region->domain = Py_NewRef((PyObject *)domain);
+    domain->users++;
     (region->cache = cache)->users++;
     return region;
 }
@@ -28,56 +43,28 @@ void md_region_free(md_region *region)
     md_cache_drop(was.cache);
     md_free_ids(was.ids);
     Py_XDECREF((PyObject *)was.handle);
-    md_domain_release(was.domain);
-}
-
-static void keep_first(md_raised *first)
-{
-    if (first->type)
-        PyErr_Clear();
-    else
-        *first = md_set_aside();
-}
-
-/* Reports an unpin's exception, and tells whether it came before the hook's first line. */
-static bool has_not_begun(PyObject *domain, md_raised *raised)
-{
-    PyErr_NormalizeException(&raised->type, &raised->value, &raised->traceback);
-    for (;;) {
-        PyObject *answer = md_call("_faults", "unpin_failed", "(OOO)", domain, raised->value,
-                                   raised->traceback ? raised->traceback : Py_None);
-        bool again = answer == Py_True;
-        bool interrupted = !answer && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt);
-        Py_XDECREF(answer);
-        PyErr_Clear();
-        if (!interrupted)
-            return again;
-    }
+    ((md_domain *)was.domain)->users--;
+    md_shut_down_if_unused(was.domain);
+    Py_DECREF((PyObject *)was.domain);
 }
 
 /* A failure is logged, as nobody could act on it. An interrupt is put in `interrupt`. */
-static void call_unpin(PyObject *domain, PyObject *hook, PyObject *argument, md_raised *interrupt)
+static void call_unpin(md_domain *domain, PyObject *name, PyObject *argument, md_raised *interrupt)
 {
-    for (bool again = true; again;) {
-        /* Signals that are due would stop the hook before it has begun. */
-        if (PyErr_CheckSignals())
-            keep_first(interrupt);
-        md_hook_depth++;
-        PyObject *result = PyObject_CallMethodObjArgs(domain, hook, argument, NULL);
-        md_hook_depth--;
-        if (result) {
-            Py_DECREF(result);
-            return;
-        }
-        bool fault = PyErr_ExceptionMatches(PyExc_Exception);
-        md_raised raised = md_set_aside();
-        again = has_not_begun(domain, &raised);
-        md_raise_again(raised);
-        if (fault && !again)
-            PyErr_Clear();
-        else
-            keep_first(interrupt);
+    PyObject *hook = PyObject_GetAttr((PyObject *)domain, name);
+    md_hook_depth++;
+    int status = hook ? md_run_undo(hook, argument, false, interrupt) : -1;
+    md_hook_depth--;
+    if (status) {
+        md_raised failure = md_set_aside();
+        PyErr_NormalizeException(&failure.type, &failure.value, &failure.traceback);
+        Py_XDECREF(PyObject_CallFunction(
+            md_python.log, "N(NNN)", PyUnicode_FromFormat("%U failed to unpin a region", domain->name),
+            failure.type, failure.value, failure.traceback ? failure.traceback : Py_NewRef(Py_None)));
+        if (PyErr_Occurred())
+            md_keep_first(interrupt);
     }
+    Py_XDECREF(hook);
 }
 
 /* Unpins the first region of `dead`, and with it all of its domain's if that takes batches. */
@@ -105,7 +92,7 @@ static void unpin_first(md_link *dead, md_raised *interrupt)
     }
     PyErr_Clear();
     unsigned generation = md_generation;
-    call_unpin((PyObject *)domain, handles ? md_names.unpin_many : md_names.unpin,
+    call_unpin(domain, handles ? md_names.unpin_many : md_names.unpin,
                handles ? handles : first->handle, interrupt);
     Py_XDECREF(handles);
     while (generation == md_generation && !md_list_empty(&batch)) {
@@ -133,7 +120,7 @@ int md_reap_now(void)
 
 int md_reap(void) { return md_cache_has_dead() && !md_hook_depth ? md_reap_now() : 0; }
 
-static bool is_on_this_thread(const md_region *region)
+bool md_is_on_this_thread(const md_region *region)
 {
     return region->state != MD_DEAD && pthread_equal(region->thread, pthread_self());
 }
@@ -148,23 +135,10 @@ static bool is_among(md_node *node, void *argument)
     const deaths *awaited = argument;
     const md_region *region = (md_region *)node;
     return region->state > MD_LIVE && region->death <= awaited->latest &&
-           (!awaited->key || region->key == awaited->key) && !is_on_this_thread(region);
+           (!awaited->key || region->key == awaited->key) && !md_is_on_this_thread(region);
 }
 
-static bool is_exclusive(md_node *node, void *Py_UNUSED(argument))
-{
-    return ((md_region *)node)->exclusive;
-}
-
-static bool is_exclusive_and_leaving(md_node *node, void *Py_UNUSED(argument))
-{
-    const md_region *region = (md_region *)node;
-    return region->exclusive && (region->state > MD_LIVE || region->stale) &&
-           !is_on_this_thread(region);
-}
-
-/* Returns once the regions in a range that `leaving` picks have gone. */
-static int await_unpins(uintptr_t start, uintptr_t end, md_visitor *leaving, void *argument)
+int md_await_unpins(uintptr_t start, uintptr_t end, md_visitor *leaving, void *argument)
 {
     while (Py_IsInitialized() && md_cache_walk(start, end, leaving, argument))
         if (md_cache_has_dead() ? md_reap_now() : md_pause())
@@ -175,7 +149,7 @@ static int await_unpins(uintptr_t start, uintptr_t end, md_visitor *leaving, voi
 static int finish_unpins(uintptr_t start, uintptr_t end, const void *key)
 {
     deaths awaited = {md_cache_deaths(), key};
-    return md_reap() ? -1 : md_hook_depth ? 0 : await_unpins(start, end, is_among, &awaited);
+    return md_reap() ? -1 : md_hook_depth ? 0 : md_await_unpins(start, end, is_among, &awaited);
 }
 
 int md_finish_unpins(void) { return finish_unpins(0, UINTPTR_MAX, NULL); }
@@ -194,7 +168,7 @@ PyObject *md_call_with_room(PyObject *function, PyObject *args, const md_domain 
         PyObject *result = PyObject_Call(function, args, NULL);
         md_hook_depth--;
         if (result || attempt == 32 || md_hook_depth ||
-            !PyErr_ExceptionMatches(md_out_of_memory_error))
+            !PyErr_ExceptionMatches(md_python.OutOfMemoryError))
             return result;
         md_raised refusal = md_set_aside();
         /* Its own first; but limits such as locked memory are shared among domains. */
@@ -230,20 +204,6 @@ static PyObject *evict(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     md_cache_evict_range(start, end);
     return md_reap() ? NULL : Py_NewRef(Py_None);
-}
-
-int md_drop_stale_pins(const md_view *view)
-{
-    uintptr_t start = view->address, end = start + view->length;
-    if (!md_cache_walk(start, end, is_exclusive, NULL))
-        return 0;
-    while (!md_cache_settle())
-        if (md_pause())
-            return -1;
-    md_owner owner = {view->owner, view->base, view->base + view->base_length};
-    if (md_audit(start, end, view->owner ? &owner : NULL, NULL))
-        return -1;
-    return await_unpins(start, end, is_exclusive_and_leaving, NULL);
 }
 
 int md_region_init(PyObject *module)

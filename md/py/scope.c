@@ -1,5 +1,5 @@
 /* CudaScope: a `with` block in a CUDA context. In C, so that no interrupt can split it. */
-#include "core.h"
+#include "runtime.h"
 
 #include "cuda.h"
 
@@ -22,7 +22,7 @@ static PyObject *new_scope(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
 static PyObject *enter(cuda_scope *self, PyObject *Py_UNUSED(args))
 {
     if (self->entered)
-        return PyErr_Format(md_invalid_param_error, "this CUDA scope is already in use");
+        return PyErr_Format(md_python.InvalidParamError, "this CUDA scope is already in use");
     self->entered = true;
     md_pointer found = {.context = self->context};
     int status;
@@ -35,7 +35,7 @@ static PyObject *enter(cuda_scope *self, PyObject *Py_UNUSED(args))
     if (!status)
         return PyLong_FromLong(self->scope.device);
     self->entered = false;
-    return md_call("cuda", "check", "(si)", "opening a CUDA context", status);
+    return PyObject_CallFunction(md_python.check_cuda, "(si)", "opening a CUDA context", status);
 }
 
 static PyObject *leave(cuda_scope *self, PyObject *Py_UNUSED(args))

@@ -61,6 +61,34 @@ static int keep_pins(transit *self, const md_view *view)
     return -1;
 }
 
+static bool is_exclusive(md_node *node, void *Py_UNUSED(argument))
+{
+    return ((md_region *)node)->exclusive;
+}
+
+static bool is_exclusive_and_leaving(md_node *node, void *Py_UNUSED(argument))
+{
+    const md_region *region = (md_region *)node;
+    return region->exclusive && (region->state > MD_LIVE || region->stale) &&
+           !md_is_on_this_thread(region);
+}
+
+/* An exclusive pin redirects every copy in its range: waits until none that is stale or on its
+ * way out covers a view. */
+static int drop_stale_pins(const md_view *view)
+{
+    uintptr_t start = view->address, end = start + view->length;
+    if (!md_cache_walk(start, end, is_exclusive, NULL))
+        return 0;
+    while (!md_cache_settle())
+        if (md_pause())
+            return -1;
+    md_owner owner = {view->owner, view->base, view->base + view->base_length};
+    if (md_audit(start, end, view->owner ? &owner : NULL, NULL))
+        return -1;
+    return md_await_unpins(start, end, is_exclusive_and_leaving, NULL);
+}
+
 static PyObject *new_transit(PyTypeObject *type, PyObject *views, PyObject *Py_UNUSED(keywords))
 {
     Py_ssize_t count = PyTuple_Size(views);
@@ -78,7 +106,7 @@ static PyObject *new_transit(PyTypeObject *type, PyObject *views, PyObject *Py_U
     for (Py_ssize_t i = 0; i < count && !status; i++)
         status = host_view(self, i) ? keep_pins(self, host_view(self, i)) : 0;
     for (Py_ssize_t i = 0; i < count && !status; i++)
-        status = host_view(self, i) ? md_drop_stale_pins(host_view(self, i)) : 0;
+        status = host_view(self, i) ? drop_stale_pins(host_view(self, i)) : 0;
     if (status)
         Py_CLEAR(self);
     return (PyObject *)self;

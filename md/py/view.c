@@ -46,7 +46,7 @@ int md_view_measure(md_view *view)
     view->base_length = view->length = empty ? 0 : (uintptr_t)high - (uintptr_t)low;
     wrong |= view->address > view->first || view->address + view->length < view->first;
     if (wrong && !empty) {
-        PyErr_SetString(md_invalid_param_error, "the buffer's shape and strides overflow 64 bits");
+        PyErr_SetString(md_python.InvalidParamError, "the buffer's shape and strides overflow 64 bits");
         return -1;
     }
     return 0;
@@ -79,18 +79,12 @@ static void dealloc(md_view *view)
 
 static PyObject *get_dimensions(md_view *view, void *of_strides)
 {
-    PyObject *tuple = PyTuple_New(view->ndim);
-    for (int i = 0; tuple && i < view->ndim; i++) {
-        PyObject *item = PyLong_FromLongLong((of_strides ? view->strides : view->shape)[i]);
-        if (!item || PyTuple_SetItem(tuple, i, item))
-            Py_CLEAR(tuple);
-    }
-    return tuple;
+    return md_int_tuple(of_strides ? view->strides : view->shape, view->ndim);
 }
 
 static PyObject *get_mem_type(md_view *view, void *Py_UNUSED(closure))
 {
-    return Py_XNewRef(PyTuple_GetItem(md_mem_types, view->mem_type));
+    return Py_XNewRef(PyTuple_GetItem(md_python.memory_types, view->mem_type));
 }
 
 static PyObject *get_device(md_view *view, void *Py_UNUSED(closure))
@@ -100,16 +94,23 @@ static PyObject *get_device(md_view *view, void *Py_UNUSED(closure))
 
 static PyObject *get_dtype(md_view *view, void *Py_UNUSED(closure))
 {
-    return view->dtype_code < 0 ? Py_NewRef(Py_None)
-                                : Py_BuildValue("ii", view->dtype_code, view->dtype_bits);
+    return PyObject_CallFunction(md_python.element_type, "Oii", view, view->dtype_code,
+                                 view->dtype_bits);
 }
 
 static PyObject *get_stream(md_view *view, void *Py_UNUSED(closure))
 {
-    uintptr_t stream = view->stream;
-    if (view->anchor == MD_ANCHOR_STORAGE && view->mem_type == MD_CUDA && !view->has_stream)
-        return md_torch_stream(view, &stream) ? NULL : PyLong_FromSize_t(stream);
-    return view->has_stream ? PyLong_FromSize_t(stream) : Py_NewRef(Py_None);
+    if (view->has_stream)
+        return PyLong_FromSize_t(view->stream);
+    if (view->anchor != MD_ANCHOR_STORAGE || view->mem_type != MD_CUDA)
+        Py_RETURN_NONE;
+    /* A torch tensor does not name a stream. Its work is on torch's current one. */
+    known_type type;
+    void *stream = NULL;
+    if (md_classify(view->object, &type) ||
+        (type.kind == TENSOR && type.exchange->current_stream(DL_CUDA, view->device, &stream)))
+        return NULL;
+    return PyLong_FromVoidPtr(stream);
 }
 
 #define MEMBER(name, kind) {#name, kind, offsetof(md_view, name), READONLY, NULL}
@@ -126,7 +127,7 @@ static PyGetSetDef properties[] = {
     {"strides", (getter)get_dimensions, NULL, NULL, "strides"},
     {"mem_type", (getter)get_mem_type, NULL, NULL, NULL},
     {"device", (getter)get_device, NULL, NULL, NULL},
-    {"dlpack_dtype", (getter)get_dtype, NULL, NULL, NULL},
+    {"dtype", (getter)get_dtype, NULL, NULL, NULL},
     {"stream", (getter)get_stream, NULL, NULL, NULL},
     {0},
 };

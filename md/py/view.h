@@ -1,7 +1,20 @@
 /* A View is any buffer, reduced to addresses and kept alive. */
 #pragma once
 
-#include "glue.h"
+#include "dlpack.h"
+#include "runtime.h"
+
+/* As `ucx_md._inspect.kind_of` numbers them. */
+typedef enum { OTHER, NDARRAY, TENSOR, STAND_IN, EXPORTER } kind;
+
+typedef struct {
+    PyObject *type;
+    kind kind;
+    const dl_exchange *exchange;
+} known_type;
+
+/* Finds the kind of an object's type. Returns 0, or -1 with an error. */
+int md_classify(PyObject *object, known_type *found);
 
 enum { MD_INLINE_DIMENSIONS = 4 };
 
@@ -40,8 +53,7 @@ md_view *md_inspect(PyObject *object);
 md_view *md_inspect_next(PyObject *object, const md_view *previous);
 /* False if the owner has let go of the memory. Sets no error. */
 bool md_view_anchored(const md_view *view);
-/* The stream that torch would queue work for this tensor on. 0, or -1 with an error. */
-int md_torch_stream(const md_view *view, uintptr_t *stream);
 
 int md_view_init(PyObject *module);
 int md_inspect_init(PyObject *module);
+int md_indices_init(PyObject *module);

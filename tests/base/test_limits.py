@@ -7,7 +7,7 @@ import resource
 import pytest
 
 import ucx_md
-from ucx_md import _placement, _procfs, limits
+from ucx_md import _placement, _procfs, _resources, limits
 
 MIB, GIB = 1 << 20, 1 << 30
 V2_MOUNT = "35 24 0:30 {top} /sys/fs/cgroup rw,nosuid shared:9 - cgroup2 cgroup2 rw,nsdelegate\n"
@@ -96,7 +96,7 @@ CGROUPS = {
 @pytest.mark.parametrize(("files", "room"), CGROUPS.values(), ids=CGROUPS)
 def test_the_cgroup_limit_is_found(machine, files, room):
     machine(files)
-    assert limits.cgroup_room() == room
+    assert _resources.cgroup_room() == room
 
 
 @pytest.mark.parametrize("make", [ucx_md.alloc, ucx_md.Pool])
@@ -161,7 +161,7 @@ def test_memory_that_runs_out_part_way_stops_an_allocation(machine):
 def test_threads_follow_the_affinity_mask_and_the_quota(machine, monkeypatch, files, count):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)))
     machine(files)
-    assert limits.usable_cpus() == count
+    assert _resources.usable_cpus() == count
 
 
 @pytest.fixture

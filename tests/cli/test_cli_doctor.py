@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import command
-from ucx_md import _discovery, _procfs, cuda, options
+from ucx_md import _discovery, _procfs, _variables, cuda
 from ucx_md._cli import device_checks, doctor, host_checks, machine
 
 PLUGINS = """
@@ -127,7 +127,7 @@ def test_failures_that_were_not_required_leave_the_status_alone():
 @pytest.mark.parametrize(
     ("variable", "value", "words"),
     [
-        *((name, "x", "='x': ") for name in options._VARIABLES if name != "UCXMD_SOCKET_DIR"),
+        *((name, "x", "='x': ") for name in _variables.VARIABLES if name != "UCXMD_SOCKET_DIR"),
         ("UCXMD_HOST_KEEP_IDLE", "x", "use yes or no"),
         ("UCXMD_DOMAINS", "host, nixl", "the nixl domain is unavailable"),
         ("UCXMD_DOMAINS", "^host, cuda_copy", "there is no default domain"),
@@ -139,7 +139,7 @@ def test_a_variable_that_would_make_calls_fail_is_a_failure(variable, value, wor
         monkeypatch.delenv(name)
     monkeypatch.setenv(variable, value)
     if variable == "UCXMD_HOST_KEEP_IDLE":  # it is read when the domain is opened
-        monkeypatch.delitem(_discovery.opened, "host", raising=False)
+        monkeypatch.delitem(_discovery.opened(), "host", raising=False)
     (finding,) = host_checks.CHECKS["options"]()
     assert finding.status == "fail"
     assert finding.detail.startswith(variable) and words in finding.detail

@@ -342,12 +342,12 @@ assert back == data
 def test_staging_is_checked_against_the_cgroup_limit_first(stream):
     command.python(f"""
 import pytest, ucx_md
-from ucx_md import limits
+from ucx_md import _resources
 device, data = ucx_md.alloc("8M", mem_type="cuda"), bytes(range(256)) * 32768
-limits.cgroup_room = lambda: limits.Room(1 << 20, 1 << 30)
+_resources.cgroup_room = lambda: _resources.Room(1 << 20, 1 << 30)
 with pytest.raises(ucx_md.OutOfMemoryError, match="staging.*cgroup"):
     ucx_md.copy(device, data, stream={stream})
-limits.cgroup_room = lambda: None
+_resources.cgroup_room = lambda: None
 assert ucx_md.copy(device, data, stream={stream}).path == "staged"
 ucx_md.copy(back := bytearray(len(data)), device)
 assert back == data

@@ -23,16 +23,16 @@ class Plugin(ucx_md.MemoryDomain):
 @pytest.fixture
 def add(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
-    before, packages = set(_discovery.opened), []
+    before, packages = set(_discovery.opened()), []
 
     def add(source, *entry_points):
         packages.append(package := f"plugin{len(packages)}")
         install(tmp_path, package, source, *(each.format(package) for each in entry_points))
 
     yield add
-    for name in set(_discovery.opened) - before:
+    for name in set(_discovery.opened()) - before:
         if name.startswith("mine"):
-            _discovery.opened.pop(name).close()
+            _discovery.opened().pop(name).close()
     for package in packages:
         sys.modules.pop(package, None)
     monkeypatch.undo()

@@ -149,8 +149,8 @@ class Regions:
 def regions(monkeypatch):
     # Whatever other tests left mapped would count against the limits.
     monkeypatch.setattr(mappings.current, "existing", mappings.Cache())
-    monkeypatch.setitem(_discovery.opened, MadeUp.name, MadeUp())
-    made = Regions(_discovery.opened[MadeUp.name])
+    monkeypatch.setitem(_discovery.opened(), MadeUp.name, MadeUp())
+    made = Regions(_discovery.opened()[MadeUp.name])
     yield made
     for registration in made.registrations.values():
         registration.close()

@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 
-from ucx_md import options
+from ucx_md import _variables, options
 from ucx_md._bench import GROUPS
 from ucx_md._cli import bench, doctor, info, machine, output, variables
 from ucx_md._errors import Error, InvalidParamError
@@ -97,7 +97,7 @@ def _run(argv: Sequence[str] | None) -> int:
     output.start_logging(max(logging.WARNING - 10 * arguments.verbose, logging.DEBUG))
     if arguments.command == "doctor":
         return doctor.run(arguments.require, arguments.size, arguments.json)
-    for message in options.misspelt_variables():
+    for message in _variables.misspelt_variables():
         _log.warning("%s", message)
     if arguments.command == "info":
         return info.run(arguments.json)

@@ -22,7 +22,9 @@ def _check_machine() -> Iterator[Finding]:
             yield Finding(name, "fail", str(error), "correct the variable, or unset it")
         except Exception as error:
             _log.info("the check of %s failed", name, exc_info=True)
-            yield Finding(name, "fail", _discovery._reason(error), "run with -v for the traceback")
+            yield Finding(
+                name, "fail", _discovery.explain_error(error), "run with -v for the traceback"
+            )
 
 
 def _try(domain: DomainInfo, size: int) -> Finding:

@@ -5,7 +5,7 @@ import re
 import resource
 from collections.abc import Iterator
 
-from ucx_md import _procfs, _watcher, limits, options
+from ucx_md import _limits, _procfs, _resources, _watcher, options
 from ucx_md._cli import variables
 from ucx_md._cli.finding import Finding
 from ucx_md.limits import format_size
@@ -38,7 +38,7 @@ def _memlock() -> Iterator[Finding]:
     elif _ignores_memlock():
         yield Finding("memlock", "ok", f"CAP_IPC_LOCK lifts the limit of {format_size(soft)}")
     else:
-        advice = limits._LIMITS["memlock"][1]
+        advice = _limits.LIMITS["memlock"][1]
         if hard != resource.RLIM_INFINITY:
             advice += f"; above the hard limit of {format_size(hard)}, a login shell first needs "
             advice += "a memlock line in /etc/security/limits.conf"
@@ -47,13 +47,13 @@ def _memlock() -> Iterator[Finding]:
 
 
 def _memory() -> Iterator[Finding]:
-    for limit, room in (("cgroup", limits.cgroup_room()), ("ram", limits.ram_room())):
+    for limit, room in (("cgroup", _resources.cgroup_room()), ("ram", _resources.ram_room())):
         if room is None:
             yield Finding(limit, "ok", "no limit is in sight")
             continue
         detail = f"{format_size(room.available)} free of {format_size(room.total)}"
         if room.available < max(_LITTLE, room.total // 20):
-            yield Finding(limit, "warn", detail, limits._LIMITS[limit][1])
+            yield Finding(limit, "warn", detail, _limits.LIMITS[limit][1])
         else:
             yield Finding(limit, "ok", detail)
 

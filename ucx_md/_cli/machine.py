@@ -5,7 +5,7 @@ import platform
 import re
 from typing import Any, NamedTuple
 
-from ucx_md import _placement, _procfs, cuda, limits
+from ucx_md import _cuda, _procfs, _resources, cuda
 from ucx_md._errors import NoDeviceError
 
 _PACKAGES = ("ucx_md", "cffi", "cuda-bindings", "numpy", "torch", "nixl", "mpi4py")
@@ -34,7 +34,7 @@ def gpus() -> list[Gpu]:
         count = cuda.device_count()
     except NoDeviceError:
         return []
-    return [Gpu(each, name(each), _placement.bus_id(each)) for each in range(count)]
+    return [Gpu(each, name(each), _cuda.bus_id(each)) for each in range(count)]
 
 
 def cuda_driver() -> str:
@@ -46,7 +46,7 @@ def cuda_driver() -> str:
 
 def describe() -> dict[str, Any]:
     model = re.search(r"(?m)^model name\s*: (.*)", _procfs.read("/proc/cpuinfo"))
-    ram, found = limits.ram_room(), gpus()
+    ram, found = _resources.ram_room(), gpus()
     versions = {
         "linux": platform.release(),
         "python": platform.python_version(),
@@ -55,7 +55,7 @@ def describe() -> dict[str, Any]:
     }
     return {
         "cpu": model[1] if model else platform.machine(),
-        "usable_cpus": limits.usable_cpus(),
+        "usable_cpus": _resources.usable_cpus(),
         "ram": ram and ram.total,
         "gpus": [gpu.name for gpu in found],
         "versions": {name: number for name, number in versions.items() if number},

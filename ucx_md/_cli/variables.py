@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import ucx_md
-from ucx_md import _selection, options
+from ucx_md import _selection, _variables, options
 from ucx_md._errors import Error, InvalidParamError
 from ucx_md._types import MemoryType
 
@@ -39,7 +39,7 @@ def _useless_domains(variable: str, text: object) -> str | None:
 
 def mistakes() -> list[str]:
     """Describe every mistake. This opens the domains, which read their own variables."""
-    found = [*options.misspelt_variables(), *bad_values()]
+    found = [*_variables.misspelt_variables(), *bad_values()]
     reasons = (domain.reason or "" for domain in ucx_md.domains())
     found += [reason for reason in reasons if reason.startswith("UCXMD_")]
     if useless := options.resolve("domains", None, _useless_domains, None):

@@ -62,4 +62,4 @@ def serve() -> None:
             sys.exit(128 + signal.SIGINT)
         except Exception as error:
             _log.info("%s.%s failed", module, function, exc_info=True)
-            channel.write(json.dumps(["error", _discovery._reason(error)]) + "\n")
+            channel.write(json.dumps(["error", _discovery.explain_error(error)]) + "\n")

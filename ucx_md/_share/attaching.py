@@ -2,19 +2,17 @@
 
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ucx_md import _discovery
 from ucx_md._buffer import Buffer
+from ucx_md._context_base import ContextBase
 from ucx_md._domain import MemoryDomain
 from ucx_md._errors import InvalidParamError, UnreachableError
 from ucx_md._share import keys, mappings, tickets
 from ucx_md._share.keys import Form, Key, Segment
 from ucx_md._share.links import Hold
 from ucx_md._types import MdFlag, MemoryType, Span, device_index
-
-if TYPE_CHECKING:
-    from ucx_md._context import Context
 
 _READERS = {
     Form.BUFFER: "attach()",
@@ -34,20 +32,20 @@ def read(key: object, reader: str) -> Key:
 
 
 def attach(
-    context: "Context", key: bytes, *, device: int | None = None, domains: Any = ()
+    context: ContextBase, key: bytes, *, device: int | None = None, domains: Any = ()
 ) -> Buffer:
     return open_key(context, read(key, "attach()"), device, domains)[0]
 
 
 def attach_many(
-    context: "Context", key: bytes, *, device: int | None = None, domains: Any = ()
+    context: ContextBase, key: bytes, *, device: int | None = None, domains: Any = ()
 ) -> Any:
     parsed = read(key, "attach_many()")
     buffers = open_key(context, parsed, device, domains)
     return dict(zip(parsed.names, buffers, strict=True)) if parsed.form == Form.DICT else buffers
 
 
-def open_key(context: "Context", key: Key, device: int | None, domains: Any) -> list[Buffer]:
+def open_key(context: ContextBase, key: Key, device: int | None, domains: Any) -> list[Buffer]:
     """Return a key's Buffers. One from another machine holds nothing of its exporter's."""
     context._check_open()
     device = None if device is None else device_index(device)
@@ -77,7 +75,11 @@ def open_key(context: "Context", key: Key, device: int | None, domains: Any) -> 
 
 
 def _map(
-    context: "Context", attachment: mappings.Attachment, key: Key, device: int | None, domains: Any
+    context: ContextBase,
+    attachment: mappings.Attachment,
+    key: Key,
+    device: int | None,
+    domains: Any,
 ) -> list[Buffer]:
     """Return each segment as flat bytes."""
     domain_of = functools.cache(functools.partial(_domain, origin=key.ticket.origin))

@@ -6,26 +6,23 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ucx_md import _context, _core, _discovery, _domain, _dtypes
-from ucx_md._buffer import Buffer
+from ucx_md import _context_base, _core, _discovery, _handles
 from ucx_md._domain import MemoryDomain
-from ucx_md._errors import Error, InvalidParamError, UnsupportedError
+from ucx_md._errors import Error, UnsupportedError
+from ucx_md._per_process import PerProcess
 from ucx_md._registration import RegistrationSet
-from ucx_md._share import keys, offers, station
+from ucx_md._share import keys, offers
 from ucx_md._share.keys import Form, Layout, Segment
 from ucx_md._share.tickets import Ticket
 from ucx_md._types import Access, MdAttr, MdFlag, MemoryType, Region, Span
 
 _WRITES = (Access.WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC).value
-_KINDS = {"?": "b", "c": "u", "Zf": "c", "Zd": "c"} | {
-    letter: kind for kind, row in (("i", "bhilqn"), ("u", "BHILQN"), ("f", "efd")) for letter in row
-}
 
 # Buffers that lie further apart get segments of their own. A whole VMM chunk could lie between
 # them, which is not theirs to grant and which its allocator may unmap at any time.
 _WIDEST_GAP = (2 << 20) - 1
 
-_lock = station.PerProcess(threading.RLock)
+_lock = PerProcess(threading.RLock)
 
 
 def export(source: Any) -> bytes:
@@ -139,7 +136,7 @@ class Export:
         self, views: list[_core.View], only_type: bool, kept: list[object]
     ) -> Callable[[_core.View], tuple[MemoryDomain, Region]]:
         """Return what finds the domain and region that can pack a view of one memory type."""
-        allocations = _domain.shared_allocations(views[0].mem_type)
+        allocations = _handles.shared_allocations(views[0].mem_type)
         regions: list[Region] = []
         pinner: MemoryDomain | None = None
 
@@ -175,7 +172,7 @@ class Export:
         if holder and only_type:
             holder._add(domain)
         else:
-            holder = _context.default().register_many(views, domains=[domain])
+            holder = _context_base.default().register_many(views, domains=[domain])
             self._own.append(holder)
         return domain, holder
 
@@ -215,35 +212,14 @@ def _items(
     items, pack = [], keys.ITEM.pack
     starts = [segment.address for segment in segments]
     for view, segment in zip(views, placed, strict=True):
-        dtype = view.dlpack_dtype or _dtype_of(view)
+        name, code, bits, _ = view.dtype
+        if not bits:
+            raise UnsupportedError(
+                f"cannot export elements of type {name}, which a Buffer cannot have; "
+                "export a uint8 view of them"
+            )
         layout = known.setdefault(
-            (view.shape, view.strides, dtype, readonly or view.readonly), len(known)
+            (view.shape, view.strides, (code, bits), readonly or view.readonly), len(known)
         )
         items.append(pack(segment, layout, starts[segment] and view.first - starts[segment]))
-    for _, _, dtype, _ in known:
-        _resolve(dtype)
     return list(known), b"".join(items)
-
-
-def _dtype_of(view: _core.View) -> tuple[int, int]:
-    source = view.object
-    if isinstance(source, Span):
-        return _resolve("uint8")
-    if isinstance(source, Buffer) or hasattr(source, "dtype"):
-        return _resolve(source.dtype)
-    if hasattr(source, "__cuda_array_interface__"):
-        return _resolve(source.__cuda_array_interface__["typestr"])
-    with memoryview(source) as memory:
-        kind = _KINDS.get(memory.format.lstrip("@=<"))
-        return _resolve(f"{kind}{memory.itemsize}" if kind else f"format {memory.format}")
-
-
-def _resolve(dtype: object) -> tuple[int, int]:
-    try:
-        found = _dtypes.resolve(dtype)
-    except InvalidParamError:
-        raise UnsupportedError(
-            f"cannot export elements of type {dtype}, which a Buffer cannot have; "
-            "export a uint8 view of them"
-        ) from None
-    return found.code, found.bits

@@ -3,15 +3,13 @@
 import contextlib
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from ucx_md import _core, _errors
 from ucx_md._buffer import Buffer
+from ucx_md._context_base import ContextBase
 from ucx_md._errors import Error, InvalidParamError, UnreachableError
 from ucx_md._share import attaching, exporting, keys, tickets
-
-if TYPE_CHECKING:
-    from ucx_md._context import Context
 
 T = TypeVar("T")
 
@@ -106,7 +104,7 @@ class GroupViews(list[Buffer]):
             self._close_views()
 
 
-def share(context: "Context", buffer: object, group: object) -> GroupViews:
+def share(context: ContextBase, buffer: object, group: object) -> GroupViews:
     """Serve `ucx_md.share` and `Context.share`."""
     ranks, views = Group(group), GroupViews()
 
@@ -135,7 +133,7 @@ def share(context: "Context", buffer: object, group: object) -> GroupViews:
     return views
 
 
-def _attach(context: "Context", key: keys.Key, device: int | None) -> Buffer:
+def _attach(context: ContextBase, key: keys.Key, device: int | None) -> Buffer:
     """Map for this rank's own GPU if that can reach the memory, else for the one it is on."""
     if device is not None and tickets.is_local(key.ticket.origin):
         with contextlib.suppress(UnreachableError):

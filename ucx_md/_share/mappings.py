@@ -4,7 +4,6 @@ import atexit
 import collections
 import contextlib
 import math
-import os
 import queue
 import threading
 import time
@@ -15,6 +14,7 @@ from typing import NamedTuple
 from ucx_md import _core
 from ucx_md._domain import MemoryDomain
 from ucx_md._errors import DriverError, Error, OutOfMemoryError, UnreachableError
+from ucx_md._per_process import PerProcess
 from ucx_md._share import station
 from ucx_md._share.keys import Segment
 from ucx_md._share.links import Hold, Remote
@@ -42,23 +42,19 @@ class Mapping:
         self.users = 0
         self.exports: set[Remote] = set()  # the open ones that it was attached through
         span = Span(segment.address, segment.length, mem_type=segment.mem_type, device=device)
-        self._lease = _core.Lease(domain)
-        self._handle = domain.unpack(segment.data, span)
-        try:
-            self.address = domain.pointer(self._handle, segment.address)
-            found = domain.device_of(self._handle)
+        with _core.UndoStack() as self._undo:
+            domain._md_lease(self._undo)
+            handle = self._undo.call(domain.unpack, segment.data, span, undo=domain.release)
+            self.address = domain.pointer(handle, segment.address)
+            found = domain.device_of(handle)
             self.device = next((d for d in (found, device, segment.device) if d is not None), None)
-        except BaseException:
-            domain.release(self._handle)
-            raise
 
     def span(self) -> Span:
         return Span(self.address, self.length, mem_type=self.mem_type, device=self.device)
 
     def close(self) -> None:
         _core.evict(self.address, self.address + self.length)
-        self.domain.release(self._handle)
-        self._lease.close()
+        self._undo.close()
 
 
 class Attachment:
@@ -106,7 +102,6 @@ class Cache:
         self._lock = threading.RLock()
         self._closing = threading.RLock()  # held until what was taken off the books is unmapped
         self._working = threading.RLock()
-        self._pid = os.getpid()
         atexit.register(self._stop)
         threading.Thread(target=self._run, name="ucx_md-detach", daemon=True).start()
 
@@ -263,7 +258,7 @@ class Cache:
 
     def _stop(self) -> None:
         # The driver must not be torn down while this cache's thread is inside it.
-        if os.getpid() == self._pid:
+        if self is current.existing:
             self._working.acquire(timeout=5)
 
 
@@ -272,4 +267,4 @@ def _close(mappings: list[Mapping]) -> None:
         station.guarded(mapping.close)
 
 
-current = station.PerProcess(Cache)
+current = PerProcess(Cache)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 from ucx_md import _janitor
 from ucx_md._errors import StaleError
+from ucx_md._per_process import PerProcess
 from ucx_md._share import sockets, station, tickets
 from ucx_md._share.sockets import Say
 
@@ -189,4 +190,4 @@ class _Server:
                     os.unlink(os.path.join(folder, sockets.name_of(tickets.origin())))
 
 
-_current = station.PerProcess(_Server)
+_current = PerProcess(_Server)

@@ -11,33 +11,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
+from ucx_md._per_process import PerProcess
 from ucx_md._share import sockets
-
-T = TypeVar("T")
-
-
-class PerProcess(Generic[T]):
-    """One object a process, made on first use. A forked child keeps its parent's, untouched."""
-
-    def __init__(self, make: Callable[[], T]) -> None:
-        self._make = make
-        self._lock = threading.RLock()
-        self._inherited: list[T | None] = []
-        self.existing: T | None = None
-        os.register_at_fork(after_in_child=self._after_fork)
-
-    def _after_fork(self) -> None:
-        self._inherited.append(self.existing)
-        self._lock, self.existing = threading.RLock(), None
-
-    def __call__(self) -> T:
-        if self.existing is None:
-            with self._lock:
-                if self.existing is None:
-                    self.existing = self._make()
-        return self.existing
 
 
 def guarded(work: Callable[[], object]) -> None:
@@ -52,7 +28,6 @@ class Station:
     """Only `call` may be used from other threads."""
 
     def __init__(self) -> None:
-        self._pid = os.getpid()
         self._calls: collections.deque[Callable[[], object]] = collections.deque()
         self._timers: list[tuple[float, int, Callable[[], object]]] = []
         self._order = itertools.count()
@@ -65,7 +40,7 @@ class Station:
 
     def call(self, work: Callable[[], object]) -> None:
         """Run something on the station's thread, in order. It takes no lock: finalizers use it."""
-        if os.getpid() == self._pid:
+        if self is current.existing:
             self._calls.append(work)
             with contextlib.suppress(BlockingIOError):
                 os.write(self._wake, b"!")

@@ -5,6 +5,7 @@ import struct
 from typing import NamedTuple, Self
 
 from ucx_md._errors import InvalidParamError, UnreachableError
+from ucx_md._per_process import PerProcess
 
 _FIXED = struct.Struct("<32s16s")
 _LONGEST_FOLDER = 4096
@@ -22,20 +23,12 @@ def _read_machine() -> bytes:
 
 
 _machine = _read_machine()
-_process = os.urandom(16)
-
-
-def _after_fork() -> None:
-    global _process
-    _process = os.urandom(16)
-
-
-os.register_at_fork(after_in_child=_after_fork)
+_process = PerProcess(lambda: os.urandom(16))
 
 
 def origin() -> bytes:
     """Return 32 bytes that name this machine and this process. Unlike a pid, they never recur."""
-    return _machine + _process
+    return _machine + _process()
 
 
 def is_local(maker: bytes) -> bool:

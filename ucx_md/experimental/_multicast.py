@@ -4,18 +4,18 @@ import contextlib
 import ctypes
 import os
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Self
 
 import ucx_md
-from ucx_md import _core, cuda, peers
+from ucx_md import _core, _cuda, cuda, peers
 from ucx_md._buffer import Buffer
-from ucx_md._errors import DriverError, Error, InvalidParamError, UnsupportedError
+from ucx_md._constants import HANDLE_BYTES, HANDLE_FABRIC, HANDLE_FD
+from ucx_md._errors import DriverError, InvalidParamError, UnsupportedError
 from ucx_md._share.groups import Group
 from ucx_md._types import MemoryType
 from ucx_md.options import parse_size
 
-_FD, _FABRIC = 1, 8  # CUmemAllocationHandleType
-_HANDLE_BYTES, _UUID_BYTES = 64, 16
 _NEEDS = "multicast needs GPUs from Hopper on, joined by NVSwitch, with the fabric manager running"
 _NEEDS_IMEX = "; across machines it also needs fabric handles, and so an IMEX channel"
 
@@ -61,9 +61,7 @@ class _Member:
     """One rank's part of the object. Its methods are the steps, with a barrier after each."""
 
     def __init__(self) -> None:
-        self._undo: list[tuple[Any, ...]] = []  # driver calls, to be made last first
-        self._pid = os.getpid()
-        self._memory: Buffer | None = None
+        self.undo = _core.UndoStack()
         self.offer: peers.Offer | None = None
 
     def introduce(self, nbytes: int | str, device: int | None) -> tuple[int, bytes, bytes]:
@@ -73,8 +71,8 @@ class _Member:
         with cuda.context(device) as self.device:
             if not cuda.attribute("MULTICAST_SUPPORTED", self.device):
                 raise UnsupportedError(f"GPU {self.device} does not support multicast; {_NEEDS}")
-        uuid = cuda.call("cuDeviceGetUuid", self.device)
-        return self.nbytes, ctypes.string_at(uuid.getPtr(), _UUID_BYTES), peers.origin()
+        self._made = _cuda.undo_stack(self.undo, self.device)
+        return self.nbytes, _cuda.uuid(self.device), peers.origin()
 
     def create(self, ranks: int, kind: int, leads: bool) -> bytes:
         """Return, on the leader, what the others import the object by."""
@@ -89,37 +87,35 @@ class _Member:
             self._size = properties.size = self.nbytes + -self.nbytes % self._granularity
             if not leads:
                 return b""
-            self._take(cuda.call("cuMulticastCreate", properties))
-            if kind == _FD:
+            self._take("cuMulticastCreate", properties)
+            if kind == HANDLE_FD:
                 self.offer = peers.Offer(lambda _: int(self._export()))
                 return self.offer.ticket
-            handle = self._export()
-            return ctypes.string_at(handle.getPtr(), _HANDLE_BYTES)
+            return _cuda.to_bytes(self._export(), HANDLE_BYTES)
 
     def _export(self) -> Any:
         with cuda.context(self.device):
             return cuda.call("cuMemExportToShareableHandle", self._object, self._kind, 0)
 
-    def _take(self, handle: Any) -> None:
-        self._object = handle
-        self._undo.append(("cuMemRelease", handle))
+    def _take(self, function: str, *args: object) -> None:
+        self._object = _cuda.create(self._made, function, *args, undo=cuda.driver().cuMemRelease)
 
     def join(self, shareable: bytes, leads: bool) -> None:
         with self._explained(), contextlib.ExitStack() as stack:
             if not leads:
-                if self._kind == _FD:
+                if self._kind == HANDLE_FD:
                     source = peers.fetch(shareable)
                     stack.callback(os.close, source)
                 else:
-                    data = ctypes.create_string_buffer(shareable, _HANDLE_BYTES)
+                    data = ctypes.create_string_buffer(shareable, HANDLE_BYTES)
                     source = ctypes.addressof(data)
-                self._take(cuda.call("cuMemImportFromShareableHandle", source, self._kind))
+                self._take("cuMemImportFromShareableHandle", source, self._kind)
             cuda.call("cuMulticastAddDevice", self._object, self.device)
 
     def bind(self) -> None:
         """Binding waits for the whole team, and so would hang had any rank not joined."""
         size, driver = self._size, cuda.driver()
-        self._memory = ucx_md.alloc(
+        memory = ucx_md.alloc(
             size,
             mem_type=MemoryType.CUDA,
             device=self.device,
@@ -131,17 +127,23 @@ class _Member:
         access.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         access.location.id = self.device
         access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        self.local = self._memory.address
+        self.local, made, team = memory.address, self._made, self._object
+        made.push(memory.close)
         with self._explained():
-            cuda.call("cuMulticastBindAddr", self._object, 0, self.local, size, 0)
-            self._undo.append(("cuMulticastUnbind", self._object, self.device, 0, size))
-            self.address = int(cuda.call("cuMemAddressReserve", size, self._granularity, 0, 0))
-            self._undo.append(("cuMemAddressFree", self.address, size))
-            cuda.call("cuMemMap", self.address, size, 0, self._object, 0)
-            self._undo.append(("cuMemUnmap", self.address, size))
-            cuda.call("cuMemSetAccess", self.address, size, [access], 1)
+            # A call that gives only a status can be interrupted inside the bindings, so its undo
+            # is recorded first. Undoing what was not done only returns an error.
+            made.push(partial(driver.cuMulticastUnbind, team, self.device, 0, size))
+            cuda.call("cuMulticastBindAddr", team, 0, self.local, size, 0)
+            request, free = (size, self._granularity, 0, 0), driver.cuMemAddressFree
+            address = _cuda.create(
+                made, "cuMemAddressReserve", *request, undo=lambda at: free(at, size)
+            )
+            self.address = int(address)
+            made.push(partial(driver.cuMemUnmap, address, size))
+            cuda.call("cuMemMap", address, size, 0, team, 0)
+            cuda.call("cuMemSetAccess", address, size, [access], 1)
             # Freed first, because cuMemFree waits for the kernels that may still be writing.
-            self._undo.append(("cuMemFree", cuda.call("cuMemAlloc", 1)))
+            _cuda.create(made, "cuMemAlloc", 1, undo=driver.cuMemFree)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -150,19 +152,8 @@ class _Member:
                 yield
         except (DriverError, UnsupportedError) as error:
             raise UnsupportedError(
-                f"{error}; {_NEEDS}{_NEEDS_IMEX * (self._kind == _FABRIC)}"
+                f"{error}; {_NEEDS}{_NEEDS_IMEX * (self._kind == HANDLE_FABRIC)}"
             ) from error
-
-    def release(self) -> None:
-        while self._undo:
-            call = self._undo.pop()
-            with contextlib.suppress(Error), cuda.context(self.device):
-                cuda.call(*call)
-        self._memory = None
-
-    def __del__(self, core: Any = _core) -> None:
-        if not core.is_finalizing() and self._pid == os.getpid():
-            self.release()
 
 
 def multicast(nbytes: int | str, group: object, *, device: int | None = None) -> Multicast:
@@ -178,14 +169,14 @@ def multicast(nbytes: int | str, group: object, *, device: int | None = None) ->
         sizes, gpus, origins = zip(*introductions, strict=True)
         if len(set(sizes)) > 1:
             raise InvalidParamError(f"multicast needs one size on every rank, not {list(sizes)}")
-        kind = _FD if all(map(peers.is_local, origins)) else _FABRIC
+        kind = HANDLE_FD if all(map(peers.is_local, origins)) else HANDLE_FABRIC
         shareable = ranks.step(lambda: member.create(ranks.size, kind, leads))[0]
         if len(set(gpus)) < len(gpus):
             raise InvalidParamError("multicast needs a GPU of its own for each rank; pass device=")
         ranks.step(lambda: member.join(shareable, leads))
         ranks.step(member.bind)
     except BaseException:
-        member.release()
+        member.undo.close()
         raise
     finally:
         if member.offer is not None:

@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 import pytest
 
 import ucx_md
-from ucx_md import MdFlag, MemoryDomain, MemoryType, Span, _discovery
+from ucx_md import MdFlag, MemoryDomain, MemoryType, Span
+from ucx_md._errors import BrokenPluginError
 from ucx_md.testing._ledger import Ledger
 from ucx_md.testing._memory import Memory, read, write
 
@@ -96,11 +97,9 @@ class Base:
     def _opened(self, domain_name: str) -> Iterator[tuple[MemoryDomain, Ledger, Memory]]:
         try:
             domain = self.open_domain(domain_name)
+        except BrokenPluginError:
+            raise
         except ucx_md.NoDeviceError as error:
-            # Discovery gives the same error for a plugin that does not load, or that crashes.
-            *_, (raiser, _) = traceback.walk_tb(error.__traceback__)
-            if raiser.f_globals is vars(_discovery):
-                raise
             pytest.skip(str(error))
         ledger, memory = Ledger(domain), Memory(domain)
         yield domain, ledger, memory

@@ -93,7 +93,7 @@ class Memory:
         else:
             # Not mem_alloc, which would pin it too.
             memh = self._domain._md_allocate(length, mem_type, None, max(alignment, mmap.PAGESIZE))
-            base, undo = memh.address, memh._close
+            base, undo = memh.address, memh._undo.close
         address = (base + alignment - 1) & -alignment
         self._undo[address] = undo
         return Span(address, length, mem_type=mem_type)

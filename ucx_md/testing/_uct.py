@@ -15,8 +15,7 @@ from typing import Any
 import pytest
 
 import ucx_md
-from ucx_md import Access, MdFlag, MemoryDomain, MemoryType, Span
-from ucx_md._domain import MemoryHandle
+from ucx_md import Access, MdFlag, MemoryDomain, MemoryHandle, MemoryType, Span
 from ucx_md.testing._base import (
     KIB,
     MIB,

@@ -1,0 +1,194 @@
+/* UndoStack: make a call and record how to undo it, with no moment between for an interrupt.
+ *
+ * Python runs signal handlers between bytecodes. So Ctrl-C can land after a call has returned a
+ * resource and before the caller has stored it, or in a clean-up function before its first line.
+ * No bytecode runs here, which closes both gaps. */
+#include "runtime.h"
+
+enum { MOST_REPEATS = 100 }; /* so that a step that always raises SystemExit cannot hang */
+
+typedef struct step {
+    struct step *next;
+    PyObject *function;
+    PyObject *argument; /* NULL for a step from `push`, which may be repeated */
+} step;
+
+/* The collector cannot see the steps, on purpose. In a garbage cycle it would finalize what they
+ * refer to in any order, and the order is the point of a stack. */
+typedef struct {
+    PyObject_HEAD
+    step *top;
+    unsigned generation;
+} undo_stack;
+
+/* Takes the reference to `object`, which may be NULL. */
+static PyObject *attribute(PyObject *object, const char *name)
+{
+    PyObject *value = object ? PyObject_GetAttrString(object, name) : NULL;
+    Py_XDECREF(object);
+    return value;
+}
+
+/* A signal that is due as a Python function starts is raised in that function's frame, but at no
+ * piece of its source: the position has the columns 0 to 0. */
+static bool stopped_before_first_line(PyObject *function, PyObject *traceback)
+{
+    PyObject *code = attribute(Py_NewRef(function), "__code__");
+    PyObject *running = attribute(attribute(Py_XNewRef(code ? traceback : NULL), "tb_frame"), "f_code");
+    PyObject *offset = attribute(Py_XNewRef(running && running == code ? traceback : NULL), "tb_lasti");
+    PyObject *positions = offset ? PyObject_CallMethod(code, "co_positions", NULL) : NULL;
+    long line, end_line, column, end_column = -1;
+    for (long i = 0; positions && i <= PyLong_AsLong(offset) / 2; i++) {
+        PyObject *position = PyIter_Next(positions);
+        if (!position || !PyArg_ParseTuple(position, "llll", &line, &end_line, &column, &end_column))
+            end_column = -1;
+        PyErr_Clear();
+        Py_XDECREF(position);
+    }
+    Py_XDECREF(positions);
+    Py_XDECREF(offset);
+    Py_XDECREF(running);
+    Py_XDECREF(code);
+    PyErr_Clear();
+    return !end_column;
+}
+
+int md_run_undo(PyObject *function, PyObject *argument, bool repeatable, md_raised *interrupt)
+{
+    for (int repeats = 0;; repeats++) {
+        if (PyErr_CheckSignals())
+            md_keep_first(interrupt);
+        PyObject *result = PyObject_CallFunctionObjArgs(function, argument, NULL);
+        Py_XDECREF(result);
+        if (result)
+            return 0;
+        /* A signal handler may raise an ordinary exception too, so that earns one repeat. */
+        bool ordinary = PyErr_ExceptionMatches(PyExc_Exception);
+        md_raised raised = md_set_aside();
+        bool again = repeats < MOST_REPEATS &&
+                     ((repeatable && !(ordinary && repeats)) ||
+                      stopped_before_first_line(function, raised.traceback));
+        md_raise_again(raised);
+        if (ordinary && !again)
+            return -1;
+        md_keep_first(interrupt);
+        if (!again)
+            return 0;
+    }
+}
+
+/* Empties the stack, and takes the steps if `run`. Returns -1 with the first exception, or 0. */
+static int unwind(undo_stack *self, bool run)
+{
+    md_raised first = {0};
+    for (step *top; (top = self->top);) {
+        self->top = top->next;
+        if (run && self->generation == md_generation &&
+            md_run_undo(top->function, top->argument, !top->argument, &first))
+            md_keep_first(&first);
+        Py_DECREF(top->function);
+        Py_XDECREF(top->argument);
+        PyMem_Free(top);
+    }
+    return md_raise_again(first);
+}
+
+/* A forked child drops its parent's steps before it records any of its own. */
+static step *new_step(undo_stack *self)
+{
+    if (self->generation != md_generation)
+        unwind(self, false);
+    self->generation = md_generation;
+    step *made = PyMem_Malloc(sizeof *made);
+    return made ? made : (step *)PyErr_NoMemory();
+}
+
+static PyObject *push(undo_stack *self, PyObject *function)
+{
+    step *top = new_step(self);
+    if (!top)
+        return NULL;
+    *top = (step){self->top, Py_NewRef(function), NULL};
+    self->top = top;
+    Py_RETURN_NONE;
+}
+
+static PyObject *call(undo_stack *self, PyObject *args, PyObject *keywords)
+{
+    static char *names[] = {"", "undo", "key", NULL};
+    PyObject *function, *undo, *key = Py_None;
+    PyObject *head = PyTuple_GetSlice(args, 0, 1), *rest = PyTuple_GetSlice(args, 1, PY_SSIZE_T_MAX);
+    bool parsed = head && rest &&
+                  PyArg_ParseTupleAndKeywords(head, keywords, "OO|O:call", names, &function, &undo, &key);
+    /* The step's memory comes first, so that recording it cannot fail. */
+    step *top = parsed ? new_step(self) : NULL;
+    PyObject *result = top ? PyObject_Call(function, rest, NULL) : NULL;
+    PyObject *argument = result && key != Py_None ? PyObject_CallFunctionObjArgs(key, result, NULL)
+                                                  : Py_XNewRef(result);
+    if (argument) {
+        *top = (step){self->top, Py_NewRef(undo), argument};
+        self->top = top;
+    } else {
+        PyMem_Free(top);
+        Py_CLEAR(result);
+    }
+    Py_XDECREF(head);
+    Py_XDECREF(rest);
+    return result;
+}
+
+static PyObject *close_stack(undo_stack *self, PyObject *Py_UNUSED(args))
+{
+    return unwind(self, true) ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *enter(PyObject *self, PyObject *Py_UNUSED(args)) { return Py_NewRef(self); }
+
+static PyObject *leave(undo_stack *self, PyObject *args)
+{
+    PyObject *kind = PyTuple_GetItem(args, 0);
+    return !kind ? NULL : kind == Py_None ? Py_NewRef(Py_None) : close_stack(self, NULL);
+}
+
+static int has_steps(undo_stack *self) { return self->top != NULL; }
+
+static void dealloc(undo_stack *self)
+{
+    md_raised raised = md_set_aside();
+    if (unwind(self, Py_IsInitialized()))
+        PyErr_WriteUnraisable(NULL);
+    md_raise_again(raised);
+    md_free_object((PyObject *)self);
+}
+
+int md_undo_init(PyObject *module)
+{
+    static PyMethodDef methods[] = {
+        {"call", (PyCFunction)(void (*)(void))call, METH_VARARGS | METH_KEYWORDS,
+         "call($self, function, /, *args, undo, key=None)\n--\n\n"
+         "Return `function(*args)`, and record `undo(result)` as a step that runs once.\n\n"
+         "`key` picks the part of the result that `undo` gets; use `operator.attrgetter` or\n"
+         "`itemgetter`, as a Python function could be interrupted."},
+        {"push", (PyCFunction)push, METH_O,
+         "push($self, step, /)\n--\n\n"
+         "Record `step()`. It runs again if it is interrupted, so a repeat must be harmless."},
+        {"close", (PyCFunction)close_stack, METH_NOARGS,
+         "close($self, /)\n--\n\n"
+         "Take the steps, last first. One that raises stops no other; the first exception is\n"
+         "raised at the end."},
+        {"__enter__", enter, METH_NOARGS, NULL},
+        {"__exit__", (PyCFunction)leave, METH_VARARGS, NULL},
+        {0},
+    };
+    static PyType_Slot slots[] = {
+        {Py_tp_doc,
+         "UndoStack()\n--\n\n"
+         "Steps that undo calls, recorded and taken so that Ctrl-C cannot lose one.\n\n"
+         "The steps are taken at `close()`, when a `with` block raises, or when the stack is\n"
+         "collected; but never in a forked child, nor by collection as the interpreter exits.\n"
+         "A stack is true while it has steps. A step that refers to its stack keeps it alive."},
+        {Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {Py_nb_bool, has_steps}, {0},
+    };
+    static PyType_Spec spec = {"ucx_md.UndoStack", sizeof(undo_stack), 0, 0, slots};
+    return md_add_type(module, &spec) ? 0 : -1;
+}

@@ -1,0 +1,34 @@
+"""State that belongs to one process, and that a forked child makes afresh."""
+
+import _thread
+import os
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class PerProcess(Generic[T]):
+    """Call this for the process's one object, which is made on first use.
+
+    A forked child never uses or collects its parent's object, whose locks may be taken and whose
+    finalizers would release what the parent still needs.
+    """
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        self._lock = _thread.RLock()
+        self._inherited: list[T | None] = []
+        self.existing: T | None = None
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        self._inherited.append(self.existing)
+        self._lock, self.existing = _thread.RLock(), None
+
+    def __call__(self) -> T:
+        if self.existing is None:
+            with self._lock:
+                if self.existing is None:
+                    self.existing = self._make()
+        return self.existing
