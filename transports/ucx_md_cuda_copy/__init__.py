@@ -15,12 +15,12 @@ from ucx_md import (
     NoDeviceError,
     Region,
     Span,
+    UndoStack,
     align_ptr_range,
     cuda,
     limits,
 )
-from ucx_md_cuda_copy._allocation import Allocation
-from ucx_md_cuda_copy._pins import HostPin
+from ucx_md_cuda_copy import _allocation, _pins
 
 __all__ = ["CudaCopyDomain"]
 
@@ -54,7 +54,7 @@ class CudaCopyDomain(MemoryDomain):
             exclusive=True,
         )
 
-    def pin(self, span: Span, access: Access) -> HostPin | None:
+    def pin(self, span: Span, access: Access) -> UndoStack | None:
         cuda.driver()
         if span.mem_type is not MemoryType.HOST:
             # The GPU reaches its own memory as it is, so there is only the range to check.
@@ -65,39 +65,32 @@ class CudaCopyDomain(MemoryDomain):
                     "they do not lie within one live CUDA allocation"
                 )
             return None
-        pin = HostPin()
+        # This is no `with` block, because an interrupt just after the block would leave the pin to
+        # its traceback, and a pin that the cache does not know of can go stale unseen.
+        undo = UndoStack()
         try:
-            pin.cover(span.address, span.address + span.length, Access.WRITE in access)
+            _pins.cover(undo, span.address, span.address + span.length, Access.WRITE in access)
         except BaseException:
-            pin.release()
+            undo.close()
             raise
-        return pin
+        return undo
 
-    def unpin(self, handle: HostPin | None) -> None:
+    def unpin(self, handle: UndoStack | None) -> None:
         if handle is not None:
-            try:
-                handle.release()
-            except BaseException:
-                handle.release()
-                raise
+            handle.close()
 
     def allocate(
         self, length: int, mem_type: MemoryType, device: int | None, alignment: int
     ) -> Region:
-        allocation = Allocation(mem_type)
-        try:
-            with cuda.context(device) as ordinal:
-                address = allocation.take(length, ordinal)
-                if address % alignment:
-                    allocation.release()
-                    address = allocation.take(length + alignment, ordinal)
-        except BaseException:  # a Ctrl-C during the driver's call is raised when that returns
-            allocation.release()
-            raise
-        return Region(-(-address // alignment) * alignment, length, allocation)
+        with UndoStack() as undo, cuda.context(device) as ordinal:
+            address = _allocation.allocate(undo, mem_type, length, ordinal)
+            if address % alignment:
+                undo.close()
+                address = _allocation.allocate(undo, mem_type, length + alignment, ordinal)
+        return Region(-(-address // alignment) * alignment, length, undo)
 
-    def free(self, handle: Allocation) -> None:
-        handle.release()
+    def free(self, handle: UndoStack) -> None:
+        handle.close()
 
     def export_dmabuf(self, info: MemInfo) -> tuple[int, int]:
         start, length = align_ptr_range(info.base_address, info.alloc_length, mmap.PAGESIZE)

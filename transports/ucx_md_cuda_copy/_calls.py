@@ -6,7 +6,10 @@ before the caller learns what the driver did. These few calls therefore go to th
 
 import ctypes
 import functools
-import itertools
+
+from ucx_md import UndoStack, cuda
+
+PORTABLE_AND_MAPPED = 1 | 2
 
 
 @functools.cache
@@ -14,9 +17,25 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def record(statuses: list[int], symbol: str, *words: int) -> int:
-    """Call the driver in the current context, and return the status, added to `statuses`."""
-    function = getattr(_library(), symbol)
-    # One step for the interpreter, so no interrupt can part the call from its record.
-    statuses.extend(itertools.starmap(function, [tuple(map(ctypes.c_uint64, words))]))
-    return statuses[-1]
+def acquire(
+    undo: UndoStack, function: str, *words: int, inverse: str, address: ctypes.c_uint64
+) -> int:
+    """Call the driver in the current context, and return the status.
+
+    If the call succeeds, closing `undo` calls `inverse(address)` in that memory's context.
+    """
+    made, release = UndoStack(), getattr(_library(), inverse)
+
+    def undo_call(failed: int) -> None:
+        status = 0 if failed else release(address)
+        # A pin that is no longer registered has gone with its context.
+        if status and status != cuda.driver().CUresult.CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED:
+            cuda.check(inverse, status)
+
+    def close() -> None:
+        with cuda.context(address=address.value):
+            made.close()
+
+    undo.push(close)
+    arguments = map(ctypes.c_uint64, words)
+    return int(made.call(getattr(_library(), function), *arguments, undo=undo_call))

@@ -1,86 +1,63 @@
 """cuMemHostRegister over a range that other libraries may have pinned in part."""
 
-from dataclasses import dataclass, field
+import ctypes
 
-from ucx_md import Error, InvalidParamError, cuda, limits
-from ucx_md_cuda_copy._calls import record
+from ucx_md import Error, InvalidParamError, UndoStack, cuda, limits
+from ucx_md_cuda_copy._calls import PORTABLE_AND_MAPPED, acquire
 
-_PORTABLE_AND_MAPPED, _READ_ONLY = 1 | 2, 8
-_OUT_OF_MEMORY, _ALREADY_REGISTERED, _NOT_REGISTERED, _NOT_SUPPORTED = 2, 712, 713, 801
-
-
-@dataclass(slots=True)
-class _Piece:
-    address: int
-    statuses: list[int] = field(default_factory=list)  # of its register and unregister
-
-    def unregister(self) -> int:
-        if self.statuses != [0]:
-            return 0
-        return record(self.statuses, "cuMemHostUnregister", self.address)
+_READ_ONLY = 8
 
 
-class HostPin:
-    """The registrations that we made for one range. Those of other libraries are left alone."""
+def _register(undo: UndoStack, start: int, end: int, flags: int) -> int:
+    words, address = (start, end - start, flags), ctypes.c_uint64(start)
+    return acquire(
+        undo, "cuMemHostRegister_v2", *words, inverse="cuMemHostUnregister", address=address
+    )
 
-    def __init__(self) -> None:
-        self._pieces: list[_Piece] = []
 
-    def _register(self, start: int, end: int, flags: int) -> int:
-        self._pieces.append(piece := _Piece(start))
-        status = record(piece.statuses, "cuMemHostRegister_v2", start, end - start, flags)
-        if status:
-            self._pieces.pop()
-        return status
+def _next_foreign(start: int, end: int, flags: int) -> int:
+    """Find the first byte that is pinned already. The driver can be asked only by trying."""
+    while end - start > 1 and not cuda.pinned_range(start):
+        middle = (start + end) // 2
+        if foreign := cuda.pinned_range(middle):
+            middle = max(foreign[0], start + 1)
+        with UndoStack() as trial:
+            start, end = (
+                (start, middle) if _register(trial, start, middle, flags) else (middle, end)
+            )
+            trial.close()
+    return start
 
-    def _next_foreign(self, start: int, end: int, flags: int) -> int:
-        """Find the first byte that is pinned already. The driver can be asked only by trying."""
-        while end - start > 1 and not cuda.pinned_range(start):
-            middle = (start + end) // 2
-            if foreign := cuda.pinned_range(middle):
-                middle = max(foreign[0], start + 1)
-            if self._register(start, middle, flags):
-                end = middle
-            else:
-                self._pieces[-1].unregister()
-                start = middle
-        return start
 
-    def cover(self, start: int, end: int, writable: bool) -> None:
-        operation = f"pinning {end - start} bytes at {start:#x} for CUDA"
-        limits.check_pinnable(operation, start, end - start)
-        flags = _PORTABLE_AND_MAPPED | (0 if writable else _READ_ONLY)
-        with cuda.context():
-            while start < end and (status := self._register(start, end, flags)):
-                if foreign := cuda.pinned_range(start):
-                    start = foreign[1]
+def cover(undo: UndoStack, start: int, end: int, writable: bool) -> None:
+    """Pin what no other library has pinned of a range. Closing `undo` works after an unmap too."""
+    operation = f"pinning {end - start} bytes at {start:#x} for CUDA"
+    limits.check_pinnable(operation, start, end - start)
+    flags, result = PORTABLE_AND_MAPPED | (0 if writable else _READ_ONLY), cuda.driver().CUresult
+    with cuda.context():
+        while start < end and (status := _register(undo, start, end, flags)):
+            if foreign := cuda.pinned_range(start):
+                start = foreign[1]
+                continue
+            if status == result.CUDA_ERROR_NOT_SUPPORTED and flags & _READ_ONLY:
+                flags ^= _READ_ONLY  # some GPUs lack it, and `bytes` has writable pages
+                continue
+            if status == result.CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED:
+                edge = _next_foreign(start, end, flags)
+                if edge > start and not (status := _register(undo, start, edge, flags)):
+                    start = edge
                     continue
-                if status == _NOT_SUPPORTED and flags & _READ_ONLY:
-                    flags ^= _READ_ONLY  # some GPUs lack it, and `bytes` has writable pages
-                    continue
-                if status == _ALREADY_REGISTERED:
-                    edge = self._next_foreign(start, end, flags)
-                    if edge > start and not (status := self._register(start, edge, flags)):
-                        start = edge
-                        continue
-                raise _explain(operation, status, end - start, writable, flags)
-
-    def release(self) -> None:
-        """Undo what `cover` did, also after the unmap. Releasing twice is harmless."""
-        for piece in self._pieces:
-            with cuda.context(address=piece.address):
-                status = piece.unregister()
-            if status != _NOT_REGISTERED:  # it went with its context
-                cuda.check("cuMemHostUnregister", status)
+            raise _explain(operation, status, end - start, writable, flags)
 
 
 def _explain(operation: str, status: int, length: int, writable: bool, flags: int) -> Error:
-    if status == _OUT_OF_MEMORY:
+    result = cuda.driver().CUresult
+    if status == result.CUDA_ERROR_OUT_OF_MEMORY:
         return limits.ram_exceeded(operation, length)
     try:
         cuda.check(operation, status)
     except Error as error:
-        if status not in (1, 304):  # an invalid value, or the kernel's refusal
+        if status not in (result.CUDA_ERROR_INVALID_VALUE, result.CUDA_ERROR_OPERATING_SYSTEM):
             return error
         causes = "not all mapped"
         if writable:

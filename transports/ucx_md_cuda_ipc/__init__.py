@@ -66,11 +66,11 @@ class CudaIpcDomain(MemoryDomain):
     def allocate(
         self, length: int, mem_type: MemoryType, device: int | None, alignment: int
     ) -> Region:
-        handle = _vmm.allocate(length, device, alignment, self._fabric)
-        return Region(handle[0], handle[1], handle)
+        room = _vmm.allocate(length, device, alignment, self._fabric)
+        return Region(room.address, room.size, room)
 
-    def free(self, handle: tuple[int, int, int]) -> None:
-        _vmm.free(*handle)
+    def free(self, handle: _vmm.Reservation) -> None:
+        handle.close()
 
     def pack(self, handle: _exporter.Pin, span: Span) -> bytes:
         return handle.pack(span, self._fabric)

@@ -3,13 +3,10 @@
 import contextlib
 import ctypes
 import functools
-import itertools
-import os
-import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
-from ucx_md import Error, OutOfMemoryError, cuda
+from ucx_md import Error, OutOfMemoryError, UndoStack, cuda
 
 HANDLE_BYTES = 64
 
@@ -54,67 +51,31 @@ def drain(device: int | None, address: int) -> None:
             cuda.call("cuMemFree", scratch)
 
 
-Call = tuple[Any, ...]
-"""A driver function's name, and its arguments."""
-_Outcome = tuple[Any, ...]  # the status, and any value
-
-
 class Owned:
-    """The `value` that a driver call returns. `close()` or collection undoes the call, once.
+    """What driver calls have made on a GPU. `close()` or collection undoes them, last first."""
 
-    `undo(value)` names the call for that, and `then` runs after it. Nothing is undone in a forked
-    child, or at exit.
-    """
+    value: Any  # what the latest `create` returned
 
-    def __init__(
-        self,
-        device: int,
-        call: Call,
-        undo: Callable[[Any], Call],
-        then: Callable[[], object] = lambda: None,
-    ) -> None:
-        self._made: list[_Outcome] = []
-        self.close = functools.partial(_undo, os.getpid(), device, self._made, [], undo, then)
-        weakref.finalize(self, self.close).atexit = False
-        try:
-            status, *values = _record(call, self._made)
-            cuda.check(call[0], int(status))
-        except BaseException:
-            self.close()
-            raise
-        self.value: Any = values[0] if values else None
+    def __init__(self, device: int) -> None:
+        self.steps = steps = UndoStack()
+        # A legacy mapping belongs to the context that opened it, which its address tells.
+        self.mapped_at = mapped = [0]
 
-    def keep(self) -> None:
-        """Leave the undoing to the caller."""
-        self._made.clear()
+        def close_in_context() -> None:
+            # After a fault or a device reset every call fails, and there is nothing left to undo.
+            with contextlib.suppress(Error), cuda.context(device, address=mapped[0]):
+                steps.close()
 
+        self.undo = UndoStack()
+        self.undo.push(close_in_context)
+        self.close = self.undo.close
 
-def _record(call: Call, log: list[_Outcome]) -> _Outcome:
-    """Call the driver, so that `log[-1]` tells the outcome whenever Ctrl-C comes.
-
-    It is raised as the call returns, or, if that gives only a status, from inside the bindings.
-    Such a call counts as a success.
-    """
-    outcome = itertools.starmap(getattr(cuda.driver(), call[0]), [call[1:]])
-    log.extend(itertools.chain([(0, None)], outcome))
-    return log[-1]
-
-
-def _undo(
-    pid: int,
-    device: int,
-    made: list[_Outcome],
-    undone: list[_Outcome],
-    undo: Callable[[Any], Call],
-    then: Callable[[], object],
-) -> None:
-    if undone or not made or made[-1][0] or os.getpid() != pid:
-        return
-    call = undo(made[-1][-1])
-    if call[1] is not None:
-        # A legacy mapping belongs to the context that opened it.
-        address = int(call[1]) if call[0] == "cuIpcCloseMemHandle" else 0
-        # After a fault or a device reset every call fails, and there is nothing left to undo.
-        with contextlib.suppress(Error), cuda.context(device, address=address):
-            if not _record(call, undone)[0]:
-                then()
+    def create(self, function: str, *args: object, undo: Callable[[Any], object]) -> Self:
+        """Call a function that returns a `value`, and record `undo(value)` if it succeeds."""
+        with self.undo:
+            call = getattr(cuda.driver(), function)
+            status, self.value = self.steps.call(
+                call, *args, undo=lambda out: out[0] or undo(out[1])
+            )
+            cuda.check(function, int(status))
+        return self

@@ -9,7 +9,6 @@ _FOREIGN = (
     "is not this process's own from cudaMalloc (torch.multiprocessing, for one, may have mapped "
     f"it from another); export it in the process that allocated it, or {_REMEDY}"
 )
-_INVALID_VALUE = 1
 
 
 class Pin:
@@ -53,7 +52,7 @@ class Pin:
             try:
                 handle = _driver.to_bytes(cuda.call("cuIpcGetMemHandle", chunks[0].address))
             except DriverError as error:
-                if error.code == _INVALID_VALUE:
+                if error.code == cuda.driver().CUresult.CUDA_ERROR_INVALID_VALUE:
                     raise _refusal(span, _FOREIGN) from error
                 raise
         key = Key(_key.LEGACY, peers.origin(), _driver.uuids()[device], chunks, (handle,))

@@ -3,6 +3,7 @@
 Mappings end with their last reference, so releasing one takes no lock.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -24,7 +25,6 @@ from ucx_md_cuda_ipc._driver import Owned
 from ucx_md_cuda_ipc._key import Chunk, Key
 
 _LAZY_PEER_ACCESS = 1
-_PEER_ACCESS_ALREADY_ENABLED = 704
 
 
 @dataclass(slots=True)
@@ -44,9 +44,11 @@ class _Opened(Owned):
     def __init__(self, key: Key, device: int) -> None:
         handle = cuda.driver().CUipcMemHandle()
         ctypes.memmove(handle.getPtr(), key.handles[0], _driver.HANDLE_BYTES)
-        call = "cuIpcOpenMemHandle", handle, _LAZY_PEER_ACCESS
-        super().__init__(device, call, lambda address: ("cuIpcCloseMemHandle", address))
-        self.address, self.size = int(self.value), key.chunks[0].size
+        super().__init__(device)
+        close = cuda.driver().cuIpcCloseMemHandle
+        self.create("cuIpcOpenMemHandle", handle, _LAZY_PEER_ACCESS, undo=close)
+        self.address = self.mapped_at[0] = int(self.value)
+        self.size = key.chunks[0].size
         _imported[id(self)] = self
         base, size = cuda.call("cuMemGetAddressRange", self.address)
         if self.address + self.size > int(base) + size:
@@ -82,16 +84,10 @@ class _Window(_vmm.Reservation):
         return found
 
     def map(self, chunk: Chunk, handle: Owned) -> Owned:
-        mapped = None
-        try:
-            at, forget = chunk.address + self.shift, functools.partial(self._forget, chunk)
-            mapped = _vmm.map_chunk(at, chunk.size, handle, self._device, forget)
+        with contextlib.closing(handle), (mapped := Owned(self._device)).undo:
+            mapped.steps.push(functools.partial(self._forget, chunk))
             self._chunks[chunk] = weakref.ref(mapped)
-        except BaseException:
-            del mapped  # or the traceback would keep it mapped, and unlisted
-            raise
-        finally:
-            handle.close()
+            _vmm.map_chunk(mapped, chunk.address + self.shift, chunk.size, handle, self._device)
         return mapped
 
     def _forget(self, chunk: Chunk) -> None:
@@ -163,7 +159,7 @@ def _own(key: Key, home: int | None, device: int) -> Import:
         try:
             cuda.call("cuCtxEnablePeerAccess", owner, 0)
         except DriverError as error:
-            if error.code != _PEER_ACCESS_ALREADY_ENABLED:
+            if error.code != cuda.driver().CUresult.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED:
                 raise
     return Import(device, 0)
 

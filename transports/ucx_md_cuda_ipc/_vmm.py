@@ -2,10 +2,10 @@
 
 import contextlib
 import ctypes
-from collections.abc import Callable
+import functools
 from typing import Any
 
-from ucx_md import DriverError, Error, OutOfMemoryError, StaleError, UnsupportedError, cuda, limits
+from ucx_md import DriverError, OutOfMemoryError, StaleError, UnsupportedError, cuda, limits
 from ucx_md_cuda_ipc import _driver
 from ucx_md_cuda_ipc._driver import Owned
 from ucx_md_cuda_ipc._key import Chunk
@@ -17,7 +17,6 @@ IMEX = (
 )
 
 _HANDLE_TYPES_OFFSET = 4  # of requestedHandleTypes in CUmemAllocationProp
-_OPERATING_SYSTEM = 304
 
 _refuses_fabric: set[int] = set()
 
@@ -28,13 +27,14 @@ def handle_type(bit: int) -> Any:
 
 def own_handle(device: int, function: str, *args: object) -> Owned:
     """Call a function that returns a handle to memory."""
-    return Owned(device, (function, *args), lambda handle: ("cuMemRelease", handle))
+    return Owned(device).create(function, *args, undo=cuda.driver().cuMemRelease)
 
 
 class Reservation(Owned):
     def __init__(self, size: int, alignment: int, device: int) -> None:
-        call = "cuMemAddressReserve", size, alignment, 0, 0
-        super().__init__(device, call, lambda address: ("cuMemAddressFree", address, size))
+        super().__init__(device)
+        free = cuda.driver().cuMemAddressFree
+        self.create("cuMemAddressReserve", size, alignment, 0, 0, undo=lambda at: free(at, size))
         self.address, self.size = int(self.value), size
 
 
@@ -81,50 +81,32 @@ def _create_shareable(length: int, device: int, fabric: bool | None) -> tuple[Ow
     return _create(length, device, FD)
 
 
-def map_chunk(
-    address: int, size: int, handle: Owned, device: int, then: Callable[[], object] = lambda: None
-) -> Owned:
-    """Map memory and let a GPU use it. The mapping keeps it alive once the handle is closed.
-
-    `then` runs after the unmap.
-    """
+def map_chunk(mapping: Owned, address: int, size: int, handle: Owned, device: int) -> None:
+    """Map memory for a GPU until `mapping` is closed. That keeps it alive without the handle."""
     access = cuda.driver().CUmemAccessDesc()
     _locate(access.location, device)
     access.flags = cuda.driver().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-    call = "cuMemMap", address, size, 0, handle.value, 0
-    mapping = Owned(device, call, lambda _: ("cuMemUnmap", address, size), then)
-    try:
+    with mapping.undo:
+        # cuMemMap gives only a status, and so can be interrupted inside the bindings after it has
+        # worked. Its undo is therefore recorded first; unmapping nothing only returns an error.
+        mapping.steps.push(functools.partial(cuda.driver().cuMemUnmap, address, size))
+        cuda.call("cuMemMap", address, size, 0, handle.value, 0)
         cuda.call("cuMemSetAccess", address, size, [access], 1)
-    except BaseException:
-        mapping.close()
-        raise
-    return mapping
 
 
-def allocate(
-    length: int, device: int | None, alignment: int, fabric: bool | None
-) -> tuple[int, int, int]:
-    """Return the address, size and device of new shareable memory."""
-    with cuda.context(device) as device, contextlib.ExitStack() as undo:
+def allocate(length: int, device: int | None, alignment: int, fabric: bool | None) -> Reservation:
+    """Return a reservation that is filled with new shareable memory. Closing it frees that."""
+    with cuda.context(device) as device:
         try:
             handle, size, granularity = _create_shareable(length, device, fabric)
         except OutOfMemoryError:
             raise cuda.out_of_memory("a shared allocation", length, device) from None
-        undo.callback(handle.close)
-        room = Reservation(size, max(alignment, granularity), device)
-        undo.callback(room.close)
-        map_chunk(room.address, size, handle, device).keep()
-        room.keep()
-    return room.address, size, device
-
-
-def free(address: int, size: int, device: int) -> None:
+        with contextlib.closing(handle):
+            room = Reservation(size, max(alignment, granularity), device)
+            map_chunk(room, room.address, size, handle, device)
     # Unlike cuMemFree, cuMemUnmap does not wait for the kernels that use the memory.
-    with contextlib.suppress(Error):
-        _driver.drain(device, address)
-    with cuda.context(device):
-        cuda.call("cuMemUnmap", address, size)
-        cuda.call("cuMemAddressFree", address, size)
+    room.steps.push(functools.partial(_driver.drain, device, room.address))
+    return room
 
 
 def export(chunk: Chunk, device: int, bit: int) -> Any:
@@ -136,7 +118,7 @@ def export(chunk: Chunk, device: int, bit: int) -> Any:
         try:
             return cuda.call("cuMemExportToShareableHandle", handle.value, handle_type(bit), 0)
         except DriverError as error:
-            if bit == FD and error.code == _OPERATING_SYSTEM:
+            if bit == FD and error.code == cuda.driver().CUresult.CUDA_ERROR_OPERATING_SYSTEM:
                 raise limits.descriptors_exceeded("exporting GPU memory") from error
             raise
         finally:

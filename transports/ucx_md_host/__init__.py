@@ -2,7 +2,7 @@
 
 import mmap
 
-from ucx_md import Access, MdAttr, MdFlag, MemoryDomain, MemoryType, Span, options
+from ucx_md import Access, MdAttr, MdFlag, MemoryDomain, MemoryType, Span, UndoStack, options
 from ucx_md_host import _locks
 
 __all__ = ["HostDomain"]
@@ -32,12 +32,10 @@ class HostDomain(MemoryDomain):
             reg_alignment=mmap.PAGESIZE,
         )
 
-    def pin(self, span: Span, access: Access) -> _locks.PageLock:
-        return _locks.acquire(span.address, span.address + span.length)
+    def pin(self, span: Span, access: Access) -> UndoStack:
+        with UndoStack() as undo:
+            _locks.acquire(undo, span.address, span.address + span.length)
+        return undo
 
-    def unpin(self, handle: _locks.PageLock) -> None:
-        try:
-            _locks.release(handle)
-        except BaseException:
-            _locks.release(handle)
-            raise
+    def unpin(self, handle: UndoStack) -> None:
+        handle.close()

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ucx_md import DriverError, Error, InvalidParamError, limits
+from ucx_md import DriverError, Error, InvalidParamError, UndoStack, limits
 
 _MS_ASYNC, _MS_INVALIDATE = 1, 2
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -144,28 +144,24 @@ def _drain() -> None:
         _change(_uncount_leaving)
 
 
-def release(lock: PageLock) -> None:
+def _release(lock: PageLock) -> None:
     """Unlock the pages that no other lock covers. Releasing twice is harmless."""
     _leaving.append(lock)
     _drain()
 
 
-def acquire(start: int, end: int) -> PageLock:
+def acquire(undo: UndoStack, start: int, end: int) -> None:
+    """Lock pages until `undo` is closed."""
     operation = f"locking {end - start} bytes at {start:#x}"
     limits.check_pinnable(operation, start, end - start)
     lock = PageLock(start, end)
-    try:
-        _change(lambda: _count(lock))
-        _drain()
-        # All of it, as counted pages may have been replaced since they were locked.
-        error = _call("mlock", start, end)
-        if not error:
-            return lock
-        release(lock)
-    except BaseException:
-        release(lock)
-        raise
-    raise _explain(operation, lock, error)
+    undo.push(lambda: _release(lock))
+    _change(lambda: _count(lock))
+    _drain()
+    # All of it, as counted pages may have been replaced since they were locked.
+    if error := _call("mlock", start, end):
+        undo.close()  # the error gives what is locked without this range
+        raise _explain(operation, lock, error)
 
 
 def _explain(operation: str, lock: PageLock, error: int) -> Error:

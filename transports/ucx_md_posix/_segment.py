@@ -7,10 +7,8 @@ import fcntl
 import mmap
 import os
 import threading
-import weakref
-from collections.abc import Callable
 
-from ucx_md import DriverError, Error, OutOfMemoryError, UnreachableError, limits, peers
+from ucx_md import DriverError, Error, OutOfMemoryError, UndoStack, UnreachableError, limits, peers
 
 _PROT_NONE, _MAP_FIXED, _MAP_NORESERVE = 0, 0x10, 0x4000
 # Portable builds of Python lack these names, and os.memfd_create.
@@ -46,32 +44,28 @@ def _checked(result: int) -> int:
     return result
 
 
-def _mmap(address: int, size: int, protection: int, flags: int, fd: int) -> int:
-    return _checked(_libc.mmap(address, size, protection, flags, fd, 0))
-
-
-def _when_collected(owner: object, undo: Callable[..., object], *args: int) -> None:
-    pid = os.getpid()
-    weakref.finalize(owner, lambda: os.getpid() == pid and undo(*args)).atexit = False
-
-
 class Segment:
     def __init__(self, fd: int, size: int, alignment: int) -> None:
         room = size + max(alignment - mmap.PAGESIZE, 0)
-        start = _mmap(0, room, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_NORESERVE, -1)
-        _when_collected(self, _libc.munmap, start, room)
+        self._undo = UndoStack()
+        reserve = 0, room, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_NORESERVE, -1, 0
+        start = _checked(
+            self._undo.call(
+                _libc.mmap, *reserve, undo=lambda at: at == -1 or _libc.munmap(at, room)
+            )
+        )
         self.address = start + -start % alignment
         self.size = size
         both = mmap.PROT_READ | mmap.PROT_WRITE
-        _mmap(self.address, size, both, mmap.MAP_SHARED | _MAP_FIXED, fd)
+        _checked(_libc.mmap(self.address, size, both, mmap.MAP_SHARED | _MAP_FIXED, fd, 0))
 
 
 class _File:
     """A descriptor that stays open while a request for it is being served."""
 
     def __init__(self) -> None:
-        self.fd = _checked(_libc.memfd_create(b"ucx_md", _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
-        _when_collected(self, os.close, self.fd)
+        self._undo, flags = UndoStack(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING
+        self.fd = _checked(self._undo.call(_libc.memfd_create, b"ucx_md", flags, undo=_libc.close))
 
     def duplicate(self, index: int) -> int:
         return os.dup(self.fd)
