@@ -66,12 +66,6 @@ void md_crew_return(void);
 void md_crew_run(void (*work)(void *job), void *job, unsigned threads);
 void md_crew_after_fork(void);
 
-/* pipeline.c: both return when the copy is complete. */
-
-/* Between pageable memory and the GPU, through pinned staging. */
-int md_stage(const md_pair *pair, md_site *site, md_handle context, bool kernel, md_order *order);
-void md_copy_on_host(const md_pair *pair, bool wait_for_threads);
-
 /* stores.c */
 
 typedef void md_mover(void *dst, const void *src, size_t length);
@@ -79,3 +73,13 @@ typedef void md_mover(void *dst, const void *src, size_t length);
 /* The copies that this processor can run, best first, then NULL. The last is memcpy; the others
  * bypass the cache, and fence. */
 md_mover *const *md_movers(void);
+
+/* host_copy.c and pipeline.c: the CPU's copies, which are complete when they return. */
+
+/* The part of one block from `*cursor` on, which this advances. False at `end`. */
+bool md_next_part(const md_pair *pair, uint64_t *cursor, uint64_t end, md_item *part, uint64_t *length);
+/* Copies with `move`, or with memmove if that is NULL or the copy is short. */
+void md_move(md_mover *move, uintptr_t dst, uintptr_t src, uint64_t length);
+/* Between pageable memory and the GPU, through pinned staging. */
+int md_stage(const md_pair *pair, md_site *site, md_handle context, bool kernel, md_order *order);
+void md_copy_on_host(const md_pair *pair, bool wait_for_threads);

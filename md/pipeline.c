@@ -1,12 +1,12 @@
-/* Copies that the CPU takes part in. A pair is seen as one run of bytes, its blocks end to end.
+/* Copies between pageable memory and the GPU. A pair is seen as one run of bytes, its blocks end
+ * to end.
  *
- * To or from the GPU the run passes through a ring of pinned chunks. The link wants few, long
+ * The run passes through a ring of pinned chunks. The link wants few, long
  * transfers, and the threads want short pieces so that all start at once; so all threads share
  * each chunk, a slice at a time, and whichever is free keeps the link supplied. */
 #include "copy.h"
 
 #include <sched.h>
-#include <string.h>
 
 enum {
     /* The GPU writes at half the rate to lines that are still in a core's cache from the last
@@ -21,15 +21,11 @@ enum {
     WINDOW = MD_CHUNKS_IN_FLIGHT,
     LIST_BYTES = MD_LIST_ITEMS * sizeof(md_item),
     STAGING = RING_BYTES + WINDOW * LIST_BYTES,
-    STREAMING_FLOOR = 1024, /* a shorter copy does not repay the fence */
-    HOST_SLICE = 1 << 20,
-    HOST_SHARE = 2 << 20,
-    CACHE_SIZED = 32 << 20, /* a host copy up to this may be read next, from the cache */
 };
 
 typedef struct {
     const md_pair *pair;
-    md_mover *move; /* NULL for memmove */
+    md_mover *move;
     uint64_t total;
     atomic_uint_fast64_t next; /* slice */
 
@@ -50,56 +46,6 @@ static struct {
     uintptr_t memory;
     uint64_t id, cursor;
 } staging;
-
-/* The part of one block from `*cursor` on, which this advances. False at `end`. */
-static bool next_part(const md_pair *pair, uint64_t *cursor, uint64_t end, md_item *part,
-                      uint64_t *length)
-{
-    if (*cursor >= end)
-        return false;
-    uint64_t block = *cursor / pair->length, offset = *cursor % pair->length;
-    *part = (md_item){md_block_address(&pair->dst, block) + offset, md_block_address(&pair->src, block) + offset};
-    *cursor += *length = md_least(pair->length - offset, end - *cursor);
-    return true;
-}
-
-static void move(const job *work, uintptr_t dst, uintptr_t src, uint64_t length)
-{
-    if (length < STREAMING_FLOOR || !work->move)
-        memmove((void *)dst, (void *)src, length);
-    else
-        work->move((void *)dst, (void *)src, length);
-}
-
-static void work_on_host(void *argument)
-{
-    job *work = argument;
-    md_item part;
-    for (uint64_t start, length; (start = work->next++ * HOST_SLICE) < work->total;) {
-        uint64_t end = md_least(start + HOST_SLICE, work->total);
-        while (next_part(work->pair, &start, end, &part, &length))
-            move(work, part.dst, part.src, length);
-    }
-}
-
-void md_copy_on_host(const md_pair *pair, bool wait_for_threads)
-{
-    uintptr_t dst = md_block_address(&pair->dst, 0), src = md_block_address(&pair->src, 0);
-    uint64_t total = pair->length * pair->count;
-    if (pair->count == 1 && dst < src + total && src < dst + total) {
-        memmove((void *)dst, (void *)src, total);
-        return;
-    }
-    job work = {.pair = pair, .total = total};
-    work.move = total > CACHE_SIZED ? md_movers()[0] : NULL;
-    unsigned seats = (unsigned)md_least(total / HOST_SHARE, MD_MAX_THREADS);
-    if (seats < 2 || !md_crew_take(wait_for_threads)) {
-        work_on_host(&work);
-        return;
-    }
-    md_crew_run(work_on_host, &work, seats);
-    md_crew_return();
-}
 
 static int prepare(md_site *site, bool may_allocate)
 {
@@ -140,7 +86,7 @@ static int issue(const job *work, uint64_t chunk)
     uintptr_t buffer = buffer_of(work, chunk);
     uint64_t start = chunk * work->chunk, end = start + size_of(work, chunk), length, count = 0;
     int status = 0;
-    for (; !status && next_part(work->pair, &start, end, &part, &length); buffer += length) {
+    for (; !status && md_next_part(work->pair, &start, end, &part, &length); buffer += length) {
         *(work->upload ? &part.src : &part.dst) = buffer;
         if (work->kernel)
             items[count++] = part;
@@ -196,9 +142,9 @@ static void move_slices(job *work)
         uint64_t start = chunk * work->chunk + offset, bytes = md_least(SLICE, size - offset),
                  length;
         md_item part;
-        for (uint64_t end = start + bytes; next_part(work->pair, &start, end, &part, &length);
+        for (uint64_t end = start + bytes; md_next_part(work->pair, &start, end, &part, &length);
              buffer += length)
-            move(work, work->upload ? buffer : part.dst, work->upload ? part.src : buffer, length);
+            md_move(work->move, work->upload ? buffer : part.dst, work->upload ? part.src : buffer, length);
         if ((work->moved[chunk % WINDOW] += bytes) == size)
             pump(work, false);
     }

@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ucx_md import _copy, _core, _limits, _transfer
+from ucx_md import _copy, _core, _limits
 from ucx_md._errors import InvalidParamError
 from ucx_md._md import ffi
 from ucx_md._options import parse_size
-from ucx_md._transfer import Side, Transfer
+from ucx_md._pairs import Side
+from ucx_md._submit import submit
+from ucx_md._transfer import Transfer
 from ucx_md._types import MemoryType, Span
 
 _MANY = 1 << 22  # indices; a range or a broadcast array can name more than memory holds
@@ -50,7 +52,7 @@ def copy_blocks(
             f"copy_blocks: {count} dst_blocks, but {len(of.data) // 8} src_blocks"
         )
     if not count:
-        return _transfer.submit("copy_blocks", views, [], stream)
+        return submit("copy_blocks", views, [], stream)
     to_array, of_array = (ffi.from_buffer("int64_t[]", each.data) for each in (to, of))
     pairs = [
         (
@@ -63,7 +65,7 @@ def copy_blocks(
     ]
     if pairs and (repeated := _core.find_repeat(to.data, to.highest)) is not None:
         raise InvalidParamError(f"copy_blocks: destination block {repeated} is repeated")
-    return _transfer.submit("copy_blocks", views, pairs, stream)
+    return submit("copy_blocks", views, pairs, stream)
 
 
 def _stride(side: str, given: int | str | None, length: int) -> int | None:
@@ -143,6 +145,5 @@ def _download(view: _core.View, stream: object) -> _core.View:
     fetched = _core.inspect(bytearray(view.length))
     _copy.copy(fetched, whole, stream=view.stream if stream is None else stream).wait()
     first = fetched.address + view.first - view.address
-    return _core.view_of_fields(
-        fetched, None, 0, first, view.shape, view.strides, view.itemsize, 0, -1, True, None
-    )
+    layout = first, view.shape, view.strides, view.itemsize
+    return _core.view_of_fields(fetched, None, "none", layout, MemoryType.HOST, None, True, None)

@@ -3,10 +3,12 @@
 import itertools
 import math
 
-from ucx_md import _core, _transfer
+from ucx_md import _core
 from ucx_md._errors import InvalidParamError
 from ucx_md._md import ffi
-from ucx_md._transfer import Pair, Transfer
+from ucx_md._pairs import Pair
+from ucx_md._submit import submit
+from ucx_md._transfer import Transfer
 from ucx_md._types import MemoryType
 
 _HOST = MemoryType.HOST
@@ -47,7 +49,7 @@ def copy(dst: object, src: object, *, stream: object = None) -> Transfer:
                 pairs.append((dst_side, src_side, to.length, 1))
         else:
             pairs += _strided(to, of)
-    return _transfer.submit("copy", views, pairs, stream)
+    return submit("copy", views, pairs, stream)
 
 
 def _layout(view: _core.View) -> list[tuple[int, int]]:

@@ -48,13 +48,10 @@ def view_of_capsule(
 def view_of_fields(
     buffer: object,
     owner: object,
-    anchor: int,
-    first: int,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    itemsize: int,
-    type_code: int,
-    device: int,
+    owner_check: Literal["none", "span", "storage"],
+    layout: tuple[int, tuple[int, ...], tuple[int, ...], int],  # first, shape, strides, itemsize
+    mem_type: MemoryType,
+    device: int | None,
     readonly: bool,
     stream: int | None,
     /,

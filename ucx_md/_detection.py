@@ -56,6 +56,12 @@ def identify(address: int, length: int) -> MemInfo | None:
     return found[1] if found else None
 
 
+def locate(address: int, length: int) -> tuple[MemoryType, int | None]:
+    """Return the type and device of a range. What no domain detects is host memory."""
+    info = identify(address, length) if length else None
+    return (info.mem_type, info.device) if info else (MemoryType.HOST, None)
+
+
 def buffer_id(
     mem_type: MemoryType, address: int, length: int
 ) -> tuple[Callable[[int], int | None], int, int, int] | None:

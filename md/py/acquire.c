@@ -1,6 +1,6 @@
 /* Getting a hold for each run: from the table if it has one, else by pinning. This is C so that
  * no interrupt can come between a hook's return and the recording of its handle. */
-#include "core.h"
+#include "registration.h"
 
 #include "maps.h"
 

@@ -1,5 +1,5 @@
 /* Domain, the base of MemoryDomain: the attributes that a hit reads, and when to shut down. */
-#include "core.h"
+#include "region.h"
 
 PyTypeObject *md_domain_type;
 

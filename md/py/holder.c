@@ -1,5 +1,5 @@
 /* Holder, the base of Registration and RegistrationSet: views, and holds on their regions. */
-#include "core.h"
+#include "registration.h"
 
 PyTypeObject *md_holder_type;
 

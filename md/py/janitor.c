@@ -1,5 +1,5 @@
 /* The native side of the janitor thread: waking it, and its rounds. */
-#include "core.h"
+#include "registration.h"
 
 static bool started, parked;
 static bool poked; /* since the janitor last lay down: its round may be out of date */

@@ -1,6 +1,6 @@
 /* The module `ucx_md._core`. It shares a file with cffi's `ucx_md._md`, and so its state. */
 #include "buffer.h"
-#include "core.h"
+#include "registration.h"
 
 #include "copy.h"
 
@@ -21,7 +21,7 @@ PyMODINIT_FUNC PyInit__core(void)
 {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "ucx_md._core", .m_size = -1};
     static int (*const parts[])(PyObject *) = {
-        md_view_init,    md_inspect_init, md_domain_init, md_region_init, md_context_init,
+        md_view_init,    md_inspect_init, md_domain_init, md_evict_init, md_context_init,
         md_holder_init,  md_janitor_init, md_scope_init,  md_buffer_init, md_pool_init,
         md_indices_init, md_transit_init, md_runtime_init, md_block_init, md_undo_init,
     };

@@ -1,5 +1,5 @@
 /* What to pin for a holder's views: their extent, their rights, and which to join. */
-#include "core.h"
+#include "registration.h"
 
 #include "cuda.h"
 

@@ -1,5 +1,5 @@
 /* Freshness of device memory: each allocation, and each VMM chunk, has a buffer id. */
-#include "core.h"
+#include "region.h"
 
 #include "cuda.h"
 

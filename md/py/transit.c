@@ -1,5 +1,5 @@
 /* Transit: keeps a copy's buffers alive, and the exclusive pins under them in place. */
-#include "core.h"
+#include "registration.h"
 
 typedef struct {
     PyObject_HEAD

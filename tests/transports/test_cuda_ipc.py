@@ -183,8 +183,8 @@ def test_an_attach_waits_out_an_unmap_in_the_background_that_is_in_its_way(spawn
     """
     with register(Malloc()) as second:
         with register(Malloc()) as first:
-            importer("ucx_md.attach(key).close()", key=first.export())
             importer(code)
+            importer("ucx_md.attach(key).close()", key=first.export())
         assert importer("closing.wait(); ucx_md.attach(key).length", key=second.export()) == CHUNK
 
 

@@ -13,6 +13,7 @@ from ucx_md._errors import Error, StaleError, UnreachableError
 from ucx_md._per_process import PerProcess
 from ucx_md._ranges import unsigned
 from ucx_md._share import sockets, station, tickets
+from ucx_md._share.channel import Channel
 from ucx_md._share.sockets import Say
 
 _links: PerProcess[dict[bytes, "_Link"]] = PerProcess(dict)
@@ -82,7 +83,7 @@ class Hold:
             self._link.drop(self)
 
 
-class _Link(station.Channel):
+class _Link(Channel):
     """The one connection to an exporter. It lasts while anything of it is held or still open."""
 
     def __init__(self, ticket: tickets.Ticket) -> None:
@@ -151,6 +152,7 @@ def fetch(ticket: bytes, index: int = 0) -> int:
             )
         except OSError as error:
             raise sockets.hang_up() from error
+    # socket.recv_fds would do this, but on Python 3.11 it ignores its flags.
     fds = [
         int(fd)
         for _, kind, data in control

@@ -14,6 +14,7 @@ from ucx_md import _janitor
 from ucx_md._errors import StaleError
 from ucx_md._per_process import PerProcess
 from ucx_md._share import sockets, station, tickets
+from ucx_md._share.channel import Channel
 from ucx_md._share.sockets import Say
 
 _MOST_STRANGERS = 64
@@ -66,7 +67,7 @@ def _let_go(entries: list[Entry]) -> None:
     _janitor.later(release)
 
 
-class _Visitor(station.Channel):
+class _Visitor(Channel):
     """An importer's connection. Its holds end with it."""
 
     def __init__(self, server: "_Server", connection: socket.socket) -> None:
@@ -118,6 +119,7 @@ class _Visitor(station.Channel):
         except Exception as error:
             return self.send(Say.FAILED, secret, index, str(error).encode(errors="replace"))
         try:
+            # socket.send_fds would do this, but on Python 3.11 it ignores its flags.
             self._socket.sendmsg(
                 [sockets.MESSAGE.pack(Say.GRANTED, secret, index)],
                 [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", fd))],

@@ -1,0 +1,59 @@
+/* Making room: evicting idle regions for a call that ran out of memory, or from a range. */
+#include "region.h"
+
+PyObject *md_call_with_room(PyObject *function, PyObject *args, const md_domain *domain)
+{
+    /* Other threads may take the room that we make, but not for ever. */
+    for (int attempt = 0;; attempt++) {
+        uint64_t before = md_unpinned;
+        md_hook_depth++;
+        PyObject *result = PyObject_Call(function, args, NULL);
+        md_hook_depth--;
+        if (result || attempt == 32 || md_hook_depth ||
+            !PyErr_ExceptionMatches(md_python.OutOfMemoryError))
+            return result;
+        md_raised refusal = md_set_aside();
+        /* Its own first; but limits such as locked memory are shared among domains. */
+        if (!domain || !md_cache_evict(NULL, domain))
+            md_cache_evict(NULL, NULL);
+        int status = md_finish_unpins();
+        md_raised interrupt = md_set_aside();
+        md_raise_again(refusal);
+        if (status)
+            md_raise_again(interrupt);
+        if (status || md_unpinned == before)
+            return NULL;
+        PyErr_Clear();
+    }
+}
+
+static PyObject *with_room(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *function = PyTuple_GetItem(args, 0);
+    PyObject *rest = function ? PyTuple_GetSlice(args, 1, PY_SSIZE_T_MAX) : NULL;
+    PyObject *result = rest ? md_call_with_room(function, rest, NULL) : NULL;
+    Py_XDECREF(rest);
+    /* What finalizers left meanwhile is the janitor's: an interrupt here would lose the result. */
+    if (md_cache_has_dead())
+        sem_post(&md_cache_wakeup);
+    return result;
+}
+
+static PyObject *evict(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    unsigned long start, end;
+    if (!PyArg_ParseTuple(args, "kk", &start, &end))
+        return NULL;
+    md_cache_evict_range(start, end);
+    return md_reap() ? NULL : Py_NewRef(Py_None);
+}
+
+int md_evict_init(PyObject *module)
+{
+    static PyMethodDef functions[] = {
+        {"with_room", with_room, METH_VARARGS, NULL},
+        {"evict", evict, METH_VARARGS, NULL},
+        {0},
+    };
+    return PyModule_AddFunctions(module, functions);
+}

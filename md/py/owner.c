@@ -1,0 +1,102 @@
+/* A view's owner: finding its range, and checking later that it still has that memory. */
+#include "readers.h"
+
+#include <errno.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+bool md_lies_in(const md_view *view, uintptr_t base, uintptr_t length)
+{
+    return !view->length ||
+           (base <= view->address && view->address + view->length <= base + length);
+}
+
+int md_dangling(const md_view *view)
+{
+    PyErr_Format(md_python.StaleError,
+                 "this %S no longer has its memory: what it views was resized, freed or closed",
+                 (PyObject *)Py_TYPE(view->object));
+    return -1;
+}
+
+/* Calls a method without arguments for an address or a size. */
+int md_ask(PyObject *object, PyObject *method, uintptr_t *value)
+{
+    PyObject *answer = PyObject_CallMethodObjArgs(object, method, NULL);
+    *value = answer ? PyLong_AsSize_t(answer) : (size_t)-1;
+    Py_XDECREF(answer);
+    return *value == (size_t)-1 && PyErr_Occurred() ? -1 : 0;
+}
+
+static int storage_range(PyObject *storage, uintptr_t *base, uintptr_t *length)
+{
+    return md_ask(storage, md_names.data_ptr, base) || md_ask(storage, md_names.nbytes, length) ? -1 : 0;
+}
+
+/* Takes an owner's range from the view before, if that has just asked the same owner. */
+bool md_inherit_owner(md_view *view, const md_view *previous, const PyObject *owner, md_anchor anchor)
+{
+    if (!previous || previous->owner != owner || previous->anchor != anchor ||
+        !md_lies_in(view, previous->base, previous->base_length))
+        return false;
+    view->base = previous->base;
+    view->base_length = previous->base_length;
+    view->anchor = anchor;
+    return true;
+}
+
+/* The storage is the owner: it outlives `tensor.data = other`, and shows `resize_`. */
+int md_own_by_storage(md_view *view, PyObject *tensor, const md_view *previous)
+{
+    view->owner = PyObject_CallMethodObjArgs(tensor, md_names.untyped_storage, NULL);
+    if (md_inherit_owner(view, previous, view->owner, MD_ANCHOR_STORAGE))
+        return 0;
+    if (!view->owner || storage_range(view->owner, &view->base, &view->base_length))
+        return -1;
+    view->anchor = MD_ANCHOR_STORAGE;
+    return md_lies_in(view, view->base, view->base_length) ? 0 : md_dangling(view);
+}
+
+int md_defer_to_python(void)
+{
+    if (!PyErr_ExceptionMatches(PyExc_Exception))
+        return -1;
+    PyErr_Clear();
+    return 1;
+}
+
+bool md_view_anchored(const md_view *view)
+{
+    uintptr_t base = 0, length = 0, page = (uintptr_t)getpagesize();
+    Py_buffer export;
+    switch (view->length ? view->anchor : MD_ANCHOR_NONE) {
+    case MD_ANCHOR_NONE:
+        return true;
+    case MD_ANCHOR_SPAN:
+        if (view->guard != Py_None)
+            return md_view_anchored((md_view *)view->guard);
+        base = view->address & -page;
+        return view->mem_type != MD_HOST ||
+               !msync((void *)base, view->address + view->length - base, MS_ASYNC) ||
+               errno != ENOMEM;
+    case MD_ANCHOR_STORAGE:
+        if (storage_range(view->owner, &base, &length))
+            length = 0;
+        break;
+    case MD_ANCHOR_BUFFER:
+        if (PyMemoryView_Check(view->owner))
+            return true;
+        if (!PyObject_GetBuffer(view->owner, &export, PyBUF_STRIDES)) {
+            base = (uintptr_t)export.buf;
+            length = (uintptr_t)export.len;
+            PyBuffer_Release(&export);
+        }
+    }
+    /* An interrupt says nothing about the memory: pass it on, and keep the last verdict. */
+    if (PyErr_Occurred() && md_defer_to_python() < 0) {
+        PyErr_Clear();
+        PyErr_SetInterrupt();
+        return true;
+    }
+    return base == view->base && length == view->base_length;
+}

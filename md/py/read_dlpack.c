@@ -1,0 +1,51 @@
+/* Reading DLPack's description of a tensor, and torch's tensors through it. */
+#include "readers.h"
+
+int md_read_dlpack(md_view *view, const dl_tensor *tensor)
+{
+    switch (tensor->device_type) {
+    case DL_CPU:
+    case DL_CUDA_HOST:
+    case DL_ROCM_HOST: view->mem_type = MD_HOST; break;
+    case DL_CUDA: view->mem_type = MD_CUDA; break;
+    case DL_CUDA_MANAGED: view->mem_type = MD_CUDA_MANAGED; break;
+    case DL_ROCM: view->mem_type = MD_ROCM; break;
+    case DL_ONE_API: view->mem_type = MD_ZE_DEVICE; break;
+    default: view->mem_type = MD_TYPE_COUNT - 1;
+    }
+    view->device = view->mem_type == MD_HOST ? -1 : tensor->device_id;
+    view->first = (uintptr_t)tensor->data + tensor->byte_offset;
+    view->dtype_code = tensor->code;
+    view->dtype_bits = tensor->bits;
+    if (tensor->bits * tensor->lanes % 8) {
+        PyErr_Format(md_python.UnsupportedError, "elements of %d bits have no byte addresses; "
+                     "view the buffer as uint8", tensor->bits * tensor->lanes);
+        return -1;
+    }
+    int64_t dense = view->itemsize = tensor->bits * tensor->lanes / 8;
+    if (md_view_dimensions(view, tensor->ndim))
+        return -1;
+    for (int i = view->ndim - 1; i >= 0; i--) {
+        view->shape[i] = tensor->shape[i];
+        view->strides[i] = tensor->strides ? tensor->strides[i] * view->itemsize : dense;
+        __builtin_mul_overflow(dense, tensor->shape[i], &dense);
+    }
+    return md_view_measure(view);
+}
+
+int md_read_tensor(md_view *view, const dl_exchange *exchange, const md_view *previous)
+{
+    enum { COMPLEX = 5 };
+    dl_tensor tensor;
+    if (exchange->borrow(view->object, &tensor) || md_read_dlpack(view, &tensor))
+        return md_defer_to_python();
+    /* A lazy conjugate or negation is not in the bytes. */
+    uintptr_t lazy = 0;
+    if (tensor.code == COMPLEX && md_ask(view->object, md_names.is_conj, &lazy))
+        return -1;
+    if (!lazy && !view->contiguous && md_ask(view->object, md_names.is_neg, &lazy))
+        return -1;
+    if (lazy || (view->length && !tensor.data))
+        return 1;
+    return md_own_by_storage(view, view->object, previous) ? md_defer_to_python() : 0;
+}

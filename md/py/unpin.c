@@ -1,0 +1,116 @@
+/* Running the queue of regions to unpin, and waiting for the unpins of other threads. */
+#include "region.h"
+
+_Thread_local int md_hook_depth;
+uint64_t md_unpinned;
+
+/* A failure is logged, as nobody could act on it. An interrupt is put in `interrupt`. */
+static void call_unpin(md_domain *domain, PyObject *name, PyObject *argument, md_raised *interrupt)
+{
+    PyObject *hook = PyObject_GetAttr((PyObject *)domain, name);
+    md_hook_depth++;
+    int status = hook ? md_run_undo(hook, argument, false, interrupt) : -1;
+    md_hook_depth--;
+    if (status) {
+        md_raised failure = md_set_aside();
+        PyErr_NormalizeException(&failure.type, &failure.value, &failure.traceback);
+        Py_XDECREF(PyObject_CallFunction(
+            md_python.log, "N(NNN)", PyUnicode_FromFormat("%U failed to unpin a region", domain->name),
+            failure.type, failure.value, failure.traceback ? failure.traceback : Py_NewRef(Py_None)));
+        if (PyErr_Occurred())
+            md_keep_first(interrupt);
+    }
+    Py_XDECREF(hook);
+}
+
+/* Unpins the first region of `dead`, and with it all of its domain's if that takes batches. */
+static void unpin_first(md_link *dead, md_raised *interrupt)
+{
+    md_region *first = MD_CONTAINER(dead->next, md_region, queue);
+    md_domain *domain = first->domain;
+    PyObject *handles = domain->unpins_many && dead->next != dead->prev ? PyList_New(0) : NULL;
+    md_link batch;
+    md_list_init(&batch);
+    for (md_link *link = dead->next, *next; link != dead; link = next) {
+        md_region *region = MD_CONTAINER(link, md_region, queue);
+        next = link->next;
+        if (region->domain != domain)
+            continue;
+        if (handles && PyList_Append(handles, region->handle)) {
+            if (region != first)
+                break;
+            Py_CLEAR(handles);
+        }
+        md_list_remove(link);
+        md_list_append(&batch, link);
+        if (!handles)
+            break;
+    }
+    PyErr_Clear();
+    unsigned generation = md_generation;
+    call_unpin(domain, handles ? md_names.unpin_many : md_names.unpin,
+               handles ? handles : first->handle, interrupt);
+    Py_XDECREF(handles);
+    while (generation == md_generation && !md_list_empty(&batch)) {
+        md_region *region = MD_CONTAINER(batch.next, md_region, queue);
+        md_list_remove(&region->queue);
+        md_cache_forget(region);
+        md_unpinned++;
+        md_region_free(region);
+    }
+}
+
+int md_reap_now(void)
+{
+    md_raised interrupt = {0};
+    unsigned generation = md_generation;
+    /* At exit the plugins' modules are being torn down, and the kernel releases it all. */
+    while (md_cache_has_dead() && Py_IsInitialized() && generation == md_generation) {
+        md_link dead;
+        md_cache_take_dead(&dead);
+        while (!md_list_empty(&dead) && generation == md_generation)
+            unpin_first(&dead, &interrupt);
+    }
+    return interrupt.type ? md_raise_again(interrupt) : 0;
+}
+
+int md_reap(void) { return md_cache_has_dead() && !md_hook_depth ? md_reap_now() : 0; }
+
+bool md_is_on_this_thread(const md_region *region)
+{
+    return region->state != MD_DEAD && pthread_equal(region->thread, pthread_self());
+}
+
+typedef struct {
+    uint64_t latest; /* busy threads may never leave a moment without any, so later ones are out */
+    const void *key; /* NULL for any domain */
+} deaths;
+
+static bool is_among(md_node *node, void *argument)
+{
+    const deaths *awaited = argument;
+    const md_region *region = (md_region *)node;
+    return region->state > MD_LIVE && region->death <= awaited->latest &&
+           (!awaited->key || region->key == awaited->key) && !md_is_on_this_thread(region);
+}
+
+int md_await_unpins(uintptr_t start, uintptr_t end, md_visitor *leaving, void *argument)
+{
+    while (Py_IsInitialized() && md_cache_walk(start, end, leaving, argument))
+        if (md_cache_has_dead() ? md_reap_now() : md_pause())
+            return -1;
+    return 0;
+}
+
+static int finish_unpins(uintptr_t start, uintptr_t end, const void *key)
+{
+    deaths awaited = {md_cache_deaths(), key};
+    return md_reap() ? -1 : md_hook_depth ? 0 : md_await_unpins(start, end, is_among, &awaited);
+}
+
+int md_finish_unpins(void) { return finish_unpins(0, UINTPTR_MAX, NULL); }
+
+int md_finish_overlapping_unpins(const md_request *request)
+{
+    return finish_unpins(request->start, request->end, request->key);
+}

@@ -1,0 +1,71 @@
+"""One connection between an exporter and an importer, on the event loop."""
+
+import collections
+import contextlib
+import select
+import socket
+
+from ucx_md._share import sockets, station
+
+
+class Channel:
+    """A connection, used on the station's thread alone. What the peer cannot take yet is queued."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.station = station.current()
+        self.open = True
+        self._socket = connection
+        self._outbox: collections.deque[bytes] = collections.deque()
+        self._events = 0
+        self._watch()
+
+    def received(self, what: int, secret: bytes, number: int) -> None:
+        raise NotImplementedError
+
+    def listens(self) -> bool:
+        return True
+
+    def _watch(self) -> None:
+        events = select.POLLIN * self.listens() | select.POLLOUT * bool(self._outbox)
+        if events != self._events:
+            self._events = events
+            self.station.watch(self._socket.fileno(), events, self._ready)
+
+    def send(self, what: sockets.Say, secret: bytes, number: int = 0, text: bytes = b"") -> None:
+        if self.open:
+            message = sockets.MESSAGE.pack(what, secret, number) + text
+            self._outbox.append(message[: sockets.LONGEST_MESSAGE])
+            self._flush()
+
+    def _flush(self) -> None:
+        try:
+            with contextlib.suppress(BlockingIOError):
+                while self._outbox:
+                    self._socket.send(self._outbox[0], socket.MSG_NOSIGNAL)
+                    self._outbox.popleft()
+        except OSError:
+            self.close()
+        else:
+            self._watch()
+
+    def _ready(self) -> None:
+        self._flush()
+        if not self.open or not self.listens():
+            return
+        try:
+            # With no room for control data, the kernel discards any descriptor that came along.
+            message = self._socket.recv(sockets.LONGEST_MESSAGE)
+        except BlockingIOError:
+            return
+        except OSError:
+            message = b""
+        if len(message) == sockets.MESSAGE.size:
+            self.received(*sockets.MESSAGE.unpack(message))
+        else:
+            self.close()
+
+    def close(self) -> None:
+        if self.open:
+            self.open = False
+            self.station.forget(self._socket.fileno())
+            self._socket.close()

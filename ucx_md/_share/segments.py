@@ -1,0 +1,153 @@
+"""Describing the buffers of an export: the segments around them, and their places in those."""
+
+import bisect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ucx_md import _context_base, _core, _discovery, _handles
+from ucx_md._domain import MemoryDomain
+from ucx_md._errors import UnsupportedError
+from ucx_md._registration import RegistrationSet
+from ucx_md._share import keys
+from ucx_md._share.keys import Layout, Segment
+from ucx_md._types import MdAttr, MdFlag, MemoryType, Region, Span
+
+# Buffers that lie further apart get segments of their own. A whole VMM chunk could lie between
+# them, which is not theirs to grant and which its allocator may unmap at any time.
+_WIDEST_GAP = (2 << 20) - 1
+
+
+class Segmenter:
+    """Groups views into segments, and keeps what it registered or found for that."""
+
+    def __init__(self, holder: _core.Holder | None) -> None:
+        self._holder = holder
+        self.registrations: list[RegistrationSet] = []
+        self.allocations: list[object] = []
+        self.written: dict[tuple[MemoryDomain, int], Span] = {}  # where work may be queued
+
+    def group(self, views: Sequence[_core.View]) -> tuple[list[Segment], list[int]]:
+        """Group the views by the region or allocation around them. Tell which went where."""
+        segments: list[Segment] = []
+        placed = [0] * len(views)
+        by_type: dict[MemoryType, list[tuple[int, int, int]]] = {}
+        for index, view in enumerate(views):
+            if length := view.length:
+                by_type.setdefault(view.mem_type, []).append((view.address, length, index))
+            else:
+                placed[index] = len(segments)
+                segments.append(Segment(0, 0, view.device, view.mem_type, "", b""))
+        for mem_type, ranges in by_type.items():
+            ranges.sort()
+            find = self._finder([views[index] for _, _, index in ranges], len(by_type) == 1)
+            at = 0
+            while at < len(ranges):
+                start, _, index = ranges[at]
+                domain, region = find(views[index])
+                device, end, limit = views[index].device, start, region.address + region.length
+                while at < len(ranges):
+                    address, length, index = ranges[at]
+                    if (reach := address + length) > limit or address - end > _WIDEST_GAP:
+                        break
+                    placed[index] = len(segments)
+                    end = reach if reach > end else end
+                    at += 1
+                span = Span(start, end - start, mem_type=mem_type, device=device)
+                data = domain.pack(region.handle, span)
+                segments.append(Segment(start, end - start, device, mem_type, domain.name, data))
+                # One span stands for its device. Host spans differ in whether a GPU reaches them.
+                self.written[domain, start if device is None else device] = span
+        return segments, placed
+
+    def _finder(
+        self, views: list[_core.View], only_type: bool
+    ) -> Callable[[_core.View], tuple[MemoryDomain, Region]]:
+        """Return what finds the domain and region that can pack a view of one memory type."""
+        allocations = _handles.shared_allocations(views[0].mem_type)
+        regions: list[Region] = []
+        pinner: MemoryDomain | None = None
+
+        def find(view: _core.View) -> tuple[MemoryDomain, Region]:
+            nonlocal pinner
+            if allocations and (memory := _around(allocations, view)):
+                self.allocations.append(memory)
+                return memory._domain, Region(memory.address, memory.length, memory.handle)
+            if pinner is None:
+                pinner, holder = self._pin(view, views, only_type)
+                regions.extend(sorted(holder.regions(pinner), key=_address))
+            if region := _around(regions, view):
+                return pinner, region
+            raise UnsupportedError(
+                f"cannot export {view.length} bytes at {view.address:#x}: {pinner.name} has no "
+                "single region that holds them; export smaller pieces"
+            )
+
+        return find
+
+    def _pin(
+        self, view: _core.View, views: list[_core.View], only_type: bool
+    ) -> tuple[MemoryDomain, Any]:
+        def fits(attr: MdAttr) -> bool:
+            needed = MdFlag.REG | MdFlag.RKEY_PTR
+            return needed in attr.flags and view.mem_type in attr.reg_mem_types
+
+        holder: Any = self._holder
+        chosen = (each for each in (holder._domains if holder else ()) if fits(each.attr))
+        domain = next(chosen, None) or _discovery.first(fits)
+        if domain is None:
+            raise _unshareable(view)
+        if holder and only_type:
+            holder._add(domain)
+        else:
+            holder = _context_base.default().register_many(views, domains=[domain])
+            self.registrations.append(holder)
+        return domain, holder
+
+
+_address = operator.attrgetter("address")
+
+
+def _around(ordered: Sequence[Any], view: _core.View) -> Any:
+    end = view.address + view.length
+    for index in reversed(range(bisect.bisect_right(ordered, view.address, key=_address))):
+        if end <= ordered[index].address + ordered[index].length:
+            return ordered[index]
+    return None
+
+
+def _unshareable(view: _core.View) -> UnsupportedError:
+    if view.mem_type is MemoryType.HOST:
+        why = (
+            "private host memory (malloc, mmap or cudaHostAlloc), or shared memory that this "
+            "process did not allocate; copy it into ucx_md.alloc(nbytes, shared=True), or pass "
+            "on the key that it came by"
+        )
+    elif view.mem_type is MemoryType.CUDA_MANAGED:
+        why = (
+            "managed memory (cudaMallocManaged), which CUDA cannot share; allocate it with "
+            "cudaMalloc, or with ucx_md.alloc(nbytes, mem_type='cuda', shared=True)"
+        )
+    else:
+        why = f"{view.mem_type} memory, which no available domain shares; see `ucx-md info`"
+    return UnsupportedError(f"cannot export {view.length} bytes at {view.address:#x}: it is {why}")
+
+
+def items(
+    views: Sequence[_core.View], segments: list[Segment], placed: list[int], readonly: bool
+) -> tuple[list[Layout], bytes]:
+    known: dict[Layout, int] = {}
+    items, pack = [], keys.ITEM.pack
+    starts = [segment.address for segment in segments]
+    for view, segment in zip(views, placed, strict=True):
+        name, code, bits, _ = view.dtype
+        if not bits:
+            raise UnsupportedError(
+                f"cannot export elements of type {name}, which a Buffer cannot have; "
+                "export a uint8 view of them"
+            )
+        layout = known.setdefault(
+            (view.shape, view.strides, (code, bits), readonly or view.readonly), len(known)
+        )
+        items.append(pack(segment, layout, starts[segment] and view.first - starts[segment]))
+    return list(known), b"".join(items)
