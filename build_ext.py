@@ -30,7 +30,12 @@ def emit(name: str, header: Path, folder: Path) -> list[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     generated = folder / f"{name}.c"
     ffi.emit_c_code(str(generated))
-    return [generated, *sorted(header.parent.glob("*.c")), *sorted(header.parent.glob("py/*.c"))]
+    # A folder with an `api.h` of its own is another extension.
+    others = {other.parent for other in header.parent.glob("*/api.h")}
+    return [
+        generated,
+        *sorted(each for each in header.parent.rglob("*.c") if each.parent not in others),
+    ]
 
 
 class BuildExt(build_ext):

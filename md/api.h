@@ -1,5 +1,5 @@
-/* What Python calls through cffi, as `ucx_md._md`. */
-#include "copy_api.h"
-#include "cuda_api.h"
-#include "maps.h"
-#include "prefault.h"
+/* What Python calls through cffi, as `ucx_md._native.api`. */
+#include "copy/copy_api.h"
+#include "cuda/cuda_api.h"
+#include "base/maps.h"
+#include "memory/pages.h"

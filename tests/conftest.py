@@ -84,9 +84,9 @@ def gpu():
         ok(cu.cuCtxSynchronize())
         # The tests of the bare driver never import the package.
         if "ucx_md" in sys.modules:
-            from ucx_md import _janitor
+            from ucx_md._cache import progress
 
-            _janitor.poll()
+            progress.poll()
 
 
 def _ran_on(domain) -> str:

@@ -12,11 +12,19 @@ if TYPE_CHECKING:
     from ucx_md._share import GroupViews as GroupViews
     from ucx_md._share import SharedEvent as SharedEvent
 else:
-    from ucx_md._loading import import_module as _import
+    import sys as _sys
+
+    from ucx_md._base.loading import import_module as _import
 
     # Libraries import this package in case they need it, so importing loads no more than that.
     _SHARING = ("GroupViews", "SharedEvent")  # these bring sockets, which few programs need
     _MODULES = ("cuda", "experimental", "limits", "options", "peers", "testing")
+
+    # Pickles of version 0.1.0 name the private modules that defined the public names then.
+    _FORMER = (
+        "blocks buffer discovery domain errors inspect pool ranges registration transfer types"
+    )
+    _sys.modules.update({f"ucx_md._{name}": _sys.modules[__name__] for name in _FORMER.split()})
 
     def __getattr__(name: str) -> object:
         names = globals()

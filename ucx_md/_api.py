@@ -1,20 +1,32 @@
 """The public names. The package loads them all at the first use of any."""
 
-from ucx_md import (
-    _callbacks,
-    _calls,
-    _cuda,
-    _detection,
-    _discovery,
-    _faults,
-    _inspect,
-    _janitor,
-    _log,
-    _registration,
-    _watcher,
+from ucx_md import _calls
+from ucx_md._base import log
+from ucx_md._base.errors import (
+    DriverError,
+    Error,
+    InvalidParamError,
+    NoDeviceError,
+    OutOfMemoryError,
+    StaleError,
+    UnreachableError,
+    UnsupportedError,
 )
-from ucx_md._blocks import copy_blocks
-from ucx_md._buffer import Buffer
+from ucx_md._base.ranges import align_ptr_range
+from ucx_md._base.types import (
+    Access,
+    DomainInfo,
+    MdAttr,
+    MdFlag,
+    MemInfo,
+    MemoryType,
+    Region,
+    RegionInfo,
+    Span,
+    Stats,
+)
+from ucx_md._cache import progress, refusals, registration, watcher
+from ucx_md._cache.registration import Registration, RegistrationSet
 from ucx_md._calls import (
     alloc,
     attach,
@@ -27,39 +39,21 @@ from ucx_md._calls import (
     stats,
 )
 from ucx_md._context import Context
-from ucx_md._copy import copy
-from ucx_md._core import UndoStack
-from ucx_md._detection import domains
-from ucx_md._discovery import open_domain
-from ucx_md._domain import MemoryDomain
-from ucx_md._errors import (
-    DriverError,
-    Error,
-    InvalidParamError,
-    NoDeviceError,
-    OutOfMemoryError,
-    StaleError,
-    UnreachableError,
-    UnsupportedError,
-)
-from ucx_md._handles import MemoryHandle, RemoteKey
-from ucx_md._inspect import query
-from ucx_md._pool import Pool, PoolStats
-from ucx_md._ranges import align_ptr_range
-from ucx_md._registration import Registration, RegistrationSet
-from ucx_md._transfer import Transfer
-from ucx_md._types import (
-    Access,
-    DomainInfo,
-    MdAttr,
-    MdFlag,
-    MemInfo,
-    MemoryType,
-    Region,
-    RegionInfo,
-    Span,
-    Stats,
-)
+from ucx_md._copy.blocks import copy_blocks
+from ucx_md._copy.buffers import copy
+from ucx_md._copy.transfer import Transfer
+from ucx_md._cuda import cuda
+from ucx_md._domains import detection, discovery
+from ucx_md._domains.detection import domains
+from ucx_md._domains.discovery import open_domain
+from ucx_md._domains.handles import MemoryHandle, RemoteKey
+from ucx_md._domains.uct import MemoryDomain
+from ucx_md._memory.buffer import Buffer
+from ucx_md._memory.pool import Pool, PoolStats
+from ucx_md._native import callbacks
+from ucx_md._native.core import UndoStack
+from ucx_md._views import reading
+from ucx_md._views.reading import query
 
 __all__ = [
     "Access",
@@ -108,31 +102,31 @@ __all__ = [
     "stats",
 ]
 
-_callbacks.install(
-    _callbacks.Callbacks(
+callbacks.install(
+    callbacks.Callbacks(
         memory_types=tuple(MemoryType),
         Access=Access,
         InvalidParamError=InvalidParamError,
         OutOfMemoryError=OutOfMemoryError,
         StaleError=StaleError,
         UnsupportedError=UnsupportedError,
-        log=_log.log,
-        check_cuda=_cuda.check,
-        open_domains=_discovery.opened,
-        buffer_id=_detection.buffer_id,
-        kind_of=_inspect.kind_of,
-        inspect_slowly=_inspect.inspect_slowly,
-        element_type=_inspect.element_type,
+        log=log.log,
+        check_cuda=cuda.check,
+        open_domains=discovery.opened,
+        buffer_id=detection.buffer_id,
+        kind_of=reading.kind_of,
+        inspect_slowly=reading.inspect_slowly,
+        element_type=reading.element_type,
         Registration=Registration,
         RegistrationSet=RegistrationSet,
-        pin_request=_registration.pin_request,
-        start_watcher=_watcher.mode,
-        start_janitor=_janitor.start,
-        cannot_register=_faults.cannot_register,
-        base_too_large=_faults.base_too_large,
-        too_few_rights=_faults.too_few_rights,
-        nested=_faults.nested,
-        overflows=_faults.overflows,
+        pin_request=registration.pin_request,
+        start_watcher=watcher.mode,
+        start_janitor=progress.start,
+        cannot_register=refusals.cannot_register,
+        base_too_large=refusals.base_too_large,
+        too_few_rights=refusals.too_few_rights,
+        nested=refusals.nested,
+        overflows=refusals.overflows,
         export=_calls.export,
         duplicate=_calls.duplicate,
     )

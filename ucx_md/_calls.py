@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from ucx_md import _alloc, _copy
-from ucx_md._buffer import Buffer
+from ucx_md._base.types import Access, MemoryType, RegionInfo, Stats
+from ucx_md._cache.context import Extent, default, made
+from ucx_md._cache.registration import Registration, RegistrationSet
 from ucx_md._context import flush_mappings, share_layer
-from ucx_md._context_base import Extent, default, made
-from ucx_md._registration import Registration, RegistrationSet
-from ucx_md._selection import Domains
-from ucx_md._types import Access, MemoryType, RegionInfo, Stats
+from ucx_md._copy import buffers
+from ucx_md._domains.selection import Domains
+from ucx_md._memory import allocation
+from ucx_md._memory.buffer import Buffer
 
 
 def register(
@@ -58,7 +59,7 @@ def alloc(
     `shared` memory can be exported. `inherit=False` leaves host memory out of forked children.
     Memory over `chunk_size` is pinned in chunks, with `progress(done, total)` after each.
     """
-    options = _alloc.AllocOptions(
+    options = allocation.AllocOptions(
         mem_type,
         device,
         alignment,
@@ -70,7 +71,7 @@ def alloc(
         chunk_size,
         progress,
     )
-    return _alloc.alloc(default(), nbytes, options)
+    return allocation.alloc(default(), nbytes, options)
 
 
 def attach(key: bytes, *, device: int | None = None, domains: Domains = ()) -> Buffer:
@@ -98,7 +99,7 @@ def duplicate(buffer: Buffer, mem_type: MemoryType) -> Buffer:
     device = None if mem_type is MemoryType.HOST else buffer.device
     source = buffer.view(-1, "uint8")
     flat = alloc(buffer.length, mem_type=mem_type, device=device, domains=())
-    _copy.copy(flat, source)
+    buffers.copy(flat, source)
     return flat._derive(buffer._first - buffer.address, buffer.shape, buffer.strides, buffer.dtype)
 
 

@@ -3,13 +3,16 @@
 import sys
 from typing import TYPE_CHECKING, Any, Self
 
-from ucx_md import _alloc, _blocks, _copy, _inspect, _loading, _pool
-from ucx_md._alloc import AllocOptions, Progress
-from ucx_md._buffer import Buffer
-from ucx_md._context_base import ContextBase
-from ucx_md._selection import Domains
-from ucx_md._transfer import Transfer
-from ucx_md._types import MemInfo, MemoryType
+from ucx_md._base import loading
+from ucx_md._base.types import MemInfo, MemoryType
+from ucx_md._cache.context import ContextBase
+from ucx_md._copy import blocks, buffers
+from ucx_md._copy.transfer import Transfer
+from ucx_md._domains.selection import Domains
+from ucx_md._memory import allocation, pool
+from ucx_md._memory.allocation import AllocOptions, Progress
+from ucx_md._memory.buffer import Buffer
+from ucx_md._views import reading
 
 __all__ = ["Context", "flush_mappings", "share_layer"]
 
@@ -17,7 +20,7 @@ if TYPE_CHECKING:
     from ucx_md import _share as share_layer
 else:
     # The sharing layer brings sockets, so it is imported only when a program first needs it.
-    share_layer = _loading.LazyModule("ucx_md._share")
+    share_layer = loading.LazyModule("ucx_md._share")
 
 
 def flush_mappings() -> None:
@@ -36,7 +39,7 @@ class Context(ContextBase):
     def query(self, buffer: object) -> MemInfo:
         """See `ucx_md.query`."""
         self._check_open()
-        return _inspect.query(buffer)
+        return reading.query(buffer)
 
     def alloc(
         self,
@@ -66,21 +69,21 @@ class Context(ContextBase):
             chunk_size,
             progress,
         )
-        return _alloc.alloc(self, nbytes, options)
+        return allocation.alloc(self, nbytes, options)
 
-    def Pool(self, nbytes: int | str, **options: Any) -> _pool.Pool:
+    def Pool(self, nbytes: int | str, **options: Any) -> pool.Pool:
         """See `ucx_md.Pool`."""
-        return _pool.Pool(nbytes, context=self, **options)
+        return pool.Pool(nbytes, context=self, **options)
 
     def copy(self, dst: object, src: object, *, stream: object = None) -> Transfer:
         """See `ucx_md.copy`."""
         self._check_open()
-        return _copy.copy(dst, src, stream=stream)
+        return buffers.copy(dst, src, stream=stream)
 
     def copy_blocks(self, dst: object, src: object, **arguments: Any) -> Transfer:
         """See `ucx_md.copy_blocks`."""
         self._check_open()
-        return _blocks.copy_blocks(dst, src, **arguments)
+        return blocks.copy_blocks(dst, src, **arguments)
 
     def attach(self, key: bytes, *, device: int | None = None, domains: Domains = ()) -> Buffer:
         """See `ucx_md.attach`."""

@@ -1,7 +1,7 @@
 """For plugins: loading the CUDA driver, checked calls, contexts and pointer queries."""
 
 import ucx_md._api  # noqa: F401  (it fills the table of callbacks)
-from ucx_md._cuda import (
+from ucx_md._cuda.cuda import (
     attribute,
     call,
     check,

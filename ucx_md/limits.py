@@ -1,7 +1,7 @@
 """For plugins: the machine's limits, and errors that name the one that was hit."""
 
-from ucx_md._errors import OutOfMemoryError
-from ucx_md._limits import (
+from ucx_md._base.errors import OutOfMemoryError
+from ucx_md._base.limits import (
     check_ram,
     descriptors_exceeded,
     exceeded,
@@ -9,7 +9,7 @@ from ucx_md._limits import (
     memlock_exceeded,
     ram_exceeded,
 )
-from ucx_md._md import lib
+from ucx_md._native.api import lib
 
 __all__ = [
     "check_pinnable",

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import ucx_md._api  # noqa: F401  (it fills the table of callbacks)
-from ucx_md import _core
+from ucx_md._native import core
 from ucx_md._share import offers
 from ucx_md._share.links import fetch
 from ucx_md._share.tickets import is_local, origin, require_local
@@ -31,6 +31,6 @@ class Offer:
         if entry is not None:
             entry.close()
 
-    def __del__(self, is_finalizing: Callable[[], bool] = _core.is_finalizing) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = core.is_finalizing) -> None:
         if not is_finalizing():
             self.close()

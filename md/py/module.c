@@ -1,8 +1,8 @@
-/* The module `ucx_md._core`. It shares a file with cffi's `ucx_md._md`, and so its state. */
-#include "buffer.h"
-#include "registration.h"
+/* The module `ucx_md._native.core`. It shares a file with cffi's `ucx_md._native.api`, and so its state. */
+#include "py/memory/buffer.h"
+#include "py/cache/registration.h"
 
-#include "copy.h"
+#include "copy/copy.h"
 
 /* Another thread may have been anywhere, so nothing of the parent's is touched again. */
 static void after_fork(void)
@@ -17,9 +17,9 @@ static void after_fork(void)
     md_janitor_after_fork();
 }
 
-PyMODINIT_FUNC PyInit__core(void)
+PyMODINIT_FUNC PyInit_core(void)
 {
-    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "ucx_md._core", .m_size = -1};
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "ucx_md._native.core", .m_size = -1};
     static int (*const parts[])(PyObject *) = {
         md_view_init,    md_inspect_init, md_domain_init, md_evict_init, md_context_init,
         md_holder_init,  md_janitor_init, md_scope_init,  md_buffer_init, md_pool_init,

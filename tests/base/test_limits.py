@@ -7,7 +7,9 @@ import resource
 import pytest
 
 import ucx_md
-from ucx_md import _placement, _procfs, _resources, limits
+from ucx_md import limits
+from ucx_md._base import procfs, resources
+from ucx_md._memory import placement
 
 MIB, GIB = 1 << 20, 1 << 30
 V2_MOUNT = "35 24 0:30 {top} /sys/fs/cgroup rw,nosuid shared:9 - cgroup2 cgroup2 rw,nsdelegate\n"
@@ -28,7 +30,7 @@ def machine(tmp_path, monkeypatch):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(f"{text}\n")
 
-    monkeypatch.setattr(_procfs, "ROOT", str(tmp_path))
+    monkeypatch.setattr(procfs, "ROOT", str(tmp_path))
     write({"/proc/meminfo": "MemTotal:  67108864 kB\nMemFree:  1 kB\nMemAvailable:  62914560 kB"})
     return write
 
@@ -96,7 +98,7 @@ CGROUPS = {
 @pytest.mark.parametrize(("files", "room"), CGROUPS.values(), ids=CGROUPS)
 def test_the_cgroup_limit_is_found(machine, files, room):
     machine(files)
-    assert _resources.cgroup_room() == room
+    assert resources.cgroup_room() == room
 
 
 @pytest.mark.parametrize("make", [ucx_md.alloc, ucx_md.Pool])
@@ -161,7 +163,7 @@ def test_memory_that_runs_out_part_way_stops_an_allocation(machine):
 def test_threads_follow_the_affinity_mask_and_the_quota(machine, monkeypatch, files, count):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)))
     machine(files)
-    assert _resources.usable_cpus() == count
+    assert resources.usable_cpus() == count
 
 
 @pytest.fixture
@@ -189,8 +191,8 @@ def test_the_node_of_a_range_is_read_from_its_mappings(machine, two_nodes):
             "/proc/self/numa_maps": "1000 bind:1 anon=2 N1=2\n3000 default anon=2 N0=1 N1=1",
         }
     )
-    assert _placement.node_of(0x2000, 0x1000) == 1
-    assert _placement.node_of(0x2000, 0x2000) is None
+    assert placement.node_of(0x2000, 0x1000) == 1
+    assert placement.node_of(0x2000, 0x2000) is None
 
 
 @pytest.mark.parametrize(("said", "node"), [("1", 1), ("-1", None)])
@@ -200,7 +202,7 @@ def test_the_gpus_node_is_read_from_its_pci_device(machine, said, node):
     with cuda.context() as device:
         bus_id = cuda.call("cuDeviceGetPCIBusId", 32, device).partition(b"\0")[0].decode()
     machine({f"/sys/bus/pci/devices/{bus_id.lower()[-12:]}/numa_node": said})
-    assert _placement.gpu_node() == node
+    assert placement.gpu_node() == node
 
 
 def test_huge_pages_asked_for_by_name_warn_where_there_are_none(machine):

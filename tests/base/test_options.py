@@ -10,7 +10,8 @@ import pytest
 import ucx_md
 from support import command
 from support.paths import ROOT
-from ucx_md import _variables, options
+from ucx_md import options
+from ucx_md._domains import variables
 
 DOCS = ROOT / "docs" / "options.md"
 
@@ -135,7 +136,7 @@ def test_a_keyword_beats_its_variable(monkeypatch):
 
 @pytest.mark.parametrize("blank", ["", "  "])
 def test_an_empty_variable_is_unset(blank, monkeypatch):
-    for name in (*_variables.VARIABLES, "UCXMD_HOST_KEEP_IDLE", "UCXMD_MISSPELT"):
+    for name in (*variables.VARIABLES, "UCXMD_HOST_KEEP_IDLE", "UCXMD_MISSPELT"):
         monkeypatch.setenv(name, blank)
     with warnings.catch_warnings(action="error"):
         assert domains_used() == ["cuda_copy"]
@@ -211,12 +212,12 @@ def test_the_first_call_of_a_program_warns_once():
 
 def test_the_docs_list_the_variables_that_are_accepted(monkeypatch):
     monkeypatch.setenv("UCXMD_NONESUCH", "1")
-    (message,) = _variables.misspelt_variables()
+    (message,) = variables.misspelt_variables()
     accepted = set(message.partition("accepted: ")[2].split(", "))
     built_in = ("HOST_", "CUDA_", "GDR_COPY_", "POSIX_", "IB_", "NIXL_")
     ours = {name for name in accepted if name.removeprefix("UCXMD_").startswith(built_in)}
     documented = set(re.findall(r"(?m)^\| `(UCXMD_\w+)`", DOCS.read_text()))
-    assert documented == ours | set(_variables.VARIABLES)
+    assert documented == ours | set(variables.VARIABLES)
 
 
 def test_saying_no_to_huge_pages_suits_any_memory():

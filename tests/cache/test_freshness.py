@@ -18,7 +18,7 @@ from support.paths import ROOT
 from support.processes import in_subprocess
 from support.threads import in_threads
 from support.watcher import meddler, meddling, need_watcher
-from ucx_md import _watcher
+from ucx_md._cache import watcher
 
 sys.path.append(str(ROOT / "examples" / "ucx_md_uring"))
 from ucx_md_uring import UringDomain
@@ -78,7 +78,7 @@ def test_no_byte_is_stale_in_100000_rounds_on_four_threads():
 
 
 def churn_blind():
-    assert _watcher.mode()[0]
+    assert watcher.mode()[0]
     meddling("drop_watches").value = 1
     assert churn(1000)["stale"] > 100
 
@@ -116,7 +116,7 @@ def race_with_the_handler(delay):
         pages.replace()  # returns when the event is read, which is before it is handled
         return lambda: None
 
-    assert _watcher.mode()[0]
+    assert watcher.mode()[0]
     meddling("sleep_unhandled").value = delay
     assert stale_rounds(replace) == 0
     assert meddling("count").value >= 20
@@ -138,7 +138,7 @@ def race_with_the_unmap(delay, blind):
             except FileExistsError:
                 pass
 
-    assert _watcher.mode()[0]
+    assert watcher.mode()[0]
     meddling("sleep_unread").value = delay
     meddling("hide_unmaps").value = blind
     assert bool(stale_rounds(replace, rounds=10)) == blind

@@ -24,7 +24,7 @@ from support.processes import in_fork, in_subprocess
 from support.threads import in_threads
 from support.waiting import eventually
 from support.watcher import need_watcher
-from ucx_md import _procfs
+from ucx_md._base import procfs
 
 both_kinds = pytest.mark.parametrize("exclusive", [False, True], ids=["shared", "exclusive"])
 
@@ -277,7 +277,7 @@ def weather_a_storm(kind):
     gc.collect()
     context.flush()
     assert not context.regions()
-    assert not (_procfs.table("/proc/self/status")["VmLck"] if kind == "host" else domain.live)
+    assert not (procfs.table("/proc/self/status")["VmLck"] if kind == "host" else domain.live)
     work()
 
 

@@ -15,7 +15,8 @@ from support.plugins import install
 from support.processes import in_subprocess
 from support.threads import in_threads
 from support.waiting import eventually
-from ucx_md import MdFlag, MemoryType, Span, _core, cuda
+from ucx_md import MdFlag, MemoryType, Span, cuda
+from ucx_md._native import core
 
 
 @pytest.fixture(params=[False, True], ids=["shared", "exclusive"])
@@ -134,7 +135,7 @@ def test_a_pin_lasts_as_long_as_a_copy_that_may_have_found_it(moment):
     data, copies = np.zeros(PAGE, np.uint8), []
 
     def start_copy(*_):
-        copies.append(_core.Transit(_core.inspect(data)))
+        copies.append(core.Transit(core.inspect(data)))
 
     with Rig(Fake(exclusive=True, cached=False)) as rig:
         rig.domain.on_pin = start_copy if moment == "during" else None

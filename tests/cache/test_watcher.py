@@ -17,7 +17,7 @@ from support.pages import PAGE, Pages, address_of, anonymous, host, libc, mappin
 from support.processes import in_subprocess
 from support.waiting import eventually
 from support.watcher import meddler, meddling, need_watcher
-from ucx_md import _watcher
+from ucx_md._cache import watcher
 
 MREMAP_MAYMOVE, MREMAP_FIXED = 1, 2
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -255,7 +255,7 @@ def test_a_kernel_without_procmap_query_gives_the_same_answers():
 
 
 def go_without(reason):
-    running, why = _watcher.mode()
+    running, why = watcher.mode()
     assert not running and reason in why, why
     memory, pages = anonymous(4 * PAGE), Pages(1)
     with Rig() as rig:

@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 from support import command
-from ucx_md import _discovery, _procfs, _variables, cuda
+from ucx_md import cuda
+from ucx_md._base import procfs
 from ucx_md._cli import device_checks, doctor, host_checks, machine
+from ucx_md._domains import discovery, variables
 
 PLUGINS = """
 import os, signal
@@ -127,7 +129,7 @@ def test_failures_that_were_not_required_leave_the_status_alone():
 @pytest.mark.parametrize(
     ("variable", "value", "words"),
     [
-        *((name, "x", "='x': ") for name in _variables.VARIABLES if name != "UCXMD_SOCKET_DIR"),
+        *((name, "x", "='x': ") for name in variables.VARIABLES if name != "UCXMD_SOCKET_DIR"),
         ("UCXMD_HOST_KEEP_IDLE", "x", "use yes or no"),
         ("UCXMD_DOMAINS", "host, nixl", "the nixl domain is unavailable"),
         ("UCXMD_DOMAINS", "^host, cuda_copy", "there is no default domain"),
@@ -139,7 +141,7 @@ def test_a_variable_that_would_make_calls_fail_is_a_failure(variable, value, wor
         monkeypatch.delenv(name)
     monkeypatch.setenv(variable, value)
     if variable == "UCXMD_HOST_KEEP_IDLE":  # it is read when the domain is opened
-        monkeypatch.delitem(_discovery.opened(), "host", raising=False)
+        monkeypatch.delitem(discovery.opened(), "host", raising=False)
     (finding,) = host_checks.CHECKS["options"]()
     assert finding.status == "fail"
     assert finding.detail.startswith(variable) and words in finding.detail
@@ -165,7 +167,7 @@ def findings(tmp_path, monkeypatch):
         assert finding.advice or finding.status != "warn"
         return f"{finding.status}: {finding.detail} -> {finding.advice}"
 
-    monkeypatch.setattr(_procfs, "ROOT", str(tmp_path))
+    monkeypatch.setattr(procfs, "ROOT", str(tmp_path))
     monkeypatch.setattr(machine, "gpus", lambda: [machine.Gpu(0, "H100", os.path.basename(GPU))])
     monkeypatch.setattr(cuda, "attribute", lambda name, device: 0)
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (64 << 10, 8 << 20))

@@ -274,8 +274,8 @@ def test_an_open_pin_of_replaced_pages_never_supplies_old_bytes(gpu):
             mapping.madvise(mmap.MADV_DONTNEED)
             mapping[:] = bytes([value]) * MIB
             ucx_md.copy(device.part(), mapping)
-            assert registration.valid != ucx_md._watcher.mode()[0]
-        if not ucx_md._watcher.mode()[0]:
+            assert registration.valid != ucx_md._cache.watcher.mode()[0]
+        if not ucx_md._cache.watcher.mode()[0]:
             pytest.skip("without the watcher nothing reports MADV_DONTNEED")
         device.expected[:] = value
         device.check()
@@ -342,12 +342,12 @@ assert back == data
 def test_staging_is_checked_against_the_cgroup_limit_first(stream):
     command.python(f"""
 import pytest, ucx_md
-from ucx_md import _resources
+from ucx_md._base import resources
 device, data = ucx_md.alloc("8M", mem_type="cuda"), bytes(range(256)) * 32768
-_resources.cgroup_room = lambda: _resources.Room(1 << 20, 1 << 30)
+resources.cgroup_room = lambda: resources.Room(1 << 20, 1 << 30)
 with pytest.raises(ucx_md.OutOfMemoryError, match="staging.*cgroup"):
     ucx_md.copy(device, data, stream={stream})
-_resources.cgroup_room = lambda: None
+resources.cgroup_room = lambda: None
 assert ucx_md.copy(device, data, stream={stream}).path == "staged"
 ucx_md.copy(back := bytearray(len(data)), device)
 assert back == data

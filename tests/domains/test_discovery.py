@@ -9,7 +9,7 @@ from support.fake_domain import Fake
 from support.pages import Pages
 from support.plugins import install
 from support.processes import in_subprocess
-from ucx_md import _discovery
+from ucx_md._domains import discovery
 
 GOOD = """
 import ucx_md
@@ -23,16 +23,16 @@ class Plugin(ucx_md.MemoryDomain):
 @pytest.fixture
 def add(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
-    before, packages = set(_discovery.opened()), []
+    before, packages = set(discovery.opened()), []
 
     def add(source, *entry_points):
         packages.append(package := f"plugin{len(packages)}")
         install(tmp_path, package, source, *(each.format(package) for each in entry_points))
 
     yield add
-    for name in set(_discovery.opened()) - before:
+    for name in set(discovery.opened()) - before:
         if name.startswith("mine"):
-            _discovery.opened().pop(name).close()
+            discovery.opened().pop(name).close()
     for package in packages:
         sys.modules.pop(package, None)
     monkeypatch.undo()
@@ -112,7 +112,7 @@ def test_devices_are_listed_and_opened_by_name(add):
     )
     add(source, "mine = {}:Plugin")
     assert [name for name in listed() if name.startswith("mine")] == ["mine:a", "mine:b"]
-    assert [_discovery.shared(f"mine:{device}").device for device in "ab"] == ["a", "b"]
+    assert [discovery.shared(f"mine:{device}").device for device in "ab"] == ["a", "b"]
     assert ucx_md.open_domain("mine:b").name == "mine:b"
 
 

@@ -10,7 +10,8 @@ import pytest
 import ucx_md
 from support.sharing import CHUNK, MIB, Malloc, Vmm, read, write
 from support.waiting import eventually
-from ucx_md import _discovery, _envelope, cuda, peers
+from ucx_md import cuda, peers
+from ucx_md._domains import discovery, envelope
 from ucx_md._share import mappings
 from ucx_md_cuda_ipc import _key
 
@@ -34,10 +35,10 @@ def packed(md, memh):
 
 def with_fields(md, memh, **fields):
     """Return a well-formed key that differs from the true one in some fields."""
-    payload = _envelope.unseal(_envelope.Kind.RKEY, md.mkey_pack(memh))
+    payload = envelope.unseal(envelope.Kind.RKEY, md.mkey_pack(memh))
     true = packed(md, memh)
     payload = payload.replace(_key.pack(true), _key.pack(true._replace(**fields)))
-    return _envelope.seal(_envelope.Kind.RKEY, payload)
+    return envelope.seal(envelope.Kind.RKEY, payload)
 
 
 class TestCudaIpcMd:
@@ -149,8 +150,8 @@ class Regions:
 def regions(monkeypatch):
     # Whatever other tests left mapped would count against the limits.
     monkeypatch.setattr(mappings.current, "existing", mappings.Cache())
-    monkeypatch.setitem(_discovery.opened(), MadeUp.name, MadeUp())
-    made = Regions(_discovery.opened()[MadeUp.name])
+    monkeypatch.setitem(discovery.opened(), MadeUp.name, MadeUp())
+    made = Regions(discovery.opened()[MadeUp.name])
     yield made
     for registration in made.registrations.values():
         registration.close()

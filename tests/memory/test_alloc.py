@@ -13,7 +13,8 @@ import ucx_md
 from doubles import sim_cuda
 from support import command
 from support.paths import TESTS
-from ucx_md import InvalidParamError, MdAttr, MdFlag, MemoryType, OutOfMemoryError, _placement, cuda
+from ucx_md import InvalidParamError, MdAttr, MdFlag, MemoryType, OutOfMemoryError, cuda
+from ucx_md._memory import placement
 
 KIB, MIB, PAGE = 1 << 10, 1 << 20, mmap.PAGESIZE
 
@@ -150,7 +151,7 @@ def test_host_memory_is_resident_and_taken_to_the_page(options):
 
 
 def test_huge_pages_are_used_unless_switched_off(monkeypatch):
-    size = _placement.huge_page_size()
+    size = placement.huge_page_size()
     if not 0 < size <= 2 * MIB:
         pytest.skip("transparent huge pages are off")
     assert ucx_md.alloc("8M", domains=(), huge_pages=False).huge_page_bytes == 0
@@ -164,9 +165,7 @@ def test_huge_pages_are_used_unless_switched_off(monkeypatch):
 
 
 def test_a_chosen_numa_node_is_reported():
-    node = next(
-        node for node in sorted(_placement.nodes()) if _placement.node_cpus(node) or not node
-    )
+    node = next(node for node in sorted(placement.nodes()) if placement.node_cpus(node) or not node)
     assert ucx_md.alloc("1M", numa_node=node).numa_node == node
     assert ucx_md.alloc("1M", mem_type="cuda").numa_node is None
 

@@ -340,9 +340,9 @@ def test_numpy_is_told_why_it_cannot_have_a_buffer():
 
 @pytest.mark.sim_gpu
 def test_an_interrupt_never_leaves_a_destroyed_event_to_be_asked_again(gpu, monkeypatch):
-    from ucx_md import _retire
+    from ucx_md._memory import stream_release
 
-    driver, uses = ucx_md.cuda.driver(), _retire.StreamUses()
+    driver, uses = ucx_md.cuda.driver(), stream_release.StreamUses()
     destroy, query, dead = driver.cuEventDestroy, driver.cuEventQuery, []
 
     def interrupted(event):

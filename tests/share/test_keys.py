@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import ucx_md
 from support.sharing import Shared
-from ucx_md import _envelope
-from ucx_md._envelope import Kind
+from ucx_md._domains import envelope
+from ucx_md._domains.envelope import Kind
 from ucx_md._share import keys
 from ucx_md._share.keys import Form, Key, Segment
 from ucx_md._share.tickets import Ticket
@@ -97,7 +97,7 @@ def test_a_pinned_export_key_keeps_its_meaning(name, meaning):
 @pytest.mark.parametrize(("name", "meaning"), [("legacy", LEGACY), ("vmm", VMM)])
 def test_a_pinned_cuda_ipc_key_keeps_its_meaning(name, meaning):
     head = struct.pack("<QQB", SPAN.address, SPAN.length, 8) + b"cuda_ipc"
-    assert _envelope.unseal(Kind.RKEY, pinned(name)) == head + ipc.pack(meaning)
+    assert envelope.unseal(Kind.RKEY, pinned(name)) == head + ipc.pack(meaning)
     assert ipc.unpack(ipc.pack(meaning), SPAN) == meaning
 
 
@@ -126,7 +126,7 @@ def test_every_truncation_and_every_flipped_bit_is_found():
 
 
 def test_an_oversized_key_says_so():
-    for key in pinned("mapping") + b"\0", bytes(_envelope.MAX_BYTES + 1):
+    for key in pinned("mapping") + b"\0", bytes(envelope.MAX_BYTES + 1):
         with pytest.raises(ucx_md.InvalidParamError, match="oversized"):
             ucx_md.attach(key)
 
@@ -169,10 +169,10 @@ def mutations(draw, data, start=0):
 
 
 @FUZZ
-@given(mutations(_envelope.unseal(Kind.EXPORT, pinned("mapping"))) | st.binary())
+@given(mutations(envelope.unseal(Kind.EXPORT, pinned("mapping"))) | st.binary())
 def test_fuzzed_export_payloads_parse_or_raise_our_errors(payload):
     with contextlib.suppress(ucx_md.InvalidParamError, ucx_md.UnsupportedError):
-        key = keys.decode(_envelope.seal(Kind.EXPORT, payload))
+        key = keys.decode(envelope.seal(Kind.EXPORT, payload))
         assert keys.decode(keys.encode(key)).items == key.items
 
 
@@ -200,10 +200,10 @@ def test_no_fuzzed_layout_or_range_reaches_outside_the_memory(live, data):
     moved = segment._replace(
         address=segment.address + data.draw(near), length=abs(segment.length + data.draw(near))
     )
-    payload = _envelope.unseal(Kind.EXPORT, keys.encode(key._replace(segments=[moved])))
+    payload = envelope.unseal(Kind.EXPORT, keys.encode(key._replace(segments=[moved])))
     # The tickets stay as they are, so that only this process is ever asked.
     payload = data.draw(mutations(payload, payload.index(segment.data) + len(segment.data)))
     with contextlib.suppress(ucx_md.InvalidParamError, ucx_md.UnsupportedError):
-        for view in ucx_md.attach_many(_envelope.seal(Kind.EXPORT, payload)).values():
+        for view in ucx_md.attach_many(envelope.seal(Kind.EXPORT, payload)).values():
             inside = memory.address <= view.address <= memory.address + 4096 - view.length
             assert inside or not view.length

@@ -245,9 +245,11 @@ def test_a_third_partys_domain_is_chosen_by_its_attributes(monkeypatch):
         def pointer(self, handle, address):
             return address + handle
 
-    domain, shared = Foreign(), ucx_md._discovery.shared
+    domain, shared = Foreign(), ucx_md._domains.discovery.shared
     monkeypatch.setattr(
-        ucx_md._discovery, "shared", lambda name: domain if name == "foreign" else shared(name)
+        ucx_md._domains.discovery,
+        "shared",
+        lambda name: domain if name == "foreign" else shared(name),
     )
     span = ucx_md.Span(0x7000, 64, mem_type="rocm", device=1)
     with ucx_md.register(span, domains=[domain]) as registration:

@@ -7,11 +7,11 @@ import pytest
 
 import doubles
 from support.paths import TESTS
-from ucx_md import _watcher
+from ucx_md._cache import watcher
 
 
 def need_watcher() -> None:
-    running, reason = _watcher.mode()
+    running, reason = watcher.mode()
     if not running:
         pytest.skip(reason)
 

@@ -16,7 +16,8 @@ from support import command
 from support.copies import Memory, noise
 from support.driver import ok, status
 from support.interrupts import interrupt_at
-from ucx_md import MemoryType, Span, _janitor
+from ucx_md import MemoryType, Span
+from ucx_md._cache import progress
 from ucx_md.cuda import pinned_range
 
 MIB = 1 << 20
@@ -231,7 +232,7 @@ def test_finalizers_do_not_break_a_graph_capture(gpu):
     ok(cu.cuMemsetD8Async(device, 1, 64, stream))
     del garbage
     gc.collect()
-    _janitor.poll()
+    progress.poll()
     ok(cu.cuGraphDestroy(ok(cu.cuStreamEndCapture(stream))))
     assert not pinned_range(address)
 

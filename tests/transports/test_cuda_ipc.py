@@ -172,7 +172,7 @@ def test_an_attach_waits_out_an_unmap_in_the_background_that_is_in_its_way(spawn
     code = """
         import threading
         from doubles import sim_cuda
-        domain, closing = ucx_md._discovery.shared("cuda_ipc"), threading.Event()
+        domain, closing = ucx_md._domains.discovery.shared("cuda_ipc"), threading.Event()
         def release(handle, original=domain.release):
             sim_cuda.fail("cuIpcOpenMemHandle", 208, times=-1)  # ALREADY_MAPPED
             closing.set()

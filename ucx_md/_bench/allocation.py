@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import ucx_md
-from ucx_md import _procfs, _resources, cuda
+from ucx_md import cuda
+from ucx_md._base import procfs, resources
 from ucx_md._bench.measure import Row, check, compare, medians, timed
 from ucx_md.limits import format_size
 
@@ -27,7 +28,7 @@ def _awkward(size: int) -> int:
 
 
 def _resident() -> int:
-    return _procfs.table("/proc/self/status").get("VmRSS", 0) * 1024
+    return procfs.table("/proc/self/status").get("VmRSS", 0) * 1024
 
 
 def _percent_over(size: int, allocate: Callable[[int], Any]) -> float:
@@ -110,7 +111,7 @@ def _time_alloc(size: int, gpu: bool) -> tuple[float, str]:
             with ucx_md.register(plain, extent="exact"):
                 phases += f", pinning {time.perf_counter() - faulted:.3f} s"
     (seconds,) = medians(lambda: _seconds_to(allocate), rounds=3, warmup=0)
-    return seconds, f"{phases}; {_resources.usable_cpus()} threads, {huge:.0%} on huge pages"
+    return seconds, f"{phases}; {resources.usable_cpus()} threads, {huge:.0%} on huge pages"
 
 
 def _time_driver(size: int) -> float:
@@ -138,7 +139,7 @@ def _time_pool(live: int, calls: int, gpu: bool) -> float:
 
 def _size(quick: bool) -> int:
     """Return the full size, or the power of two that leaves this machine room to spare."""
-    rooms = [room.available for room in (_resources.ram_room(), _resources.cgroup_room()) if room]
+    rooms = [room.available for room in (resources.ram_room(), resources.cgroup_room()) if room]
     fitting = 1 << (min(rooms, default=_FULL_SIZE) * 2 // 3).bit_length() - 1
     return min(64 << 20 if quick else _FULL_SIZE, fitting)
 

@@ -6,8 +6,9 @@ import random
 from typing import Any
 
 import ucx_md
-from ucx_md import _context_base, _share, cuda
+from ucx_md import _share, cuda
 from ucx_md._bench.measure import check, compare, gb_per_s
+from ucx_md._cache import context
 from ucx_md._share.groups import Group
 from ucx_md.limits import format_size
 
@@ -83,7 +84,7 @@ def run(pairs: int | None, quick: bool, as_json: bool) -> int:
     me = _Rank(group.rank, device, nbytes)
     group.step(me.allocate)
     matrix: list[list[float | None]] = [[None] * group.size for _ in range(group.size)]
-    with _share.share(_context_base.default(), me.source, world) as views:
+    with _share.share(context.default(), me.source, world) as views:
         for reader, owner in sample_pairs(group.size, pairs):
             read = functools.partial(me.read, views[owner], reader, owner, rounds)
             matrix[reader][owner] = group.step(read)[reader]

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import ucx_md
-from ucx_md import _watcher, cuda
+from ucx_md import cuda
 from ucx_md._bench import nixl, peers
 from ucx_md._bench.measure import Row, Work, check, compare, medians, timed
+from ucx_md._cache import watcher
 
 _MIB = 1 << 20
 _OPEN = "register + close: 1 MiB array under an open registration"
@@ -90,7 +91,7 @@ def _arrays(numpy: Any, calls: int) -> Iterator[Row]:
         note=f"in {registration.domains[0]}",
     )
     if misses > 1:
-        yield Row(_IDLE, skipped=f"nothing stays idle: {_watcher.mode()[1]}")
+        yield Row(_IDLE, skipped=f"nothing stays idle: {watcher.mode()[1]}")
         return
     yield Row(
         _IDLE,
@@ -131,8 +132,8 @@ def _tensor(calls: int) -> Row:
 
 
 def _many(numpy: Any, count: int, calls: int) -> Iterator[Row]:
-    if not _watcher.mode()[0]:
-        yield Row(_MANY.format(count), skipped=f"nothing stays idle: {_watcher.mode()[1]}")
+    if not watcher.mode()[0]:
+        yield Row(_MANY.format(count), skipped=f"nothing stays idle: {watcher.mode()[1]}")
         return
     memory = numpy.frombuffer(mmap.mmap(-1, 128 * count, mmap.MAP_PRIVATE), "uint8")
     views = [memory[start : start + 64] for start in range(0, len(memory), 128)]

@@ -7,10 +7,11 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 
-from ucx_md import _variables, options
+from ucx_md import options
+from ucx_md._base.errors import Error, InvalidParamError
 from ucx_md._bench import GROUPS
 from ucx_md._cli import bench, doctor, info, machine, output, variables
-from ucx_md._errors import Error, InvalidParamError
+from ucx_md._domains.variables import misspelt_variables
 
 _log = logging.getLogger("ucx_md")
 
@@ -97,7 +98,7 @@ def _run(argv: Sequence[str] | None) -> int:
     output.start_logging(max(logging.WARNING - 10 * arguments.verbose, logging.DEBUG))
     if arguments.command == "doctor":
         return doctor.run(arguments.require, arguments.size, arguments.json)
-    for message in _variables.misspelt_variables():
+    for message in misspelt_variables():
         _log.warning("%s", message)
     if arguments.command == "info":
         return info.run(arguments.json)

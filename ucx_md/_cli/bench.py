@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
 from ucx_md import limits
+from ucx_md._base.errors import UnsupportedError
 from ucx_md._bench.measure import Row
 from ucx_md._cli import machine, output, worker
-from ucx_md._errors import UnsupportedError
 
 _VERDICTS = {True: "met", False: "MISSED", None: ""}
 

@@ -4,24 +4,26 @@ import glob
 import os
 from collections.abc import Iterator
 
-from ucx_md import _placement, _procfs, cuda, limits
+from ucx_md import cuda, limits
+from ucx_md._base import procfs
+from ucx_md._base.errors import NoDeviceError
 from ucx_md._cli import machine
 from ucx_md._cli.finding import Finding
-from ucx_md._errors import NoDeviceError
+from ucx_md._memory import placement
 
 _SMALL_BAR1 = 256 << 20  # what a GPU gets without Resizable BAR
 
 
 def _text(path: str) -> str:
-    return _procfs.read(path).strip()
+    return procfs.read(path).strip()
 
 
 def _paths(pattern: str) -> list[str]:
-    return sorted(path.removeprefix(_procfs.ROOT) for path in glob.glob(_procfs.ROOT + pattern))
+    return sorted(path.removeprefix(procfs.ROOT) for path in glob.glob(procfs.ROOT + pattern))
 
 
 def _usable(path: str, mode: int = os.R_OK | os.W_OK) -> bool:
-    return os.access(_procfs.ROOT + path, mode)
+    return os.access(procfs.ROOT + path, mode)
 
 
 def _driver() -> Iterator[Finding]:
@@ -147,14 +149,14 @@ def _rdma() -> Iterator[Finding]:
 
 
 def _numa() -> Iterator[Finding]:
-    nodes = _placement.nodes()
+    nodes = placement.nodes()
     if len(nodes) < 2:
         yield Finding("numa", "ok", "there is one node")
         return
-    ours = {node for node in nodes if _placement.node_cpus(node)}
+    ours = {node for node in nodes if placement.node_cpus(node)}
     folders = {f"GPU {g.ordinal}": f"/sys/bus/pci/devices/{g.bus_id}" for g in machine.gpus()}
     folders |= {os.path.basename(d): f"{d}/device" for d in _paths("/sys/class/infiniband/*")}
-    found = {name: _procfs.number(f"{folder}/numa_node") for name, folder in folders.items()}
+    found = {name: procfs.number(f"{folder}/numa_node") for name, folder in folders.items()}
     places = {name: node for name, node in found.items() if node is not None}
     detail = f"of {len(nodes)} nodes, this process runs on {', '.join(map(str, sorted(ours)))}"
     detail += "".join(f"; {name} is on {node}" for name, node in places.items())

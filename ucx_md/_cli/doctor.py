@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import ucx_md
-from ucx_md import _discovery
+from ucx_md._base.types import DomainInfo
 from ucx_md._cli import device_checks, host_checks, machine, output, round_trip, worker
 from ucx_md._cli.finding import Finding
-from ucx_md._types import DomainInfo
+from ucx_md._domains import discovery
 
 _log = logging.getLogger("ucx_md")
 _MACHINE_CHECKS = {**host_checks.CHECKS, **device_checks.CHECKS}
@@ -23,7 +23,7 @@ def _check_machine() -> Iterator[Finding]:
         except Exception as error:
             _log.info("the check of %s failed", name, exc_info=True)
             yield Finding(
-                name, "fail", _discovery.explain_error(error), "run with -v for the traceback"
+                name, "fail", discovery.explain_error(error), "run with -v for the traceback"
             )
 
 
@@ -40,7 +40,7 @@ def _try(domain: DomainInfo, size: int) -> Finding:
 
 def _unmet(name: str, trips: Sequence[Finding]) -> str | None:
     """Say why a required domain does not work. A plain "ib" needs just one of its devices."""
-    name = _discovery.canonical(name)
+    name = discovery.canonical(name)
     matches = [trip for trip in trips if name in (trip.check, trip.check.partition(":")[0])]
     if not matches:
         return f"there is no such domain; this machine has {', '.join(t.check for t in trips)}"

@@ -5,7 +5,9 @@ import re
 import resource
 from collections.abc import Iterator
 
-from ucx_md import _limits, _procfs, _resources, _watcher, options
+from ucx_md import options
+from ucx_md._base import limits, procfs, resources
+from ucx_md._cache import watcher
 from ucx_md._cli import variables
 from ucx_md._cli.finding import Finding
 from ucx_md.limits import format_size
@@ -24,9 +26,9 @@ def _options() -> Iterator[Finding]:
 
 
 def _ignores_memlock() -> bool:
-    capabilities = re.search(r"CapEff:\s*(\w+)", _procfs.read("/proc/self/status"))
+    capabilities = re.search(r"CapEff:\s*(\w+)", procfs.read("/proc/self/status"))
     # The kernel counts the capability only in the first user namespace.
-    users = _procfs.read("/proc/self/uid_map").split()
+    users = procfs.read("/proc/self/uid_map").split()
     first = users in ([], ["0", "0", "4294967295"])
     return bool(capabilities and int(capabilities[1], 16) >> _CAP_IPC_LOCK & 1 and first)
 
@@ -38,7 +40,7 @@ def _memlock() -> Iterator[Finding]:
     elif _ignores_memlock():
         yield Finding("memlock", "ok", f"CAP_IPC_LOCK lifts the limit of {format_size(soft)}")
     else:
-        advice = _limits.LIMITS["memlock"][1]
+        advice = limits.LIMITS["memlock"][1]
         if hard != resource.RLIM_INFINITY:
             advice += f"; above the hard limit of {format_size(hard)}, a login shell first needs "
             advice += "a memlock line in /etc/security/limits.conf"
@@ -47,27 +49,27 @@ def _memlock() -> Iterator[Finding]:
 
 
 def _memory() -> Iterator[Finding]:
-    for limit, room in (("cgroup", _resources.cgroup_room()), ("ram", _resources.ram_room())):
+    for limit, room in (("cgroup", resources.cgroup_room()), ("ram", resources.ram_room())):
         if room is None:
             yield Finding(limit, "ok", "no limit is in sight")
             continue
         detail = f"{format_size(room.available)} free of {format_size(room.total)}"
         if room.available < max(_LITTLE, room.total // 20):
-            yield Finding(limit, "warn", detail, _limits.LIMITS[limit][1])
+            yield Finding(limit, "warn", detail, limits.LIMITS[limit][1])
         else:
             yield Finding(limit, "ok", detail)
 
 
 def _huge_pages() -> Iterator[Finding]:
     setting = "/sys/kernel/mm/transparent_hugepage/enabled"
-    mode = re.search(r"\[(\w+)\]", _procfs.read(setting))
+    mode = re.search(r"\[(\w+)\]", procfs.read(setting))
     if not options.resolve("huge_pages", None, options.parse_bool, True):
         problem, advice = "UCXMD_HUGE_PAGES turns them off", "unset that variable"
     elif mode is None:
         problem, advice = "the kernel has none", "use one with CONFIG_TRANSPARENT_HUGEPAGE"
     elif mode[1] == "never":
         problem, advice = "set to never", f"as root: echo madvise > {setting}"
-    elif _procfs.table("/proc/self/status").get("THP_enabled") == 0:
+    elif procfs.table("/proc/self/status").get("THP_enabled") == 0:
         problem, advice = "off for this process", "start it without PR_SET_THP_DISABLE"
     else:
         yield Finding("huge-pages", "ok", f"transparent huge pages are set to {mode[1]}")
@@ -76,7 +78,7 @@ def _huge_pages() -> Iterator[Finding]:
 
 
 def _userfaultfd() -> Iterator[Finding]:
-    on, reason = _watcher.mode()
+    on, reason = watcher.mode()
     if on:
         yield Finding("userfaultfd", "ok", f"the unmap watcher is on: {reason}")
         return

@@ -4,10 +4,11 @@ import dataclasses
 from typing import Any
 
 import ucx_md
-from ucx_md import _watcher, limits
+from ucx_md import limits
+from ucx_md._base.ranges import SIZE_MAX
+from ucx_md._base.types import MdAttr, MdFlag, MemoryType
+from ucx_md._cache import watcher
 from ucx_md._cli import machine, output
-from ucx_md._ranges import SIZE_MAX
-from ucx_md._types import MdAttr, MdFlag, MemoryType
 
 
 def _plain(attr: MdAttr) -> dict[str, Any]:
@@ -34,7 +35,7 @@ def _text(name: str, value: Any) -> str:
 
 def run(as_json: bool) -> int:
     domains = ucx_md.domains()
-    on, reason = _watcher.mode()
+    on, reason = watcher.mode()
     if as_json:
         output.as_json(
             {

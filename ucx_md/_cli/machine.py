@@ -5,8 +5,9 @@ import platform
 import re
 from typing import Any, NamedTuple
 
-from ucx_md import _cuda, _procfs, _resources, cuda
-from ucx_md._errors import NoDeviceError
+from ucx_md._base import procfs, resources
+from ucx_md._base.errors import NoDeviceError
+from ucx_md._cuda import cuda
 
 _PACKAGES = ("ucx_md", "cffi", "cuda-bindings", "numpy", "torch", "nixl", "mpi4py")
 
@@ -34,19 +35,19 @@ def gpus() -> list[Gpu]:
         count = cuda.device_count()
     except NoDeviceError:
         return []
-    return [Gpu(each, name(each), _cuda.bus_id(each)) for each in range(count)]
+    return [Gpu(each, name(each), cuda.bus_id(each)) for each in range(count)]
 
 
 def cuda_driver() -> str:
     """Return the CUDA version that the driver supports, and the kernel module's if it shows."""
     number = cuda.call("cuDriverGetVersion")
-    module = re.search(r"\d{3}\.[\d.]+", _procfs.read("/proc/driver/nvidia/version"))
+    module = re.search(r"\d{3}\.[\d.]+", procfs.read("/proc/driver/nvidia/version"))
     return f"{number // 1000}.{number % 1000 // 10}" + (f" (driver {module[0]})" if module else "")
 
 
 def describe() -> dict[str, Any]:
-    model = re.search(r"(?m)^model name\s*: (.*)", _procfs.read("/proc/cpuinfo"))
-    ram, found = _resources.ram_room(), gpus()
+    model = re.search(r"(?m)^model name\s*: (.*)", procfs.read("/proc/cpuinfo"))
+    ram, found = resources.ram_room(), gpus()
     versions = {
         "linux": platform.release(),
         "python": platform.python_version(),
@@ -55,7 +56,7 @@ def describe() -> dict[str, Any]:
     }
     return {
         "cpu": model[1] if model else platform.machine(),
-        "usable_cpus": _resources.usable_cpus(),
+        "usable_cpus": resources.usable_cpus(),
         "ram": ram and ram.total,
         "gpus": [gpu.name for gpu in found],
         "versions": {name: number for name, number in versions.items() if number},

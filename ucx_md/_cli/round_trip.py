@@ -6,12 +6,13 @@ import os
 from collections.abc import Iterator
 
 import ucx_md
-from ucx_md import _discovery, limits
+from ucx_md import limits
+from ucx_md._base.errors import UnsupportedError
+from ucx_md._base.types import MdFlag, MemoryType, Span
 from ucx_md._bench.measure import check
 from ucx_md._cli import worker
-from ucx_md._domain import MemoryDomain
-from ucx_md._errors import UnsupportedError
-from ucx_md._types import MdFlag, MemoryType, Span
+from ucx_md._domains import discovery
+from ucx_md._domains.uct import MemoryDomain
 
 _WINDOW = 1 << 20  # how much of the memory's end is written and read
 
@@ -36,7 +37,7 @@ def _memory(mem_type: MemoryType, size: int, alignment: int = 1) -> Iterator[Spa
         memory = mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE)
         yield Span(-(-ucx_md.query(memory).address // alignment) * alignment, size, owner=memory)
         return
-    allocator = _discovery.first(lambda attr: mem_type in attr.alloc_mem_types)
+    allocator = discovery.first(lambda attr: mem_type in attr.alloc_mem_types)
     if allocator is None:
         raise UnsupportedError(f"no available domain allocates {mem_type} memory to try it on")
     memh = allocator.mem_alloc(size, mem_type=mem_type, alignment=alignment)

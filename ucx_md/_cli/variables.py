@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 import ucx_md
-from ucx_md import _selection, _variables, options
-from ucx_md._errors import Error, InvalidParamError
-from ucx_md._types import MemoryType
+from ucx_md import options
+from ucx_md._base.errors import Error, InvalidParamError
+from ucx_md._base.types import MemoryType
+from ucx_md._domains import selection, variables
 
 
 def bad_values() -> Iterator[str]:
@@ -13,7 +14,7 @@ def bad_values() -> Iterator[str]:
     for name, parse in (
         ("cache", options.parse_bool),
         ("copy_threads", options.parse_count),
-        ("domains", _selection.parse),
+        ("domains", selection.parse),
         ("huge_pages", options.parse_bool),
         ("max_bytes", options.parse_size),
         ("max_regions", options.parse_count),
@@ -27,7 +28,7 @@ def bad_values() -> Iterator[str]:
 
 def _useless_domains(variable: str, text: object) -> str | None:
     try:
-        domains = _selection.parse(variable, text).open(MemoryType.HOST)
+        domains = selection.parse(variable, text).open(MemoryType.HOST)
     except InvalidParamError:
         return None  # a bad value, and reported as one
     except Error as error:
@@ -39,7 +40,7 @@ def _useless_domains(variable: str, text: object) -> str | None:
 
 def mistakes() -> list[str]:
     """Describe every mistake. This opens the domains, which read their own variables."""
-    found = [*_variables.misspelt_variables(), *bad_values()]
+    found = [*variables.misspelt_variables(), *bad_values()]
     reasons = (domain.reason or "" for domain in ucx_md.domains())
     found += [reason for reason in reasons if reason.startswith("UCXMD_")]
     if useless := options.resolve("domains", None, _useless_domains, None):

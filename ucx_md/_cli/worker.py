@@ -11,8 +11,8 @@ import sys
 from collections.abc import Generator
 from typing import Any
 
-from ucx_md import _discovery
 from ucx_md._cli import output
+from ucx_md._domains import discovery
 
 _log = logging.getLogger("ucx_md")
 # -P, or a folder named ucx_md in the working directory would hide the installed package.
@@ -62,4 +62,4 @@ def serve() -> None:
             sys.exit(128 + signal.SIGINT)
         except Exception as error:
             _log.info("%s.%s failed", module, function, exc_info=True)
-            channel.write(json.dumps(["error", _discovery.explain_error(error)]) + "\n")
+            channel.write(json.dumps(["error", discovery.explain_error(error)]) + "\n")

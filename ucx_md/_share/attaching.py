@@ -4,15 +4,15 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from ucx_md import _discovery
-from ucx_md._buffer import Buffer
-from ucx_md._context_base import ContextBase
-from ucx_md._domain import MemoryDomain
-from ucx_md._errors import InvalidParamError, UnreachableError
+from ucx_md._base.errors import InvalidParamError, UnreachableError
+from ucx_md._base.types import MdFlag, MemoryType, Span, device_index
+from ucx_md._cache.context import ContextBase
+from ucx_md._domains import discovery
+from ucx_md._domains.uct import MemoryDomain
+from ucx_md._memory.buffer import Buffer
 from ucx_md._share import keys, mappings, tickets
 from ucx_md._share.keys import Form, Key, Segment
 from ucx_md._share.links import Hold
-from ucx_md._types import MdFlag, MemoryType, Span, device_index
 
 _READERS = {
     Form.BUFFER: "attach()",
@@ -127,7 +127,7 @@ def _empty(segment: Segment, device: int | None, moved: dict[Any, int | None]) -
 
 def _domain(name: str, mem_type: MemoryType, *, origin: bytes) -> MemoryDomain:
     try:
-        domain = _discovery.shared(name)
+        domain = discovery.shared(name)
     except InvalidParamError as error:
         raise UnreachableError(f"the key needs the {name!r} domain: {error}") from error
     domain._md_require(MdFlag.RKEY_PTR, "map a peer's memory")

@@ -3,12 +3,13 @@
 import ctypes
 from typing import Any, Self
 
-from ucx_md import _constants, _core, _cuda, _streams
-from ucx_md._errors import DriverError, InvalidParamError, StaleError, UnreachableError
-from ucx_md._per_process import PerProcess
+from ucx_md._base.errors import DriverError, InvalidParamError, StaleError, UnreachableError
+from ucx_md._base.per_process import PerProcess
+from ucx_md._base.types import MemoryType
+from ucx_md._cuda import constants, cuda, streams
+from ucx_md._native import core
 from ucx_md._share import attaching, keys, offers, tickets
 from ucx_md._share.links import Hold
-from ucx_md._types import MemoryType
 
 # By secret: the driver refuses to open a process's own handle.
 _exported: PerProcess[dict[bytes, "_Native"]] = PerProcess(dict)
@@ -20,12 +21,12 @@ class _Native:
     def __init__(
         self, device: int, function: str, argument: object, hold: Hold | None = None
     ) -> None:
-        self.device, self.generation = device, _core.generation()
-        self._undo = _core.UndoStack()
+        self.device, self.generation = device, core.generation()
+        self._undo = core.UndoStack()
         if hold:
             self._undo.push(hold.release)
-        events = _cuda.undo_stack(self._undo, device)
-        self.event = _cuda.create(events, function, argument, undo=_cuda.driver().cuEventDestroy)
+        events = cuda.undo_stack(self._undo, device)
+        self.event = cuda.create(events, function, argument, undo=cuda.driver().cuEventDestroy)
 
 
 class SharedEvent:
@@ -40,16 +41,16 @@ class SharedEvent:
     _key: bytes | None = None
 
     def __init__(self, device: int | None = None) -> None:
-        with _cuda.context(device) as ordinal:
+        with cuda.context(device) as ordinal:
             self._native = _Native(
-                ordinal, "cuEventCreate", _constants.EVENT_NO_TIMING | _constants.EVENT_INTERPROCESS
+                ordinal, "cuEventCreate", constants.EVENT_NO_TIMING | constants.EVENT_INTERPROCESS
             )
 
     def _open(self) -> _Native:
         native = self._native
         if native is None:
             raise InvalidParamError("the SharedEvent is closed")
-        if native.generation != _core.generation():
+        if native.generation != core.generation():
             raise StaleError("the SharedEvent belongs to the parent process")
         return native
 
@@ -57,9 +58,9 @@ class SharedEvent:
         """Return a key for `SharedEvent.attach`, good until its maker closes the event."""
         native = self._open()
         if self._key is None:
-            with _cuda.context(native.device):
-                handle = _cuda.call("cuIpcGetEventHandle", native.event)
-            data = _cuda.uuid(native.device) + _cuda.to_bytes(handle, _constants.HANDLE_BYTES)
+            with cuda.context(native.device):
+                handle = cuda.call("cuIpcGetEventHandle", native.event)
+            data = cuda.uuid(native.device) + cuda.to_bytes(handle, constants.HANDLE_BYTES)
             self._entry = offers.Entry(kept=native)
             ticket = tickets.Ticket.unpack(self._entry.ticket)
             _exported()[ticket.secret] = native
@@ -72,7 +73,7 @@ class SharedEvent:
         """Open an exported event, on the GPU that it was made for."""
         parsed = attaching.read(key, "SharedEvent.attach()")
         if [len(each.data) for each in parsed.segments] != [
-            _constants.UUID_BYTES + _constants.HANDLE_BYTES
+            constants.UUID_BYTES + constants.HANDLE_BYTES
         ]:
             raise keys.altered("it holds no event")
         self = cls.__new__(cls)
@@ -83,31 +84,31 @@ class SharedEvent:
     def record(self, stream: object = None) -> None:
         """Mark all that is queued on a stream of the event's GPU; by default the legacy one."""
         native = self._open()
-        if (device := _streams.device(stream)) not in (None, native.device):
+        if (device := streams.device(stream)) not in (None, native.device):
             raise InvalidParamError(
                 f"cannot record an event of GPU {native.device} on a stream of GPU {device}; "
                 f"make a SharedEvent({device}) for that"
             )
-        with _cuda.context(native.device):
-            _cuda.call("cuEventRecord", native.event, _stream(stream))
+        with cuda.context(native.device):
+            cuda.call("cuEventRecord", native.event, _stream(stream))
 
     def wait(self, stream: object = None) -> None:
         """Make what is queued on a stream, of any GPU, from now on wait for the latest record."""
-        native, handle, named = self._open(), _stream(stream), _streams.device(stream)
+        native, handle, named = self._open(), _stream(stream), streams.device(stream)
         devices = {native.device if named is None else named}
         # A default stream has the same handle on every GPU, so both that may be meant wait.
-        unnamed_default = named is None and int(handle) <= _constants.PER_THREAD_STREAM
-        if unnamed_default and int(_cuda.call("cuCtxGetCurrent")):
-            devices.add(int(_cuda.call("cuCtxGetDevice")))
+        unnamed_default = named is None and int(handle) <= constants.PER_THREAD_STREAM
+        if unnamed_default and int(cuda.call("cuCtxGetCurrent")):
+            devices.add(int(cuda.call("cuCtxGetDevice")))
         for device in devices:
-            with _cuda.context(device):
-                _cuda.call("cuStreamWaitEvent", handle, native.event, 0)
+            with cuda.context(device):
+                cuda.call("cuStreamWaitEvent", handle, native.event, 0)
 
     def synchronize(self) -> None:
         """Wait on this thread for the latest record."""
         native = self._open()
-        with _cuda.context(native.device):
-            _cuda.call("cuEventSynchronize", native.event)
+        with cuda.context(native.device):
+            cuda.call("cuEventSynchronize", native.event)
 
     def close(self) -> None:
         """Refuse new calls and new importers. Those who have attached keep the event."""
@@ -124,23 +125,23 @@ class SharedEvent:
 
 
 def _stream(stream: object) -> Any:
-    return _cuda.driver().CUstream(
-        _constants.LEGACY_STREAM if stream is None else _streams.handle(stream)
+    return cuda.driver().CUstream(
+        constants.LEGACY_STREAM if stream is None else streams.handle(stream)
     )
 
 
 def _import(key: keys.Key) -> _Native:
     gpu, data = (
-        key.segments[0].data[: _constants.UUID_BYTES],
-        key.segments[0].data[_constants.UUID_BYTES :],
+        key.segments[0].data[: constants.UUID_BYTES],
+        key.segments[0].data[constants.UUID_BYTES :],
     )
     hold = Hold(key.ticket, lambda _: None)
     try:
         hold.acquire()
-        home = next((each for each in range(_cuda.device_count()) if _cuda.uuid(each) == gpu), None)
-        handle = _cuda.driver().CUipcEventHandle()
-        ctypes.memmove(handle.getPtr(), data, _constants.HANDLE_BYTES)
-        with _cuda.context(home) as device:
+        home = next((each for each in range(cuda.device_count()) if cuda.uuid(each) == gpu), None)
+        handle = cuda.driver().CUipcEventHandle()
+        ctypes.memmove(handle.getPtr(), data, constants.HANDLE_BYTES)
+        with cuda.context(home) as device:
             return _Native(device, "cuIpcOpenEventHandle", handle, hold)
     except BaseException as error:
         hold.release()

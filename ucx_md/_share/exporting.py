@@ -3,14 +3,14 @@
 import threading
 from typing import Any
 
-from ucx_md import _core
-from ucx_md._errors import Error
-from ucx_md._per_process import PerProcess
-from ucx_md._registration import RegistrationSet
+from ucx_md._base.errors import Error
+from ucx_md._base.per_process import PerProcess
+from ucx_md._base.types import Access
+from ucx_md._cache.registration import RegistrationSet
+from ucx_md._native import core
 from ucx_md._share import keys, offers, segments
 from ucx_md._share.keys import Form
 from ucx_md._share.tickets import Ticket
-from ucx_md._types import Access
 
 _WRITES = (Access.WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC).value
 
@@ -40,20 +40,20 @@ def export(source: Any) -> bytes:
 
 def _published(source: Any) -> "Export | None":
     found = source._on_close
-    return found if isinstance(found, Export) and found.generation == _core.generation() else None
+    return found if isinstance(found, Export) and found.generation == core.generation() else None
 
 
 class Export:
     """An open key. The server keeps it, and with it the memory, until it is closed."""
 
     def __init__(self, source: Any) -> None:
-        self.generation = _core.generation()
+        self.generation = core.generation()
         self._entry: offers.Entry | None = None
-        self._holder = source if isinstance(source, _core.Holder) else None
+        self._holder = source if isinstance(source, core.Holder) else None
         segmenter = segments.Segmenter(self._holder)
         self._own, self._written = segmenter.registrations, segmenter.written
         views, access = (
-            ((_core.inspect(source),), 0)
+            ((core.inspect(source),), 0)
             if self._holder is None
             else (source._views, source._access)
         )

@@ -5,10 +5,11 @@ import sys
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
-from ucx_md import _core, _errors
-from ucx_md._buffer import Buffer
-from ucx_md._context_base import ContextBase
-from ucx_md._errors import Error, InvalidParamError, UnreachableError
+from ucx_md._base import errors
+from ucx_md._base.errors import Error, InvalidParamError, UnreachableError
+from ucx_md._cache.context import ContextBase
+from ucx_md._memory.buffer import Buffer
+from ucx_md._native import core
 from ucx_md._share import attaching, exporting, keys, tickets
 
 T = TypeVar("T")
@@ -53,7 +54,7 @@ class Group:
         outcomes = self._gather((None, result))
         for rank, (failure, detail) in enumerate(outcomes):
             if failure is not None:
-                kind = getattr(_errors, failure, Error)
+                kind = getattr(errors, failure, Error)
                 raise kind(f"rank {rank} failed with {failure}: {detail}")
         return [result for _, result in outcomes]
 
@@ -110,7 +111,7 @@ def share(context: ContextBase, buffer: object, group: object) -> GroupViews:
 
     def offer() -> bytes:
         context._check_open()
-        views._export = exporting.Export(_core.inspect(buffer))
+        views._export = exporting.Export(core.inspect(buffer))
         views._export.synchronize()
         return views._export.key
 

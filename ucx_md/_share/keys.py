@@ -6,10 +6,11 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ucx_md import _dtypes, _envelope
-from ucx_md._errors import InvalidParamError, UnsupportedError
+from ucx_md._base import dtypes
+from ucx_md._base.errors import InvalidParamError, UnsupportedError
+from ucx_md._base.types import TYPE_CODES, MemoryType
+from ucx_md._domains import envelope
 from ucx_md._share.tickets import Ticket
-from ucx_md._types import TYPE_CODES, MemoryType
 
 _HEAD = struct.Struct("<BIIIII")  # form, then the length of each section
 _SEGMENT = struct.Struct("<QQiBBI")  # address, length, device, type, lengths of name and data
@@ -64,7 +65,7 @@ def encode(key: Key) -> bytes:
         json.dumps(list(key.names), separators=(",", ":")).encode(),
     )
     head = _HEAD.pack(key.form, *map(len, sections))
-    return _envelope.seal(_envelope.Kind.EXPORT, b"".join((head, *sections)))
+    return envelope.seal(envelope.Kind.EXPORT, b"".join((head, *sections)))
 
 
 def _pack_segment(segment: Segment) -> bytes:
@@ -86,7 +87,7 @@ def altered(how: str) -> InvalidParamError:
 
 def decode(key: object) -> Key:
     """Parse a key. That each item lies inside its segment is checked when it is viewed."""
-    payload = _envelope.unseal(_envelope.Kind.EXPORT, key)
+    payload = envelope.unseal(envelope.Kind.EXPORT, key)
     try:
         code, *sizes = _HEAD.unpack_from(payload)
         sections, at = [], _HEAD.size
@@ -137,7 +138,7 @@ def _layouts(section: bytes) -> list[Layout]:
         numbers = struct.unpack_from(f"<{2 * ndim}q", section, at + _LAYOUT.size)
         at += _LAYOUT.size + 16 * ndim
         try:
-            _dtypes.resolve((code, bits))
+            dtypes.resolve((code, bits))
         except InvalidParamError:
             raise _later(f"a dtype ({code}, {bits})") from None
         layouts.append((numbers[:ndim], numbers[ndim:], (code, bits), bool(readonly)))

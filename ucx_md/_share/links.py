@@ -8,10 +8,10 @@ import struct
 import threading
 from collections.abc import Callable
 
-from ucx_md import _limits
-from ucx_md._errors import Error, StaleError, UnreachableError
-from ucx_md._per_process import PerProcess
-from ucx_md._ranges import unsigned
+from ucx_md._base import limits
+from ucx_md._base.errors import Error, StaleError, UnreachableError
+from ucx_md._base.per_process import PerProcess
+from ucx_md._base.ranges import unsigned
 from ucx_md._share import sockets, station, tickets
 from ucx_md._share.channel import Channel
 from ucx_md._share.sockets import Say
@@ -165,7 +165,7 @@ def fetch(ticket: bytes, index: int = 0) -> int:
     for fd in fds:
         os.close(fd)
     if what == Say.GRANTED and flags & socket.MSG_CTRUNC:
-        raise _limits.descriptors_exceeded("attach")
+        raise limits.descriptors_exceeded("attach")
     if what == Say.FAILED:
         text = message[sockets.MESSAGE.size :].decode(errors="replace")
         raise UnreachableError(f"the exporter could not pass a descriptor: {text}")

@@ -11,14 +11,14 @@ import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ucx_md import _core
-from ucx_md._domain import MemoryDomain
-from ucx_md._errors import DriverError, Error, OutOfMemoryError, UnreachableError
-from ucx_md._per_process import PerProcess
+from ucx_md._base.errors import DriverError, Error, OutOfMemoryError, UnreachableError
+from ucx_md._base.per_process import PerProcess
+from ucx_md._base.types import Span
+from ucx_md._domains.uct import MemoryDomain
+from ucx_md._native import core
 from ucx_md._share import station
 from ucx_md._share.keys import Segment
 from ucx_md._share.links import Hold, Remote
-from ucx_md._types import Span
 
 # How long an idle mapping outlives its export, in case the next step exports the same memory.
 GRACE = 0.25
@@ -42,7 +42,7 @@ class Mapping:
         self.users = 0
         self.exports: set[Remote] = set()  # the open ones that it was attached through
         span = Span(segment.address, segment.length, mem_type=segment.mem_type, device=device)
-        with _core.UndoStack() as self._undo:
+        with core.UndoStack() as self._undo:
             domain._md_lease(self._undo)
             handle = self._undo.call(domain.unpack, segment.data, span, undo=domain.release)
             self.address = domain.pointer(handle, segment.address)
@@ -53,7 +53,7 @@ class Mapping:
         return Span(self.address, self.length, mem_type=self.mem_type, device=self.device)
 
     def close(self) -> None:
-        _core.evict(self.address, self.address + self.length)
+        core.evict(self.address, self.address + self.length)
         self._undo.close()
 
 

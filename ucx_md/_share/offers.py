@@ -10,9 +10,9 @@ import struct
 import threading
 from collections.abc import Callable
 
-from ucx_md import _janitor
-from ucx_md._errors import StaleError
-from ucx_md._per_process import PerProcess
+from ucx_md._base.errors import StaleError
+from ucx_md._base.per_process import PerProcess
+from ucx_md._cache import progress
 from ucx_md._share import sockets, station, tickets
 from ucx_md._share.channel import Channel
 from ucx_md._share.sockets import Say
@@ -64,7 +64,7 @@ def _let_go(entries: list[Entry]) -> None:
         entries.clear()
         return True
 
-    _janitor.later(release)
+    progress.later(release)
 
 
 class _Visitor(Channel):

@@ -5,13 +5,15 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ucx_md import _context_base, _core, _discovery, _handles
-from ucx_md._domain import MemoryDomain
-from ucx_md._errors import UnsupportedError
-from ucx_md._registration import RegistrationSet
+from ucx_md._base.errors import UnsupportedError
+from ucx_md._base.types import MdAttr, MdFlag, MemoryType, Region, Span
+from ucx_md._cache import context
+from ucx_md._cache.registration import RegistrationSet
+from ucx_md._domains import discovery, handles
+from ucx_md._domains.uct import MemoryDomain
+from ucx_md._native import core
 from ucx_md._share import keys
 from ucx_md._share.keys import Layout, Segment
-from ucx_md._types import MdAttr, MdFlag, MemoryType, Region, Span
 
 # Buffers that lie further apart get segments of their own. A whole VMM chunk could lie between
 # them, which is not theirs to grant and which its allocator may unmap at any time.
@@ -21,13 +23,13 @@ _WIDEST_GAP = (2 << 20) - 1
 class Segmenter:
     """Groups views into segments, and keeps what it registered or found for that."""
 
-    def __init__(self, holder: _core.Holder | None) -> None:
+    def __init__(self, holder: core.Holder | None) -> None:
         self._holder = holder
         self.registrations: list[RegistrationSet] = []
         self.allocations: list[object] = []
         self.written: dict[tuple[MemoryDomain, int], Span] = {}  # where work may be queued
 
-    def group(self, views: Sequence[_core.View]) -> tuple[list[Segment], list[int]]:
+    def group(self, views: Sequence[core.View]) -> tuple[list[Segment], list[int]]:
         """Group the views by the region or allocation around them. Tell which went where."""
         segments: list[Segment] = []
         placed = [0] * len(views)
@@ -61,14 +63,14 @@ class Segmenter:
         return segments, placed
 
     def _finder(
-        self, views: list[_core.View], only_type: bool
-    ) -> Callable[[_core.View], tuple[MemoryDomain, Region]]:
+        self, views: list[core.View], only_type: bool
+    ) -> Callable[[core.View], tuple[MemoryDomain, Region]]:
         """Return what finds the domain and region that can pack a view of one memory type."""
-        allocations = _handles.shared_allocations(views[0].mem_type)
+        allocations = handles.shared_allocations(views[0].mem_type)
         regions: list[Region] = []
         pinner: MemoryDomain | None = None
 
-        def find(view: _core.View) -> tuple[MemoryDomain, Region]:
+        def find(view: core.View) -> tuple[MemoryDomain, Region]:
             nonlocal pinner
             if allocations and (memory := _around(allocations, view)):
                 self.allocations.append(memory)
@@ -86,7 +88,7 @@ class Segmenter:
         return find
 
     def _pin(
-        self, view: _core.View, views: list[_core.View], only_type: bool
+        self, view: core.View, views: list[core.View], only_type: bool
     ) -> tuple[MemoryDomain, Any]:
         def fits(attr: MdAttr) -> bool:
             needed = MdFlag.REG | MdFlag.RKEY_PTR
@@ -94,13 +96,13 @@ class Segmenter:
 
         holder: Any = self._holder
         chosen = (each for each in (holder._domains if holder else ()) if fits(each.attr))
-        domain = next(chosen, None) or _discovery.first(fits)
+        domain = next(chosen, None) or discovery.first(fits)
         if domain is None:
             raise _unshareable(view)
         if holder and only_type:
             holder._add(domain)
         else:
-            holder = _context_base.default().register_many(views, domains=[domain])
+            holder = context.default().register_many(views, domains=[domain])
             self.registrations.append(holder)
         return domain, holder
 
@@ -108,7 +110,7 @@ class Segmenter:
 _address = operator.attrgetter("address")
 
 
-def _around(ordered: Sequence[Any], view: _core.View) -> Any:
+def _around(ordered: Sequence[Any], view: core.View) -> Any:
     end = view.address + view.length
     for index in reversed(range(bisect.bisect_right(ordered, view.address, key=_address))):
         if end <= ordered[index].address + ordered[index].length:
@@ -116,7 +118,7 @@ def _around(ordered: Sequence[Any], view: _core.View) -> Any:
     return None
 
 
-def _unshareable(view: _core.View) -> UnsupportedError:
+def _unshareable(view: core.View) -> UnsupportedError:
     if view.mem_type is MemoryType.HOST:
         why = (
             "private host memory (malloc, mmap or cudaHostAlloc), or shared memory that this "
@@ -134,7 +136,7 @@ def _unshareable(view: _core.View) -> UnsupportedError:
 
 
 def items(
-    views: Sequence[_core.View], segments: list[Segment], placed: list[int], readonly: bool
+    views: Sequence[core.View], segments: list[Segment], placed: list[int], readonly: bool
 ) -> tuple[list[Layout], bytes]:
     known: dict[Layout, int] = {}
     items, pack = [], keys.ITEM.pack

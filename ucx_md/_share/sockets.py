@@ -11,8 +11,8 @@ import threading
 import weakref
 from collections.abc import Iterator
 
-from ucx_md import _limits, _options
-from ucx_md._errors import Error, InvalidParamError, UnreachableError
+from ucx_md._base import limits, options
+from ucx_md._base.errors import Error, InvalidParamError, UnreachableError
 from ucx_md._share import tickets
 
 TIMEOUT = 5.0
@@ -76,7 +76,7 @@ def peer_user(connection: socket.socket) -> int:
 
 def chosen_folder() -> bytes:
     """Return the folder that the user chose for sockets, or nothing."""
-    return _options.resolve(
+    return options.resolve(
         "socket_dir", None, lambda _, path: os.fsencode(os.path.abspath(str(path))), b""
     )
 
@@ -115,7 +115,7 @@ def naming_limits(operation: str) -> Iterator[None]:
         yield
     except OSError as error:
         if error.errno in (errno.EMFILE, errno.ENFILE):
-            raise _limits.descriptors_exceeded(operation) from error
+            raise limits.descriptors_exceeded(operation) from error
         raise
 
 

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from ucx_md._per_process import PerProcess
+from ucx_md._base.per_process import PerProcess
 from ucx_md._share import sockets
 
 

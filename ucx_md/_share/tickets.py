@@ -4,8 +4,8 @@ import os
 import struct
 from typing import NamedTuple, Self
 
-from ucx_md._errors import InvalidParamError, UnreachableError
-from ucx_md._per_process import PerProcess
+from ucx_md._base.errors import InvalidParamError, UnreachableError
+from ucx_md._base.per_process import PerProcess
 
 _FIXED = struct.Struct("<32s16s")
 _LONGEST_FOLDER = 4096

@@ -8,12 +8,14 @@ from functools import partial
 from typing import Any, Self
 
 import ucx_md
-from ucx_md import _core, _cuda, cuda, peers
-from ucx_md._buffer import Buffer
-from ucx_md._constants import HANDLE_BYTES, HANDLE_FABRIC, HANDLE_FD
-from ucx_md._errors import DriverError, InvalidParamError, UnsupportedError
+from ucx_md import peers
+from ucx_md._base.errors import DriverError, InvalidParamError, UnsupportedError
+from ucx_md._base.types import MemoryType
+from ucx_md._cuda import cuda
+from ucx_md._cuda.constants import HANDLE_BYTES, HANDLE_FABRIC, HANDLE_FD
+from ucx_md._memory.buffer import Buffer
+from ucx_md._native import core
 from ucx_md._share.groups import Group
-from ucx_md._types import MemoryType
 from ucx_md.options import parse_size
 
 _NEEDS = "multicast needs GPUs from Hopper on, joined by NVSwitch, with the fabric manager running"
@@ -61,7 +63,7 @@ class _Member:
     """One rank's part of the object. Its methods are the steps, with a barrier after each."""
 
     def __init__(self) -> None:
-        self.undo = _core.UndoStack()
+        self.undo = core.UndoStack()
         self.offer: peers.Offer | None = None
 
     def introduce(self, nbytes: int | str, device: int | None) -> tuple[int, bytes, bytes]:
@@ -71,8 +73,8 @@ class _Member:
         with cuda.context(device) as self.device:
             if not cuda.attribute("MULTICAST_SUPPORTED", self.device):
                 raise UnsupportedError(f"GPU {self.device} does not support multicast; {_NEEDS}")
-        self._made = _cuda.undo_stack(self.undo, self.device)
-        return self.nbytes, _cuda.uuid(self.device), peers.origin()
+        self._made = cuda.undo_stack(self.undo, self.device)
+        return self.nbytes, cuda.uuid(self.device), peers.origin()
 
     def create(self, ranks: int, kind: int, leads: bool) -> bytes:
         """Return, on the leader, what the others import the object by."""
@@ -91,14 +93,14 @@ class _Member:
             if kind == HANDLE_FD:
                 self.offer = peers.Offer(lambda _: int(self._export()))
                 return self.offer.ticket
-            return _cuda.to_bytes(self._export(), HANDLE_BYTES)
+            return cuda.to_bytes(self._export(), HANDLE_BYTES)
 
     def _export(self) -> Any:
         with cuda.context(self.device):
             return cuda.call("cuMemExportToShareableHandle", self._object, self._kind, 0)
 
     def _take(self, function: str, *args: object) -> None:
-        self._object = _cuda.create(self._made, function, *args, undo=cuda.driver().cuMemRelease)
+        self._object = cuda.create(self._made, function, *args, undo=cuda.driver().cuMemRelease)
 
     def join(self, shareable: bytes, leads: bool) -> None:
         with self._explained(), contextlib.ExitStack() as stack:
@@ -135,7 +137,7 @@ class _Member:
             made.push(partial(driver.cuMulticastUnbind, team, self.device, 0, size))
             cuda.call("cuMulticastBindAddr", team, 0, self.local, size, 0)
             request, free = (size, self._granularity, 0, 0), driver.cuMemAddressFree
-            address = _cuda.create(
+            address = cuda.create(
                 made, "cuMemAddressReserve", *request, undo=lambda at: free(at, size)
             )
             self.address = int(address)
@@ -143,7 +145,7 @@ class _Member:
             cuda.call("cuMemMap", address, size, 0, team, 0)
             cuda.call("cuMemSetAccess", address, size, [access], 1)
             # Freed first, because cuMemFree waits for the kernels that may still be writing.
-            _cuda.create(made, "cuMemAlloc", 1, undo=driver.cuMemFree)
+            cuda.create(made, "cuMemAlloc", 1, undo=driver.cuMemFree)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ import pytest
 
 import ucx_md
 from ucx_md import MemoryDomain, MemoryType, Span, cuda
-from ucx_md._types import CUDA_TYPES
+from ucx_md._base.types import CUDA_TYPES
 
 _CUDA_ALIGNMENT = 256
 _ATTACH_GLOBAL = 1

@@ -1,11 +1,11 @@
-/* The cache and the watcher, driven as md/py/acquire.c drives them but with no GIL.
+/* The cache and the watcher, driven as md/py/cache/acquire.c drives them but with no GIL.
  *
  * Each thread maps, registers and unmaps blocks of its own, whose addresses the others reuse. A
  * "pin" notes its block's number, which a hit must find unchanged. All of them also claim ranges
  * of one common block in an exclusive domain, where no page may be pinned twice. */
 #include "stress.h"
 
-#include "cache.h"
+#include "cache/cache.h"
 
 #include <sched.h>
 #include <stdatomic.h>

@@ -1,7 +1,7 @@
 /* The crew of copy threads, and every mover that this processor can run. */
 #include "stress.h"
 
-#include "copy.h"
+#include "copy/copy.h"
 
 #include <string.h>
 

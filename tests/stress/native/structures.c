@@ -1,8 +1,8 @@
 /* The tree and the buddy allocator, each against a plain array. */
 #include "stress.h"
 
-#include "buddy.h"
-#include "tree.h"
+#include "memory/buddy.h"
+#include "base/tree.h"
 
 #include <string.h>
 

@@ -6,7 +6,8 @@ import os
 
 import ucx_md
 from doubles import sim_cuda
-from ucx_md import _procfs, cuda
+from ucx_md import cuda
+from ucx_md._base import procfs
 
 _M_MMAP_THRESHOLD = -3
 
@@ -34,7 +35,7 @@ def read() -> dict[str, int]:
     ucx_md.flush()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-    status = _procfs.table("/proc/self/status")
+    status = procfs.table("/proc/self/status")
     return {
         "resident bytes": status["VmRSS"] << 10,
         "locked bytes": status["VmLck"] << 10,

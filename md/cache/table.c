@@ -1,0 +1,199 @@
+/* The table itself: a region's life, and what the watcher's events do to it. */
+#include "table.h"
+
+#include "base/thread.h"
+
+#include <sched.h>
+#include <stdatomic.h>
+#include <string.h>
+
+enum { SETTLE_NANOSECONDS = 20000000 };
+
+struct md_table md_table;
+sem_t md_cache_wakeup;
+
+static md_link dead;
+static atomic_bool has_dead;
+static _Atomic uint64_t deaths;
+
+void md_cache_reset(void)
+{
+    pthread_mutex_init(&md_table.lock, NULL);
+    sem_init(&md_cache_wakeup, 0, 0);
+    /* Reading first spares a forked child the copy of pages that hold nothing. */
+    for (size_t i = 0; md_table.tree && i < 1 << MD_HASH_BITS; i++)
+        if (md_table.by_start[i])
+            md_table.by_start[i] = NULL;
+    md_table.tree = NULL;
+    md_list_init(&dead);
+    has_dead = false;
+}
+
+void md_cache_init(md_cache *cache, uint64_t max_regions, uint64_t max_bytes)
+{
+    *cache = (md_cache){.max_regions = max_regions, .max_bytes = max_bytes, .users = 1};
+    md_list_init(&cache->idle);
+}
+
+md_stats md_cache_stats(const md_cache *cache)
+{
+    md_stats stats = {0};
+    LOCKED stats = cache->stats;
+    return stats;
+}
+
+static void leave_idle(md_region *region)
+{
+    if (md_list_empty(&region->queue))
+        return;
+    md_list_remove(&region->queue);
+    region->cache->idle_regions--;
+    region->cache->idle_bytes -= length(region);
+}
+
+void md_table_bury(md_region *region)
+{
+    leave_idle(region);
+    region->state = MD_DEAD;
+    region->death = ++deaths;
+    region->cache->stats.regions--;
+    region->cache->stats.bytes -= length(region);
+    md_list_append(&dead, &region->queue);
+    has_dead = true;
+}
+
+void md_table_evict(md_region *region)
+{
+    region->cache->stats.evictions++;
+    md_table_bury(region);
+}
+
+bool md_table_fits(const md_region *region)
+{
+    return region->keepable && region->findable && region->cache->max_regions &&
+           length(region) <= region->cache->max_bytes;
+}
+
+void md_table_make_room(const md_region *region)
+{
+    md_cache *cache = region->cache;
+    while (cache->idle_regions >= cache->max_regions ||
+           cache->idle_bytes > cache->max_bytes - length(region))
+        md_table_evict(MD_CONTAINER(cache->idle.next, md_region, queue));
+}
+
+void md_table_set_idle(md_region *region)
+{
+    if (!md_table_fits(region)) {
+        md_table_bury(region);
+        return;
+    }
+    md_table_make_room(region);
+    md_list_append(&region->cache->idle, &region->queue);
+    region->cache->idle_regions++;
+    region->cache->idle_bytes += length(region);
+}
+
+void md_table_attach(const md_request *request, md_region *region, md_hold *hold)
+{
+    leave_idle(region);
+    region->holders++;
+    hold->region = region;
+    hold->start = md_most(request->used_start, region->node.start);
+    hold->end = md_least(request->used_end, region->node.end);
+    hold->owner = request->owner;
+    hold->key = request->key;
+    md_list_append(&region->holds, &hold->link);
+    const md_hold *oldest = MD_CONTAINER(region->holds.next, md_hold, link);
+    hold->elder = memcmp(&oldest->owner, &hold->owner, sizeof hold->owner) ? oldest : NULL;
+}
+
+void md_table_detach(md_hold *hold)
+{
+    md_list_remove(&hold->link);
+    hold->region->holders--;
+    hold->region = NULL;
+}
+
+void md_table_expire(md_region *region, uintptr_t start, uintptr_t end)
+{
+    if (region->state > MD_LIVE)
+        return;
+    region->cache->stats.invalidations += !region->stale;
+    region->stale = true;
+    region->findable = false;
+    for (md_link *link = region->holds.next; link != &region->holds;) {
+        md_hold *hold = MD_CONTAINER(link, md_hold, link);
+        link = link->next;
+        /* An exclusive pin must go as a whole, or it would catch whatever is mapped there next. */
+        if (region->exclusive || (hold->start < end && start < hold->end))
+            md_table_detach(hold);
+    }
+    if (is_idle(region))
+        md_table_bury(region);
+}
+
+static bool expire_watched(md_node *node, void *argument)
+{
+    const md_node *gone = argument;
+    if (REGION(node)->proof == MD_BY_WATCHER)
+        md_table_expire(REGION(node), gone->start, gone->end);
+    return false;
+}
+
+static void pages_gone(uintptr_t start, uintptr_t end)
+{
+    md_node gone = {.start = start, .end = end};
+    md_tree_walk(md_table.tree, start, end, expire_watched, &gone);
+    if (has_dead)
+        sem_post(&md_cache_wakeup);
+}
+
+const char *md_cache_start_watcher(void) { return md_watcher_start(&md_table.lock, pages_gone); }
+
+bool md_table_settle(void)
+{
+    for (uint64_t deadline = 0; md_watcher_busy();) {
+        uint64_t now = md_nanoseconds();
+        if (deadline && now > deadline)
+            return false;
+        deadline = deadline ? deadline : now + SETTLE_NANOSECONDS;
+        pthread_mutex_unlock(&md_table.lock);
+        sched_yield();
+        pthread_mutex_lock(&md_table.lock);
+    }
+    return true;
+}
+
+bool md_cache_settle(void)
+{
+    bool settled = false;
+    LOCKED settled = md_table_settle();
+    return settled;
+}
+
+bool md_cache_has_dead(void) { return has_dead; }
+
+uint64_t md_cache_deaths(void) { return deaths; }
+
+void md_cache_take_dead(md_link *list)
+{
+    md_list_init(list);
+    LOCKED {
+        while (!md_list_empty(&dead)) {
+            md_region *region = MD_CONTAINER(dead.next, md_region, queue);
+            md_list_remove(&region->queue);
+            md_list_append(list, &region->queue);
+            region->state = MD_UNPINNING;
+            region->thread = pthread_self();
+        }
+        has_dead = false;
+    }
+}
+
+md_region *md_cache_walk(uintptr_t start, uintptr_t end, md_visitor *visit, void *argument)
+{
+    md_node *found = NULL;
+    LOCKED found = md_tree_walk(md_table.tree, start, end, visit, argument);
+    return REGION(found);
+}

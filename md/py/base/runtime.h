@@ -1,0 +1,75 @@
+/* What all of the CPython glue shares. Everything in md/py runs with the GIL held. */
+#pragma once
+
+#define Py_LIMITED_API 0x030b0000
+#include <Python.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+#include <structmember.h>
+
+/* Newer headers take None for immortal. On 3.11, which may load this build, it is not. */
+#undef Py_RETURN_NONE
+#define Py_RETURN_NONE return Py_NewRef(Py_None)
+
+#define MD_LENGTH(array) (sizeof(array) / sizeof *(array))
+
+/* MemoryType, by its position. */
+enum { MD_HOST, MD_CUDA, MD_CUDA_MANAGED, MD_ROCM, MD_ZE_DEVICE = 7, MD_TYPE_COUNT = 11 };
+
+/* Every function, class and object of the package that C uses. The class Callbacks in
+ * ucx_md/_native/callbacks.py describes the entries, and ucx_md/_api.py fills them in. */
+#define MD_CALLBACKS(F)                                                                        \
+    F(memory_types) F(Access) F(InvalidParamError) F(OutOfMemoryError) F(StaleError)           \
+    F(UnsupportedError) F(log) F(check_cuda) F(open_domains) F(buffer_id) F(kind_of)           \
+    F(inspect_slowly) F(element_type) F(Registration) F(RegistrationSet) F(pin_request)        \
+    F(start_watcher) F(start_janitor) F(cannot_register) F(base_too_large) F(too_few_rights)   \
+    F(nested) F(overflows)
+
+/* Attribute names that are read often enough to be worth interning. */
+#define MD_NAMES(F)                                                                            \
+    F(base) F(obj) F(dtype) F(hasobject) F(untyped_storage) F(data_ptr) F(nbytes) F(is_conj)   \
+    F(is_neg) F(unpin) F(unpin_many) F(shutdown) F(_value_) F(existing)
+
+#define MD_OBJECT_MEMBER(name) PyObject *name;
+extern struct md_python { MD_CALLBACKS(MD_OBJECT_MEMBER) } md_python;
+extern struct md_names { MD_NAMES(MD_OBJECT_MEMBER) } md_names;
+
+/* Grows by one in each forked child, before any Python code runs there. */
+extern unsigned md_generation;
+
+/* Creates a type and adds it to the module. Returns a borrowed reference, or NULL. */
+PyTypeObject *md_add_type(PyObject *module, PyType_Spec *spec);
+
+/* Frees an instance of a heap type and drops its reference to the type. */
+void md_free_object(PyObject *self);
+
+/* Returns a new tuple of `count` integers. */
+PyObject *md_int_tuple(const int64_t *numbers, int count);
+
+/* An exception that is put aside while other Python code runs. */
+typedef struct {
+    PyObject *type, *value, *traceback;
+} md_raised;
+
+md_raised md_set_aside(void);
+/* Moves the current exception to `first`, or drops it if `first` has one already. */
+void md_keep_first(md_raised *first);
+/* Raises it again, in place of any later one. Returns -1 if there is an exception now. */
+int md_raise_again(md_raised raised);
+
+/* Sleeps a moment without the GIL. Returns -1 if a signal handler raised. */
+int md_pause(void);
+
+/* Calls `function` with `argument`, or with none if that is NULL, so that no interrupt can skip it.
+ * It is called again if a signal stopped it before its first line, and if it is `repeatable`, also
+ * if it was stopped later. The first exception that led to a repeat, or that was an interrupt, goes
+ * to `interrupt`. Returns 0, or -1 with an error if the function failed by itself. */
+int md_run_undo(PyObject *function, PyObject *argument, bool repeatable, md_raised *interrupt);
+
+/* A function named md_*_init adds one file's types and functions to the module, and returns 0
+ * or -1. */
+int md_runtime_init(PyObject *module);
+int md_undo_init(PyObject *module);
+int md_scope_init(PyObject *module);

@@ -1,0 +1,425 @@
+/* Getting a hold for each run: from the table if it has one, else by pinning. This is C so that
+ * no interrupt can come between a hook's return and the recording of its handle. */
+#include "registration.h"
+
+#include "base/maps.h"
+
+#include <unistd.h>
+
+typedef struct {
+    md_holder *holder;
+    md_domain *domain;
+    md_hold *holds;      /* newest first; the holder gets them if all goes well */
+    md_region **pending; /* for one call of pin_many, or NULL to pin at once */
+    PyObject *requests;  /* that call's argument */
+    unsigned generation;
+    bool missed;
+} acquisition;
+
+static md_hold *new_hold(acquisition *work, const md_run *run)
+{
+    md_hold *hold = PyMem_Malloc(sizeof *hold);
+    if (!hold)
+        return (md_hold *)PyErr_NoMemory();
+    *hold = (md_hold){.next = work->holds, .holder = work->holder, .view = run->view};
+    return work->holds = hold;
+}
+
+/* 1 for a hit, 0 for a miss, -1. */
+static int find(const md_request *request, md_hold *hold)
+{
+    for (;;) {
+        const md_region *region = md_cache_find(request, hold);
+        if (!region)
+            return 0;
+        bool by_id = region->proof == MD_BY_ID;
+        int current = hold->elder ? md_check_elder(hold, region) : 1;
+        if (current > 0 && by_id)
+            current = md_check_ids(hold, request->used_start, request->used_end);
+        if (current)
+            return current;
+        md_cache_release(hold);
+    }
+}
+
+/* A hook may fork. The child's table knows nothing of the regions that were on their way. */
+static int forked(const acquisition *work)
+{
+    if (work->generation == md_generation)
+        return 0;
+    PyErr_SetString(md_python.StaleError, "the process forked in the middle of a registration");
+    return -1;
+}
+
+static void discard(const acquisition *work, md_region *region)
+{
+    if (work->generation != md_generation)
+        return;
+    md_cache_forget(region);
+    md_raised raised = md_set_aside();
+    md_region_free(region);
+    md_raise_again(raised);
+}
+
+static int start_watcher(void)
+{
+    PyObject *mode = PyObject_CallNoArgs(md_python.start_watcher);
+    Py_XDECREF(mode);
+    return mode ? 0 : -1;
+}
+
+static void prove(const acquisition *work, md_region *region)
+{
+    md_watch watch = MD_UNWATCHED;
+    if (region->proof == MD_BY_WATCHER) {
+        uintptr_t mask = (uintptr_t)getpagesize() - 1;
+        Py_BEGIN_ALLOW_THREADS /* this waits for any other thread's long pin */
+        watch = md_watcher_add(region->node.start & ~mask, (region->node.end + mask) & ~mask);
+        Py_END_ALLOW_THREADS
+    }
+    /* A close that came before the region was in the table could not mark it. */
+    bool closed = work->domain->closed || work->holder->context->closed;
+    md_cache_prove(region, region->ids ? MD_BY_ID : watch ? MD_BY_WATCHER : MD_BY_OWNER,
+                   !closed && (region->ids || watch == MD_WATCHED_PRIVATE));
+}
+
+static PyObject *pin_request(const md_region *region, const md_run *run, unsigned access)
+{
+    return PyObject_CallFunction(md_python.pin_request, "(kkiiI)", region->node.start,
+                   region->node.end - region->node.start, region->mem_type, run->view->device,
+                   access);
+}
+
+static PyObject *call_hook(acquisition *work, const char *name, PyObject *args)
+{
+    PyObject *hook = args ? PyObject_GetAttrString((PyObject *)work->domain, name) : NULL;
+    PyObject *result = hook ? md_call_with_room(hook, args, work->domain) : NULL;
+    Py_XDECREF(hook);
+    Py_XDECREF(args);
+    return result && forked(work) ? NULL : result;
+}
+
+static int pin(acquisition *work, const md_run *run, md_region *region, unsigned access)
+{
+    region->handle = call_hook(work, "pin", pin_request(region, run, access));
+    if (!region->handle)
+        return -1;
+    md_cache_commit(region, access);
+    return 0;
+}
+
+/* Whether a failure leaves it worth trying with less; if so, clears it. */
+static bool may_try_less(const acquisition *work)
+{
+    bool retry = PyErr_ExceptionMatches(PyExc_Exception) && work->generation == md_generation;
+    if (retry)
+        PyErr_Clear();
+    return retry;
+}
+
+static md_region *insert(acquisition *work, const md_request *request, md_hold *hold, bool merge)
+{
+    md_region *region = md_region_new(work->domain, request->cache);
+    if (!region)
+        return NULL;
+    if (request->mem_type != MD_HOST) {
+        if (md_find_ids(region, request->mem_type, request->used_start, request->used_end)) {
+            md_raised raised = md_set_aside();
+            md_region_free(region);
+            md_raise_again(raised);
+            return NULL;
+        }
+    } else {
+        /* The kernel reports MADV_DONTNEED before it drops the pages, so a wide alignment may
+         * take in pages that are about to go. Those of a live owner cannot be among them. */
+        uintptr_t mask = (uintptr_t)getpagesize() - 1;
+        const md_owner *owner = &request->owner;
+        uintptr_t start = owner->object ? owner->start : request->used_start;
+        uintptr_t end = owner->object ? owner->end : request->used_end;
+        region->proved_start = md_most(start & ~mask, request->start);
+        region->proved_end = md_least((end - 1) | mask, request->end - 1) + 1;
+    }
+    md_cache_insert(request, region, hold, merge);
+    prove(work, region);
+    return region;
+}
+
+static int pin_shared(acquisition *work, const md_run *run, const md_request *request,
+                      md_hold *hold)
+{
+    for (bool merge = !work->pending;; merge = false) {
+        md_region *region = insert(work, request, hold, merge);
+        if (!region)
+            return -1;
+        if (work->pending) {
+            PyObject *item = pin_request(region, run, request->access);
+            int status = item ? PyList_Append(work->requests, item) : -1;
+            Py_XDECREF(item);
+            if (status)
+                discard(work, region);
+            else
+                work->pending[PyList_Size(work->requests) - 1] = region;
+            return status;
+        }
+        bool merged = region->access != request->access || region->node.start != request->start ||
+                      region->node.end != request->end;
+        if (!pin(work, run, region, region->access))
+            return 0;
+        discard(work, region);
+        if (!merged || !may_try_less(work))
+            return -1;
+    }
+}
+
+/* Stale regions go before a new pin comes: a driver may know them by their addresses. */
+static int clear_way(const md_request *request)
+{
+    /* An unmap that the watcher has yet to hear of may have left one too. */
+    if (request->mem_type == MD_HOST)
+        md_cache_settle();
+    return md_check_overlapping_ids(request) || md_finish_overlapping_unpins(request) ? -1 : 0;
+}
+
+/* A range over `max_reg` is served in pieces. */
+static int serve_shared(acquisition *work, const md_run *run, const md_request *whole,
+                        md_hold *hold)
+{
+    for (uintptr_t cursor = whole->start; cursor < whole->end; hold = NULL) {
+        md_request piece = *whole;
+        piece.start = cursor;
+        piece.end = cursor += md_least(whole->end - cursor, piece.max_length);
+        piece.used_start = md_most(piece.start, whole->used_start);
+        piece.used_end = md_least(piece.end, whole->used_end);
+        int found = hold || (hold = new_hold(work, run)) ? find(&piece, hold) : -1;
+        work->missed |= !found;
+        if (found < 0 || (!found && (clear_way(&piece) || pin_shared(work, run, &piece, hold))))
+            return -1;
+    }
+    return 0;
+}
+
+/* An open exclusive pin cannot gain rights later, so it takes WRITE wherever the pages allow. */
+static int pin_gap(acquisition *work, const md_run *run, const md_request *request,
+                   md_region *region)
+{
+    uintptr_t start = region->node.start, end = region->node.end;
+    md_mapped mapped;
+    if (request->mem_type != MD_HOST) {
+        if (md_find_ids(region, request->mem_type, md_most(start, run->start),
+                        md_least(end, run->end)))
+            return -1;
+        region->indivisible = md_count_ids(region) > 1;
+    } else if (md_transits_keep(region)) {
+        return -1;
+    }
+    prove(work, region);
+    if (!(request->access & MD_WRITE) &&
+        (request->mem_type != MD_HOST ||
+         (md_maps_query(start, end, &mapped) == 1 && mapped.writable))) {
+        if (!pin(work, run, region, request->access | MD_READ | MD_WRITE))
+            return 0;
+        if (!may_try_less(work))
+            return -1;
+    }
+    return pin(work, run, region, request->access);
+}
+
+static int refuse(PyObject *refusal, const acquisition *work, const md_run *run)
+{
+    Py_XDECREF(PyObject_CallFunction(refusal, "(OO)", work->domain, run->view));
+    return -1;
+}
+
+/* Pins whose owners have let go must leave before any gap is measured, or each leaves a seam. */
+static int check_elders(const md_request *request, md_hold *hold)
+{
+    const md_region *region;
+    for (uintptr_t cursor = request->start;
+         cursor < request->end && (region = md_cache_keep(cursor, request->end, NULL, hold));) {
+        cursor = region->node.end;
+        int status = md_check_elder(hold, region);
+        md_cache_release(hold);
+        if (status < 0)
+            return -1;
+    }
+    return 0;
+}
+
+/* Holds what is there, and pins the gaps one by one: it never waits while it has a pending one. */
+static int serve_exclusive(acquisition *work, const md_run *run, const md_request *request,
+                           md_hold *hold)
+{
+    if (check_elders(request, hold))
+        return -1;
+    for (uintptr_t cursor = request->start; cursor < request->end;) {
+        md_region *held = NULL;
+        hold = hold ? hold : new_hold(work, run);
+        md_region *spare = hold ? md_region_new(work->domain, request->cache) : NULL;
+        if (!spare)
+            return -1;
+        md_outcome outcome = md_cache_claim(request, cursor, spare, hold, &held);
+        uintptr_t end = held ? held->node.end : cursor;
+        int served = outcome == MD_NEW || outcome == MD_HIT;
+        if (outcome != MD_NEW)
+            md_region_free(spare);
+        switch (outcome) {
+        case MD_NEW:
+            work->missed = true;
+            if (run->hit_only ? refuse(md_python.base_too_large, work, run)
+                              : pin_gap(work, run, request, spare)) {
+                discard(work, spare);
+                return -1;
+            }
+            break;
+        case MD_HIT:
+            if ((served = md_check_ids(hold, 0, UINTPTR_MAX)) < 0)
+                return -1;
+            break;
+        case MD_BUSY:
+            if (!Py_IsInitialized()) { /* nothing is unpinned any more: the wait would not end */
+                PyErr_Format(md_python.UnsupportedError, "%U cannot pin these bytes again while the "
+                             "interpreter exits", work->domain->name);
+                return -1;
+            }
+            if (md_cache_has_dead() ? md_reap_now() : md_pause())
+                return -1;
+            break;
+        case MD_NESTED:
+            return refuse(md_python.nested, work, run);
+        case MD_DENIED:
+            return refuse(md_python.too_few_rights, work, run);
+        }
+        if (served) {
+            cursor = end;
+            hold = NULL;
+        }
+    }
+    return 0;
+}
+
+static int serve(acquisition *work, const md_run *run, md_cache *cache)
+{
+    const md_domain *domain = work->domain;
+    int mem_type = run->view->mem_type;
+    uintptr_t mask = domain->alignment - 1;
+    /* A key must stop working when its registration is closed, so its region is its own. */
+    const md_holder *holder = work->holder;
+    bool shareable = !holder->private && (!(run->access & MD_REMOTE) || domain->cache_remote);
+    md_request request = {
+        .cache = cache,
+        .key = domain->key,
+        .start = run->start & ~mask,
+        .end = (run->end + mask) & ~mask,
+        .used_start = run->start,
+        .used_end = run->end,
+        .owner = run->owner,
+        .max_length = domain->max_reg,
+        .access = (uint8_t)run->access,
+        .mem_type = (uint8_t)mem_type,
+        .findable = shareable || domain->exclusive,
+        .keepable = shareable && holder->context->keep && domain->cache_types >> mem_type & 1,
+        .exclusive = domain->exclusive,
+    };
+    if (request.end <= request.start)
+        return refuse(md_python.overflows, work, run);
+    md_hold *hold = new_hold(work, run);
+    int found = hold ? find(&request, hold) : -1;
+    work->missed = false;
+    if (!found) {
+        request.audited = true;
+        if ((mem_type == MD_HOST && start_watcher()) ||
+            (request.findable && md_audit(request.start, request.end, NULL, work->holder)) ||
+            (domain->exclusive ? serve_exclusive : serve_shared)(work, run, &request, hold))
+            found = -1;
+    }
+    if (found < 0)
+        return -1;
+    ++*(work->missed ? &cache->stats.misses : &cache->stats.hits);
+    return 0;
+}
+
+static int pin_pending(acquisition *work, int status)
+{
+    Py_ssize_t count = PyList_Size(work->requests);
+    PyObject *handles = NULL;
+    if (count && !status) {
+        PyObject *args = Py_BuildValue("(N)", PyList_AsTuple(work->requests));
+        PyObject *result = call_hook(work, "pin_many", args);
+        handles = result ? PySequence_Tuple(result) : NULL;
+        Py_XDECREF(result);
+        if (handles && PyTuple_Size(handles) != count) {
+            PyErr_Format(PyExc_TypeError, "%R.pin_many gave %zd handles for %zd spans",
+                         work->domain, PyTuple_Size(handles), count);
+            Py_CLEAR(handles);
+        }
+        status = handles ? 0 : -1;
+    }
+    for (Py_ssize_t i = 0; i < count; i++) {
+        md_region *region = work->pending[i];
+        if (status) {
+            discard(work, region);
+        } else {
+            region->handle = Py_NewRef(PyTuple_GetItem(handles, i));
+            md_cache_commit(region, region->access);
+        }
+    }
+    Py_XDECREF(handles);
+    return status;
+}
+
+static int serve_all(acquisition *work, const md_run *runs, Py_ssize_t count, md_cache *cache)
+{
+    const md_domain *domain = work->domain;
+    if (count > 1 && domain->pins_many && !domain->exclusive) {
+        size_t pieces = 0;
+        for (Py_ssize_t i = 0; i < count; i++)
+            pieces += 3 + (runs[i].end - runs[i].start) / domain->max_reg;
+        if (!(work->requests = PyList_New(0)))
+            return -1;
+        if (!(work->pending = PyMem_Calloc(pieces, sizeof *work->pending)))
+            PyErr_NoMemory();
+    }
+    int status = work->requests && !work->pending ? -1 : 0;
+    for (Py_ssize_t i = 0; i < count && !status; i++)
+        status = serve(work, &runs[i], cache);
+    if (work->requests) {
+        status = pin_pending(work, status);
+        PyMem_Free(work->pending);
+        Py_DECREF(work->requests);
+    }
+    return status;
+}
+
+int md_acquire(md_holder *holder, md_cache *cache, md_domain *domain, md_view *const *views,
+               Py_ssize_t count)
+{
+    acquisition work = {.holder = holder, .domain = domain, .generation = md_generation};
+    if (domain->closed || !(domain->reg_types >> views[0]->mem_type & 1))
+        return refuse(md_python.cannot_register, &work, &(md_run){.view = views[0]});
+    md_run one, *runs = count == 1 ? &one : PyMem_Malloc((size_t)count * sizeof *runs);
+    if (!runs) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    count = md_plan(holder, domain, views, count, runs);
+    int status = count < 0 ? -1 : serve_all(&work, runs, count, cache);
+    if (runs != &one)
+        PyMem_Free(runs);
+    /* Another thread may have closed the holder meanwhile. */
+    bool keep = !status && holder->views;
+    for (md_hold *hold = work.holds, *next; hold && work.generation == md_generation; hold = next) {
+        next = hold->next;
+        if (keep) {
+            hold->next = holder->holds;
+            holder->holds = hold;
+        } else {
+            md_cache_release(hold);
+            PyMem_Free(hold);
+        }
+    }
+    if (!status)
+        return md_reap();
+    md_raised raised = md_set_aside();
+    md_reap();
+    return md_raise_again(raised);
+}

@@ -1,0 +1,192 @@
+/* Freshness of device memory: each allocation, and each VMM chunk, has a buffer id. */
+#include "region.h"
+
+#include "cuda/driver.h"
+
+typedef struct {
+    uintptr_t start, end;
+    uint64_t id;
+} chunk;
+
+typedef struct {
+    PyObject *prober; /* a plugin's `buffer_id`; NULL for CUDA's */
+    size_t count;
+    chunk chunks[];
+} id_list;
+
+void md_free_ids(void *ids)
+{
+    PyObject *prober = ids ? ((id_list *)ids)->prober : NULL;
+    PyMem_Free(ids);
+    Py_XDECREF(prober);
+}
+
+static int append(md_region *region, chunk found)
+{
+    id_list *ids = region->ids;
+    size_t count = ids ? ids->count : 0;
+    if (!(count & (count - 1))) { /* 0 or a power of two: it is full */
+        ids = PyMem_Realloc(ids, sizeof *ids + (count ? 2 * count : 1) * sizeof found);
+        if (!ids) {
+            PyErr_NoMemory();
+            return -1;
+        }
+        region->ids = ids;
+    }
+    ids->prober = NULL;
+    ids->chunks[count] = found;
+    ids->count = count + 1;
+    region->proved_start = ids->chunks[0].start;
+    region->proved_end = found.end;
+    return 0;
+}
+
+static int ask_plugins(md_region *region, int mem_type, uintptr_t start, uintptr_t end)
+{
+    PyObject *answer = PyObject_CallFunction(md_python.buffer_id, "(Okk)",
+                               PyTuple_GetItem(md_python.memory_types, mem_type), start, end - start);
+    PyObject *prober;
+    chunk found;
+    unsigned long long id;
+    int status = answer ? 0 : -1;
+    if (answer && answer != Py_None) {
+        status = PyArg_ParseTuple(answer, "OkkK", &prober, &found.start, &found.end, &id) ? 0 : -1;
+        found.id = id;
+        if (!status && !(status = append(region, found)))
+            ((id_list *)region->ids)->prober = Py_NewRef(prober);
+    }
+    Py_XDECREF(answer);
+    return status;
+}
+
+int md_find_ids(md_region *region, int mem_type, uintptr_t start, uintptr_t end)
+{
+    uintptr_t cursor = start;
+    md_pointer found;
+    bool is_cuda = (mem_type == MD_CUDA || mem_type == MD_CUDA_MANAGED) && md_cuda_running();
+    for (; is_cuda && cursor < end; cursor = found.end) {
+        if (md_cuda_pointer(cursor, &found) || !found.on_device || !found.id)
+            break;
+        if (append(region, (chunk){found.start, found.end, found.id}))
+            return -1;
+    }
+    if (cursor >= end)
+        return 0;
+    md_free_ids(region->ids);
+    region->ids = NULL;
+    region->proved_start = start;
+    region->proved_end = end;
+    return ask_plugins(region, mem_type, start, end);
+}
+
+/* 1 if the chunk still has its id, 0 if not, -1 for an interrupt. A prober runs any code. */
+static int is_current(PyObject *prober, chunk expected)
+{
+    if (!prober)
+        return md_cuda_buffer_id(expected.start) == expected.id;
+    Py_INCREF(prober);
+    PyObject *answer = PyObject_CallFunction(prober, "k", expected.start);
+    bool same = answer && answer != Py_None && PyLong_AsUnsignedLongLongMask(answer) == expected.id;
+    Py_XDECREF(answer);
+    Py_DECREF(prober);
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
+        return -1;
+    PyErr_Clear();
+    return same;
+}
+
+int md_check_ids(const md_hold *hold, uintptr_t start, uintptr_t end)
+{
+    md_region *region = md_hold_region(hold);
+    for (size_t i = 0; region && region->ids && i < ((id_list *)region->ids)->count; i++) {
+        const id_list *ids = region->ids;
+        chunk expected = ids->chunks[i];
+        if (expected.end <= start || expected.start >= end)
+            continue;
+        bool ran_python = ids->prober;
+        int current = is_current(ids->prober, expected);
+        if (current < 0)
+            return -1;
+        if (ran_python)
+            region = md_hold_region(hold);
+        if (region && !current) {
+            md_cache_expire(region, expected.start, expected.end);
+            return 0;
+        }
+    }
+    return region != NULL;
+}
+
+/* A place in the tree's order. The region there may be gone. */
+typedef struct {
+    uintptr_t start, region;
+    const void *key; /* the regions to go through are this domain's; if NULL, the idle ones */
+} cursor;
+
+static bool is_next(md_node *node, void *argument)
+{
+    const cursor *last = argument;
+    const md_region *region = (md_region *)node;
+    return region->proof == MD_BY_ID && region->state == MD_LIVE &&
+           (last->key ? region->key == last->key : !region->holders) &&
+           md_tree_follows(node, last->start, last->region);
+}
+
+static bool is_still_there(md_node *node, void *argument)
+{
+    const md_region *region = (md_region *)node;
+    return node == argument && region->state == MD_LIVE && region->ids;
+}
+
+/* Moves to the next region in a range, and expires those of its chunks there that have changed.
+ * 1 if there was a region, 0, or -1. */
+static int check_next(cursor *last, uintptr_t start, uintptr_t end)
+{
+    md_region *region = md_cache_walk(md_most(start, last->start), end, is_next, last);
+    if (!region)
+        return 0;
+    uintptr_t at = last->start = region->node.start;
+    last->region = (uintptr_t)region;
+    for (size_t i = 0; region && i < md_count_ids(region); i++) {
+        const id_list *ids = region->ids;
+        chunk expected = ids->chunks[i];
+        if (expected.end <= start || expected.start >= end)
+            continue;
+        int current = is_current(ids->prober, expected);
+        if (current < 0)
+            return -1;
+        region = md_cache_walk(at, at + 1, is_still_there, (void *)last->region);
+        if (region && !current && i < md_count_ids(region) &&
+            ((id_list *)region->ids)->chunks[i].id == expected.id)
+            md_cache_expire(region, expected.start, expected.end);
+    }
+    return 1;
+}
+
+int md_check_idle_ids(size_t budget, bool *any)
+{
+    static cursor last;
+    for (; budget; budget--) {
+        int found = check_next(&last, 0, UINTPTR_MAX);
+        if (found <= 0) {
+            last = (cursor){0};
+            return found < 0 ? -1 : 1;
+        }
+        *any = true;
+    }
+    return 0;
+}
+
+int md_check_overlapping_ids(const md_request *request)
+{
+    cursor last = {.key = request->key};
+    int found = request->mem_type != MD_HOST;
+    while (found > 0)
+        found = check_next(&last, request->start, request->end);
+    return found;
+}
+
+size_t md_count_ids(const md_region *region)
+{
+    return region->ids ? ((const id_list *)region->ids)->count : 0;
+}

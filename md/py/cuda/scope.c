@@ -1,0 +1,59 @@
+/* CudaScope: a `with` block in a CUDA context. In C, so that no interrupt can split it. */
+#include "py/base/runtime.h"
+
+#include "cuda/driver.h"
+
+typedef struct {
+    PyObject_HEAD
+    int device;
+    unsigned long address, context;
+    bool entered;
+    md_scope scope;
+} cuda_scope;
+
+static PyObject *new_scope(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
+{
+    cuda_scope *self = (cuda_scope *)PyType_GenericAlloc(type, 0);
+    if (self && !PyArg_ParseTuple(args, "ik|k", &self->device, &self->address, &self->context))
+        Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+static PyObject *enter(cuda_scope *self, PyObject *Py_UNUSED(args))
+{
+    if (self->entered)
+        return PyErr_Format(md_python.InvalidParamError, "this CUDA scope is already in use");
+    self->entered = true;
+    md_pointer found = {.context = self->context};
+    int status;
+    Py_BEGIN_ALLOW_THREADS /* making a context takes a third of a second */
+    if (self->address)
+        md_cuda_pointer(self->address, &found);
+    status = md_cuda_enter(found.on_device ? found.device : self->device, (md_handle)found.context,
+                           &self->scope);
+    Py_END_ALLOW_THREADS
+    if (!status)
+        return PyLong_FromLong(self->scope.device);
+    self->entered = false;
+    return PyObject_CallFunction(md_python.check_cuda, "(si)", "opening a CUDA context", status);
+}
+
+static PyObject *leave(cuda_scope *self, PyObject *Py_UNUSED(args))
+{
+    if (self->entered)
+        md_cuda_leave(&self->scope);
+    self->entered = false;
+    Py_RETURN_NONE;
+}
+
+int md_scope_init(PyObject *module)
+{
+    static PyMethodDef methods[] = {
+        {"__enter__", (PyCFunction)enter, METH_NOARGS, NULL},
+        {"__exit__", (PyCFunction)leave, METH_VARARGS, NULL},
+        {0},
+    };
+    static PyType_Slot slots[] = {{Py_tp_new, new_scope}, {Py_tp_methods, methods}, {0}};
+    static PyType_Spec spec = {"ucx_md._native.core.CudaScope", sizeof(cuda_scope), 0, 0, slots};
+    return md_add_type(module, &spec) ? 0 : -1;
+}

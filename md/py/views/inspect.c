@@ -1,0 +1,147 @@
+/* From an object to a View. Our own Buffers, the buffer protocol and torch are read here;
+ * `ucx_md._views.reading` reads the slower protocols, and calls back with what it found. */
+#include "py/memory/buffer.h"
+#include "readers.h"
+
+static int read_buffer(md_view *view, md_buffer *buffer)
+{
+    if (md_buffer_check(buffer) || md_view_dimensions(view, buffer->ndim))
+        return -1;
+    const struct md_block_state *memory = &buffer->block->is;
+    view->owner = Py_NewRef(memory->give_back ? (PyObject *)buffer->block : memory->owner);
+    view->first = buffer->first;
+    view->mem_type = buffer->mem_type;
+    view->device = buffer->device;
+    view->readonly = buffer->readonly;
+    view->itemsize = buffer->bits / 8;
+    view->dtype_code = buffer->code;
+    view->dtype_bits = buffer->bits;
+    memcpy(view->shape, buffer->shape, 2 * (size_t)view->ndim * sizeof *view->shape);
+    int status = md_view_measure(view);
+    view->base = memory->address;
+    view->base_length = memory->length;
+    return status;
+}
+
+static int read_natively(md_view *view, const md_view *previous)
+{
+    known_type type;
+    if (md_classify(view->object, &type))
+        return -1;
+    if (type.kind == TENSOR)
+        return md_read_tensor(view, type.exchange, previous);
+    if (type.kind != NDARRAY && PyObject_TypeCheck(view->object, md_buffer_type))
+        return read_buffer(view, (md_buffer *)view->object);
+    return type.kind == OTHER || type.kind == STAND_IN ? 1 : md_read_exporter(view, type, previous);
+}
+
+md_view *md_inspect(PyObject *object) { return md_inspect_next(object, NULL); }
+
+md_view *md_inspect_next(PyObject *object, const md_view *previous)
+{
+    if (Py_IS_TYPE(object, md_view_type))
+        return (md_view *)Py_NewRef(object);
+    md_view *view = md_view_new(object);
+    int status = view ? read_natively(view, previous) : -1;
+    if (!status)
+        return view;
+    Py_XDECREF((PyObject *)view);
+    return status < 0 ? NULL : (md_view *)PyObject_CallFunction(md_python.inspect_slowly, "(O)", object);
+}
+
+static PyObject *inspect(PyObject *Py_UNUSED(module), PyObject *object)
+{
+    return (PyObject *)md_inspect(object);
+}
+
+static int set_stream(md_view *view, PyObject *stream)
+{
+    view->has_stream = stream != Py_None;
+    view->stream = view->has_stream ? PyLong_AsSize_t(stream) : 0;
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+static PyObject *view_of_capsule(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *object, *capsule, *stream;
+    int readonly;
+    if (!PyArg_ParseTuple(args, "OOpO", &object, &capsule, &readonly, &stream))
+        return NULL;
+    const dl_tensor *tensor;
+    if (PyCapsule_IsValid(capsule, "dltensor")) {
+        tensor = &((dl_legacy *)PyCapsule_GetPointer(capsule, "dltensor"))->tensor;
+    } else {
+        const dl_versioned *managed = PyCapsule_GetPointer(capsule, "dltensor_versioned");
+        if (!managed || managed->major != 1 || managed->flags & DL_COPIED)
+            return PyErr_Format(PyExc_BufferError,
+                                "__dlpack__ gave a copy, or no DLPack 1.x capsule");
+        readonly |= managed->flags & DL_READ_ONLY;
+        tensor = &managed->tensor;
+    }
+    md_view *view = md_view_new(object);
+    if (!view)
+        return NULL;
+    /* The capsule stays unconsumed, so its own destructor releases the export. */
+    view->guard = Py_NewRef(capsule);
+    view->owner = Py_NewRef(object);
+    view->readonly = (char)readonly;
+    if (md_read_dlpack(view, tensor) || set_stream(view, stream))
+        Py_CLEAR(view);
+    return (PyObject *)view;
+}
+
+static int read_dimensions(md_view *view, PyObject *shape, PyObject *strides)
+{
+    if (md_view_dimensions(view, (int)PyTuple_Size(shape)))
+        return -1;
+    for (int i = 0; i < 2 * view->ndim && !PyErr_Occurred(); i++) {
+        PyObject *item = PyTuple_GetItem(i < view->ndim ? shape : strides, i % view->ndim);
+        view->shape[i] = item ? PyLong_AsLongLong(item) : 0;
+    }
+    return PyErr_Occurred() ? -1 : md_view_measure(view);
+}
+
+static PyObject *view_of_fields(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *object, *owner, *shape, *strides, *mem_type, *device, *stream;
+    const char *check;
+    unsigned long first;
+    long long itemsize;
+    int readonly;
+    if (!PyArg_ParseTuple(args, "OOs(kO!O!L)OOpO", &object, &owner, &check, &first, &PyTuple_Type,
+                          &shape, &PyTuple_Type, &strides, &itemsize, &mem_type, &device, &readonly,
+                          &stream))
+        return NULL;
+    md_view *view = md_view_new(object);
+    if (!view)
+        return NULL;
+    view->first = first;
+    view->itemsize = itemsize;
+    view->mem_type = (int)PySequence_Index(md_python.memory_types, mem_type);
+    view->device = device == Py_None ? -1 : (int)PyLong_AsLong(device);
+    view->readonly = (char)readonly;
+    int status = read_dimensions(view, shape, strides) || set_stream(view, stream);
+    if (!status && !strcmp(check, "storage")) {
+        status = md_own_by_storage(view, owner, NULL);
+    } else if (!status) {
+        bool parent = Py_IS_TYPE(owner, md_view_type);
+        view->anchor = strcmp(check, "span") ? MD_ANCHOR_NONE : MD_ANCHOR_SPAN;
+        view->guard = Py_NewRef(parent ? owner : Py_None);
+        if (owner != Py_None)
+            view->owner = Py_XNewRef(parent ? ((md_view *)owner)->owner : owner);
+    }
+    if (status)
+        Py_CLEAR(view);
+    return (PyObject *)view;
+}
+
+int md_inspect_init(PyObject *module)
+{
+    static PyMethodDef functions[] = {
+        {"inspect", inspect, METH_O, NULL},
+        {"view_of_capsule", view_of_capsule, METH_VARARGS, NULL},
+        {"view_of_fields", view_of_fields, METH_VARARGS, NULL},
+        {0},
+    };
+    return PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,144 @@
+/* The View type: its range arithmetic, and its attributes for Python. */
+#include "view.h"
+
+PyTypeObject *md_view_type;
+
+md_view *md_view_new(PyObject *object)
+{
+    md_view *view = (md_view *)PyType_GenericAlloc(md_view_type, 0);
+    if (view) {
+        view->object = Py_NewRef(object);
+        view->device = view->dtype_code = -1;
+    }
+    return view;
+}
+
+int md_view_dimensions(md_view *view, int ndim)
+{
+    view->shape = ndim <= MD_INLINE_DIMENSIONS ? view->dimensions
+                                               : PyMem_Calloc(2 * (size_t)ndim, sizeof(int64_t));
+    if (!view->shape) {
+        PyErr_NoMemory();
+        return -1;
+    }
+    view->ndim = ndim < 0 ? 0 : ndim;
+    view->strides = view->shape + view->ndim;
+    return 0;
+}
+
+int md_view_measure(md_view *view)
+{
+    int64_t low = 0, high = view->itemsize, dense = view->itemsize;
+    bool empty = !view->itemsize, wrong = view->itemsize < 0;
+    view->contiguous = true;
+    for (int i = view->ndim - 1; i >= 0; i--) {
+        int64_t reach, *edge = view->strides[i] < 0 ? &low : &high;
+        empty |= !view->shape[i];
+        view->contiguous &= view->shape[i] == 1 || view->strides[i] == dense;
+        wrong |= view->shape[i] < 0 ||
+                 __builtin_mul_overflow(view->shape[i] - 1, view->strides[i], &reach) ||
+                 __builtin_add_overflow(*edge, reach, edge);
+        if (__builtin_mul_overflow(dense, view->shape[i], &dense))
+            view->contiguous = false;
+    }
+    view->contiguous |= empty;
+    view->base = view->address = empty ? view->first : view->first + (uintptr_t)low;
+    view->base_length = view->length = empty ? 0 : (uintptr_t)high - (uintptr_t)low;
+    wrong |= view->address > view->first || view->address + view->length < view->first;
+    if (wrong && !empty) {
+        PyErr_SetString(md_python.InvalidParamError, "the buffer's shape and strides overflow 64 bits");
+        return -1;
+    }
+    return 0;
+}
+
+static int traverse(md_view *view, visitproc visit, void *arg)
+{
+    Py_VISIT(Py_TYPE((PyObject *)view));
+    Py_VISIT(view->object);
+    Py_VISIT(view->owner);
+    Py_VISIT(view->guard);
+    /* The collector cannot clear a memoryview that is exported, so it must not see that one. */
+    if (view->export.obj && !PyMemoryView_Check(view->export.obj))
+        Py_VISIT(view->export.obj);
+    return 0;
+}
+
+static void dealloc(md_view *view)
+{
+    PyObject_GC_UnTrack(view);
+    if (view->export.obj)
+        PyBuffer_Release(&view->export);
+    Py_XDECREF(view->guard);
+    Py_XDECREF(view->owner);
+    Py_XDECREF(view->object);
+    if (view->shape != view->dimensions)
+        PyMem_Free(view->shape);
+    md_free_object((PyObject *)view);
+}
+
+static PyObject *get_dimensions(md_view *view, void *of_strides)
+{
+    return md_int_tuple(of_strides ? view->strides : view->shape, view->ndim);
+}
+
+static PyObject *get_mem_type(md_view *view, void *Py_UNUSED(closure))
+{
+    return Py_XNewRef(PyTuple_GetItem(md_python.memory_types, view->mem_type));
+}
+
+static PyObject *get_device(md_view *view, void *Py_UNUSED(closure))
+{
+    return view->device < 0 ? Py_NewRef(Py_None) : PyLong_FromLong(view->device);
+}
+
+static PyObject *get_dtype(md_view *view, void *Py_UNUSED(closure))
+{
+    return PyObject_CallFunction(md_python.element_type, "Oii", view, view->dtype_code,
+                                 view->dtype_bits);
+}
+
+static PyObject *get_stream(md_view *view, void *Py_UNUSED(closure))
+{
+    if (view->has_stream)
+        return PyLong_FromSize_t(view->stream);
+    if (view->anchor != MD_ANCHOR_STORAGE || view->mem_type != MD_CUDA)
+        Py_RETURN_NONE;
+    /* A torch tensor does not name a stream. Its work is on torch's current one. */
+    known_type type;
+    void *stream = NULL;
+    if (md_classify(view->object, &type) ||
+        (type.kind == TENSOR && type.exchange->current_stream(DL_CUDA, view->device, &stream)))
+        return NULL;
+    return PyLong_FromVoidPtr(stream);
+}
+
+#define MEMBER(name, kind) {#name, kind, offsetof(md_view, name), READONLY, NULL}
+
+static PyMemberDef members[] = {
+    MEMBER(object, T_OBJECT), MEMBER(owner, T_OBJECT),     MEMBER(address, T_ULONG),
+    MEMBER(length, T_ULONG),  MEMBER(first, T_ULONG),      MEMBER(base, T_ULONG),
+    MEMBER(readonly, T_BOOL), MEMBER(base_length, T_ULONG), MEMBER(contiguous, T_BOOL),
+    MEMBER(itemsize, T_LONGLONG), {0},
+};
+
+static PyGetSetDef properties[] = {
+    {"shape", (getter)get_dimensions, NULL, NULL, NULL},
+    {"strides", (getter)get_dimensions, NULL, NULL, "strides"},
+    {"mem_type", (getter)get_mem_type, NULL, NULL, NULL},
+    {"device", (getter)get_device, NULL, NULL, NULL},
+    {"dtype", (getter)get_dtype, NULL, NULL, NULL},
+    {"stream", (getter)get_stream, NULL, NULL, NULL},
+    {0},
+};
+
+int md_view_init(PyObject *module)
+{
+    static PyType_Slot slots[] = {
+        {Py_tp_dealloc, dealloc}, {Py_tp_traverse, traverse}, {Py_tp_members, members},
+        {Py_tp_getset, properties}, {0},
+    };
+    static PyType_Spec spec = {"ucx_md._native.core.View", sizeof(md_view), 0,
+                               Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+    return (md_view_type = md_add_type(module, &spec)) ? 0 : -1;
+}

@@ -1,0 +1,110 @@
+"""Errors that name the limit that was hit, and the way out."""
+
+import resource
+
+from ucx_md._base import procfs, resources
+from ucx_md._base.errors import OutOfMemoryError
+from ucx_md._base.resources import Room
+
+# Each limit's name in a message, and the way out.
+LIMITS = {
+    "gpu": (
+        "GPU memory",
+        "ask for less, or free GPU memory, such as a framework's cache (torch.cuda.empty_cache())",
+    ),
+    "bar1": (
+        "the GPU's BAR1 window",
+        "close other registrations of GPU memory, register less, or enable Resizable BAR",
+    ),
+    "ram": ("host RAM", "ask for less, or free memory in this or other processes"),
+    "cgroup": (
+        "the cgroup memory limit",
+        "ask for less, or raise the limit (Docker: --memory; Kubernetes: "
+        "resources.limits.memory; Slurm: --mem)",
+    ),
+    "memlock": (
+        "the locked-memory limit (RLIMIT_MEMLOCK)",
+        "raise it (shell: ulimit -l unlimited; Docker: --ulimit memlock=-1; Kubernetes: add "
+        "IPC_LOCK to securityContext.capabilities)",
+    ),
+    "descriptors": (
+        "the limit on open file descriptors (RLIMIT_NOFILE)",
+        "close some, or raise it (shell: ulimit -n; Docker: --ulimit nofile=1048576)",
+    ),
+    "max_alloc": ("the domain's max_alloc", "allocate in smaller pieces, or in another domain"),
+    "pool": ("the pool's capacity", "close some of its buffers, or make a larger pool"),
+    "fragmentation": (
+        "fragmentation of the pool",
+        "no free block is large enough: ask for smaller blocks, or close some of its buffers",
+    ),
+}
+
+
+def format_size(nbytes: int) -> str:
+    """Write a size for people: "512 B", "1.5 GiB"."""
+    power = min(max(nbytes.bit_length() - 1, 0) // 10, 6)
+    if not power:
+        return f"{nbytes} B"
+    number = f"{nbytes / 1024**power:.2f}".rstrip("0").rstrip(".")
+    return f"{number} {'KMGTPE'[power - 1]}iB"
+
+
+def exceeded(
+    operation: str, limit: str, requested: int | None, available: int | None, total: int | None
+) -> OutOfMemoryError:
+    """Return the error for `limit`, one of the names that `OutOfMemoryError` lists.
+
+    `operation` is a noun or a call's name. A figure that is not known may be None.
+    """
+    what, way_out = LIMITS[limit]
+
+    def figure(number: int) -> str:
+        if limit == "descriptors":
+            return str(number)
+        return format_size(number) + (f" ({number} bytes)" if number >= 1024 else "")
+
+    known = zip((requested, available, total), ("requested", "free", "in total"), strict=True)
+    figures = ", ".join(f"{figure(n)} {label}" for n, label in known if n is not None)
+    return OutOfMemoryError(
+        f"{operation} ran into {what}{figures and ': '}{figures}; {way_out}",
+        requested=requested,
+        available=available,
+        total=total,
+        limit=limit,
+    )
+
+
+def memlock_exceeded(operation: str, requested: int) -> OutOfMemoryError:
+    """Return the error for a pin that the locked-memory limit refused."""
+    total = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if total == resource.RLIM_INFINITY:
+        return exceeded(operation, "memlock", requested, None, None)
+    status = procfs.table("/proc/self/status")
+    # mlock and the drivers' long-term pins are counted apart, each against the whole limit.
+    used = max(status.get("VmLck", 0), status.get("VmPin", 0)) * 1024
+    return exceeded(operation, "memlock", requested, max(total - used, 0), total)
+
+
+def descriptors_exceeded(operation: str) -> OutOfMemoryError:
+    """Return the error for a call that found no free file descriptor."""
+    return exceeded(operation, "descriptors", 1, 0, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+
+
+def check_ram(operation: str, nbytes: int) -> None:
+    """Raise `OutOfMemoryError` if touching `nbytes` of new memory could get the process killed."""
+    needed = nbytes + nbytes // 512  # page tables count too
+    short = [(room, limit) for room, limit in _rooms() if needed > room.available]
+    if short:
+        room, limit = min(short)
+        raise exceeded(operation, limit, nbytes, *room)
+
+
+def ram_exceeded(operation: str, requested: int) -> OutOfMemoryError:
+    """Return the error for a driver that found no host memory, under the tighter limit."""
+    room, limit = min(_rooms(), default=(None, "ram"))
+    return exceeded(operation, limit, requested, *(room or (None, None)))
+
+
+def _rooms() -> list[tuple[Room, str]]:
+    rooms = ((resources.cgroup_room(), "cgroup"), (resources.ram_room(), "ram"))
+    return [(room, limit) for room, limit in rooms if room]

@@ -1,0 +1,199 @@
+"""The vocabulary: memory types, rights, attributes and the records that calls return."""
+
+import enum
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import TYPE_CHECKING, Any
+
+from ucx_md._base.errors import InvalidParamError
+from ucx_md._base.ranges import SIZE_MAX, byte_range, power_of_two, unsigned
+
+
+class MemoryType(enum.StrEnum):
+    """Where memory lives. The order is UCX's, and the C core counts on it."""
+
+    HOST = "host"
+    CUDA = "cuda"
+    CUDA_MANAGED = "cuda-managed"
+    ROCM = "rocm"
+    ROCM_MANAGED = "rocm-managed"
+    RDMA = "rdma"
+    ZE_HOST = "ze-host"
+    ZE_DEVICE = "ze-device"
+    ZE_MANAGED = "ze-managed"
+    GAUDI = "gaudi"
+    UNKNOWN = "unknown"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "MemoryType":
+        raise InvalidParamError(f"{value!r} is no memory type; use one of {', '.join(cls)}")
+
+
+TYPE_CODES = {mem_type: code for code, mem_type in enumerate(MemoryType)}
+CUDA_TYPES = frozenset({MemoryType.CUDA, MemoryType.CUDA_MANAGED})
+
+
+class Access(enum.Flag):
+    """Rights to registered memory. `REMOTE_WRITE` and `REMOTE_ATOMIC` imply `WRITE`."""
+
+    READ = 1
+    WRITE = 2
+    REMOTE_READ = 4
+    REMOTE_WRITE = 8
+    REMOTE_ATOMIC = 16
+
+
+class MdFlag(enum.Flag):
+    """What a domain can do, with UCX's bits."""
+
+    ALLOC = 1 << 0
+    REG = 1 << 1
+    NEED_MEMH = 1 << 2
+    NEED_RKEY = 1 << 3
+    ADVISE = 1 << 4
+    RKEY_PTR = 1 << 6
+    REG_DMABUF = 1 << 10
+    MEMTYPE_COPY = 1 << 13
+
+
+@dataclass(frozen=True, kw_only=True)
+class MdAttr:
+    """A domain's attributes. `exclusive` means that its driver refuses overlapping pins."""
+
+    flags: MdFlag = field(default=MdFlag(0))
+    reg_mem_types: frozenset[MemoryType] = frozenset()
+    alloc_mem_types: frozenset[MemoryType] = frozenset()
+    access_mem_types: frozenset[MemoryType] = frozenset()
+    detect_mem_types: frozenset[MemoryType] = frozenset()
+    cache_mem_types: frozenset[MemoryType] = frozenset()
+    dmabuf_mem_types: frozenset[MemoryType] = frozenset()
+    reg_alignment: int = 1
+    max_reg: int = SIZE_MAX
+    max_alloc: int = 0
+    rkey_packed_size: int = 0
+    reg_cost: tuple[float, float] = (0.0, 0.0)
+    exclusive: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.flags, MdFlag):
+            raise InvalidParamError(f"flags must be an MdFlag, not {self.flags!r}")
+        power_of_two("reg_alignment", self.reg_alignment)
+        for name in ("max_reg", "max_alloc", "rkey_packed_size"):
+            unsigned(name, getattr(self, name))
+        if MdFlag.REG in self.flags and self.max_reg < self.reg_alignment:
+            raise InvalidParamError(
+                f"max_reg ({self.max_reg}) is below reg_alignment ({self.reg_alignment})"
+            )
+        for name in (each.name for each in fields(self) if each.name.endswith("_mem_types")):
+            object.__setattr__(self, name, frozenset(map(MemoryType, getattr(self, name))))
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Raw memory. The caller vouches for it; a registration keeps `owner` alive."""
+
+    address: int
+    length: int
+    _: KW_ONLY
+    owner: object = field(default=None, repr=False, compare=False)
+    mem_type: MemoryType | None = None
+    device: int | None = None
+
+    if TYPE_CHECKING:  # a type's name is taken too, and stored as a MemoryType
+
+        def __init__(
+            self,
+            address: int,
+            length: int,
+            *,
+            owner: object = None,
+            mem_type: MemoryType | str | None = None,
+            device: int | None = None,
+        ) -> None: ...
+
+    def __post_init__(self) -> None:
+        address, length = byte_range(self.address, self.length)
+        if length and not address:
+            raise InvalidParamError(f"a Span of {length} bytes cannot start at address 0")
+        object.__setattr__(self, "address", address)
+        object.__setattr__(self, "length", length)
+        if self.mem_type is not None:
+            object.__setattr__(self, "mem_type", MemoryType(self.mem_type))
+        if self.device is not None:
+            object.__setattr__(self, "device", device_index(self.device))
+
+
+def device_index(device: object) -> int:
+    """Check a device's ordinal."""
+    index = unsigned("device", device)
+    if index >= 2**31:
+        raise InvalidParamError(f"there is no device {index}")
+    return index
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MemInfo:
+    """What a range is, and the allocation around it. Whoever asked closes `dmabuf_fd`."""
+
+    address: int
+    length: int
+    mem_type: MemoryType
+    device: int | None
+    base_address: int
+    alloc_length: int
+    dmabuf_fd: int = -1
+    dmabuf_offset: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """A range that a domain pinned or allocated, with the domain's handle for it.
+
+    The handle's public attributes, such as an RDMA region's `lkey`, can be read here too.
+    """
+
+    address: int
+    length: int
+    handle: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "handle" or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.handle, name)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RegionInfo:
+    """One line of `regions()`. `holders` is 0 for a region that is idle in the cache."""
+
+    domain: str
+    address: int
+    length: int
+    mem_type: MemoryType
+    access: Access
+    holders: int
+
+    @property
+    def idle(self) -> bool:
+        return not self.holders
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """A context's counters since it was made, and what it has pinned now."""
+
+    hits: int
+    misses: int
+    evictions: int
+    invalidations: int
+    regions: int
+    registered_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class DomainInfo:
+    """One line of `domains()`: attributes if it is available, else the reason."""
+
+    name: str
+    available: bool
+    reason: str | None
+    attr: MdAttr | None

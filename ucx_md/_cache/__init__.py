@@ -1,0 +1,1 @@
+"""Registrations, the base of `Context`, and the progress thread."""

@@ -1,0 +1,114 @@
+"""The half of a Context that the layers above the cache need: default domains and registering."""
+
+import mmap
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, TypeAlias
+
+from ucx_md._base import options
+from ucx_md._base.errors import InvalidParamError
+from ucx_md._base.types import Access, MemoryType, RegionInfo, Span, Stats
+from ucx_md._cache.registration import MEMORY_TYPES, Registration, RegistrationSet
+from ucx_md._domains import selection, variables
+from ucx_md._domains.selection import Domains
+from ucx_md._domains.uct import MemoryDomain
+from ucx_md._native import core
+
+Extent: TypeAlias = Literal["auto", "owner", "exact"]
+
+_MAX_REGIONS = 8192
+_MAX_BYTES = 16 << 30
+_SINGLE = (str, bytes, bytearray, mmap.mmap, Span)
+
+
+class ContextBase(core.Context):
+    _register: Callable[..., Registration]
+    _register_many: Callable[..., RegistrationSet]
+
+    def __init__(
+        self,
+        *,
+        domains: Domains | None = None,
+        cache: bool | str | None = None,
+        max_regions: int | str | None = None,
+        max_bytes: int | str | None = None,
+    ) -> None:
+        variables.warn_of_misspelt_variables()
+        self._domains = options.resolve("domains", domains, selection.parse, None)
+        keep = options.resolve("cache", cache, options.parse_bool, True)
+        limits = (
+            options.resolve("max_regions", max_regions, options.parse_count, _MAX_REGIONS),
+            options.resolve("max_bytes", max_bytes, options.parse_size, _MAX_BYTES),
+        )
+        self._limits = limits if keep else (0, 0)
+        self._set_up(keep, *limits)
+
+    def _resolve(self, domains: Domains | None, mem_type: MemoryType) -> tuple[MemoryDomain, ...]:
+        if domains is not None:
+            return selection.parse("domains", domains).open(mem_type)
+        # One list of defaults serves every memory type, so each takes those that can.
+        listed = (self._domains or selection.Selection()).open(mem_type)
+        return tuple(each for each in listed if mem_type in each.attr.reg_mem_types) or listed
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise InvalidParamError("the context is closed")
+
+    def register(
+        self,
+        buffer: object,
+        *,
+        domains: Domains | None = None,
+        access: Access | None = None,
+        extent: Extent = "auto",
+    ) -> Registration:
+        """See `ucx_md.register`."""
+        return self._register(buffer, domains, access, extent)
+
+    def register_many(
+        self,
+        buffers: Iterable[object] | Mapping[Any, object],
+        *,
+        domains: Domains | None = None,
+        access: Access | None = None,
+        extent: Extent = "auto",
+    ) -> RegistrationSet:
+        """See `ucx_md.register_many`."""
+        if isinstance(buffers, _SINGLE) or hasattr(buffers, "shape"):
+            raise TypeError(
+                f"register_many takes a sequence or a mapping of buffers, not one "
+                f"{type(buffers).__name__}; use register()"
+            )
+        if isinstance(domains, Iterable) and not isinstance(domains, str):
+            domains = list(domains)  # it is read once for each memory type
+        if not isinstance(buffers, Mapping):
+            return self._register_many(tuple(buffers), domains, access, extent)
+        names = list(buffers)
+        held = self._register_many(tuple(buffers.values()), domains, access, extent)
+        held._names = names
+        return held
+
+    def stats(self) -> Stats:
+        """See `ucx_md.stats`."""
+        return Stats(*self._stats())
+
+    def regions(self) -> list[RegionInfo]:
+        """See `ucx_md.regions`."""
+        return [
+            RegionInfo(
+                domain=domain,
+                address=address,
+                length=length,
+                mem_type=MEMORY_TYPES[type_code],
+                access=Access(access),
+                holders=holders,
+            )
+            for domain, address, length, type_code, access, holders in self._regions()
+        ]
+
+
+made: dict[str, ContextBase] = {}
+
+
+def default() -> ContextBase:
+    """Return the context of the module-level calls."""
+    return made.get("default") or made.setdefault("default", ContextBase())

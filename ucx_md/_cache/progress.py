@@ -1,0 +1,120 @@
+"""The background thread that releases what has gone stale or finished while nobody called."""
+
+import _thread
+import atexit
+import time
+from collections import deque
+from collections.abc import Callable
+
+from ucx_md._base.log import log
+from ucx_md._base.per_process import PerProcess
+from ucx_md._native import core
+
+_SOONEST, _ROUND = 0.001, 0.1  # seconds
+_DUTY = 200  # it rests this many times as long as its last round took
+
+_stopping = False
+
+
+class _State:
+    def __init__(self) -> None:
+        self.checks: deque[Callable[[], bool]] = deque()
+        self.delay = _SOONEST  # until the next look at the checks
+        self.polling = _thread.RLock()
+        self.thread = core.UndoStack()  # true once the thread has started; `close` joins it
+        self.running = _thread.allocate_lock()  # taken until the thread ends
+        self.running.acquire()
+
+
+_state = PerProcess(_State)
+
+
+def start() -> bool:
+    """Start the thread. False if none can be had now, which is no reason to refuse a call."""
+    state = _state()
+    # Not through `threading`, whose locks a finalizer on this very thread may be holding.
+    try:
+        if not _stopping and not state.thread:
+            state.thread.call(_thread.start_new_thread, _run, (state,), undo=_join)
+    except RuntimeError:
+        return False
+    return True
+
+
+def later(check: Callable[[], bool]) -> None:
+    """Have `check` called from time to time until it returns True. Safe in a finalizer."""
+    state = _state()
+    state.checks.append(check)
+    if len(state.checks) == 1 or state.delay > 4 * _SOONEST:
+        state.delay = _SOONEST
+        core.wake_janitor()
+
+
+def poll() -> None:
+    """Run each waiting check once, on this thread. Not for finalizers."""
+    _poll(state := _state())
+    # The janitor may have seen no check, while this thread had the last one in hand.
+    if state.checks:
+        core.wake_janitor()
+
+
+def _poll(state: _State) -> None:
+    with state.polling:
+        for _ in range(len(state.checks)):
+            try:
+                check = state.checks.popleft()
+            except IndexError:
+                return
+            done = False
+            try:
+                done = check()
+            except Exception:
+                done = True
+                log("a background release failed")
+            finally:
+                if not done:
+                    state.checks.append(check)
+
+
+def _sweep() -> bool:
+    """Check every open registration and idle GPU region; tell whether there was any."""
+    while (found := core.sweep()) is None and not _stopping:
+        time.sleep(0)
+    return bool(found)
+
+
+def _run(state: _State) -> None:
+    due, watching = time.monotonic() + _ROUND, True
+    try:
+        while not _stopping:
+            try:
+                pause = max(due - time.monotonic(), 0) if watching else None
+                if state.checks:
+                    pause, state.delay = state.delay, min(2 * state.delay, _ROUND)
+                core.rest(pause)
+                _poll(state)
+                if not watching:
+                    due, watching = time.monotonic() + _ROUND, True
+                elif time.monotonic() >= due and not _stopping:
+                    began = time.thread_time()
+                    watching = _sweep()
+                    due = time.monotonic() + max(_ROUND, _DUTY * (time.thread_time() - began))
+            except BaseException:
+                log("the janitor's round failed")
+                time.sleep(_ROUND)
+    finally:
+        state.running.release()
+
+
+def _join(_: int) -> None:
+    core.wake_janitor()
+    # Also if it has yet to run: before 3.11.6, a thread that starts during the exit crashes.
+    _state().running.acquire(timeout=5)
+
+
+@atexit.register
+def _stop() -> None:
+    """Keep the thread out of drivers while the process tears them down."""
+    global _stopping
+    _stopping = True
+    _state().thread.close()

@@ -1,0 +1,199 @@
+"""Registrations as users see them. md/py/cache/registration.c has their life cycle."""
+
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from ucx_md._base.errors import InvalidParamError, StaleError, UnsupportedError
+from ucx_md._base.ranges import unsigned
+from ucx_md._base.types import Access, MemoryType, Region, Span
+from ucx_md._domains import discovery
+from ucx_md._domains.uct import MemoryDomain
+from ucx_md._native import callbacks, core
+from ucx_md._native.api import ffi
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+MEMORY_TYPES = tuple(MemoryType)
+_rights = functools.cache(Access)
+
+
+def pin_request(
+    address: int, length: int, type_code: int, device: int, access: int
+) -> tuple[Span, Access]:
+    """Make the arguments of a domain's `pin`, for the native code."""
+    mem_type = MEMORY_TYPES[type_code]
+    if not address:  # a wide alignment reached down to 0, which a Span refuses
+        raise InvalidParamError(f"cannot register the {length} bytes at address 0")
+    span = Span(address, length, mem_type=mem_type, device=None if device < 0 else device)
+    return span, _rights(access)
+
+
+class _Held(core.Holder):
+    __slots__ = ()
+    _domains: tuple[MemoryDomain, ...]
+
+    @property
+    def domains(self) -> tuple[str, ...]:
+        """The names of the domains that it was registered in."""
+        return tuple(dict.fromkeys(domain.name for domain in self._domains))
+
+    def regions(self, domain: str | MemoryDomain) -> tuple[Region, ...]:
+        """Return what a domain pinned for this, aligned, in address order."""
+        self._check()
+        found = {
+            (address, length, id(handle)): Region(address, length, handle)
+            for address, length, handle in self._regions(self._find(domain))
+        }
+        self._check_state()
+        return tuple(found[key] for key in sorted(found))
+
+    def _find(self, domain: str | MemoryDomain) -> MemoryDomain:
+        name = discovery.canonical(domain) if isinstance(domain, str) else None
+        for each in self._domains:
+            if each is domain or name in (each.name, each.name.partition(":")[0]):
+                return each
+        raise InvalidParamError(
+            f"this is not registered in {domain!r}, but in: {', '.join(self.domains) or 'none'}"
+        )
+
+    def export(self) -> bytes:
+        """Return a key for `attach` in another process. From now on only `close()` ends this."""
+        return callbacks.table.export(self)
+
+    def _add(self, domain: MemoryDomain) -> None:
+        if not any(each is domain for each in self._domains):
+            self._context._add_domains(self, domain)
+
+    def _check(self) -> None:
+        if not self.valid:
+            self._check_state()
+
+    def _check_state(self) -> None:
+        state = self._state
+        if state == "closed":
+            raise InvalidParamError("the registration is closed")
+        if state == "inherited":
+            raise StaleError("the registration belongs to the parent process; register again here")
+        if state == "stale":
+            raise StaleError(
+                "the registered memory was unmapped, freed or moved; "
+                "close this registration and register the buffer again"
+            )
+
+
+class Registration(_Held):
+    """One buffer, pinned and kept alive until this is closed or collected."""
+
+    __slots__ = ()
+
+    @property
+    def address(self) -> int:
+        """The buffer's lowest byte, however the domains have aligned it."""
+        return self._address
+
+    @property
+    def length(self) -> int:
+        return self._length
+
+    @property
+    def mem_type(self) -> MemoryType:
+        return MEMORY_TYPES[self._type_code]
+
+    @property
+    def device(self) -> int | None:
+        return None if self._device < 0 else self._device
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        """Read with the CPU, on no stream: host memory, or a `gdr_copy` mapping."""
+        nbytes = unsigned("nbytes", nbytes)
+        view, address = self._reach("read", offset, nbytes)
+        if view.mem_type is MemoryType.HOST:
+            return bytes(ffi.buffer(ffi.cast("char *", address), nbytes))
+        data = memoryview(bytearray(nbytes))
+        for domain, handle, start, part in self._mappings("read", address, nbytes):
+            domain.cpu_read(handle, start, data[part])
+        return data.tobytes()
+
+    def write(self, offset: int, data: "ReadableBuffer") -> None:
+        """Write host bytes with the CPU, on no stream. See `read`."""
+        source = core.inspect(data)
+        if source.mem_type is not MemoryType.HOST or not source.contiguous:
+            raise InvalidParamError("write() takes contiguous host memory; use ucx_md.copy()")
+        view, address = self._reach("write", offset, source.length)
+        if view.readonly or (self._access and not self._access & Access.WRITE.value):
+            raise InvalidParamError("cannot write: the buffer or its registration is read-only")
+        pointer = ffi.cast("char *", source.address)
+        if view.mem_type is MemoryType.HOST:
+            ffi.memmove(ffi.cast("char *", address), pointer, source.length)
+            return
+        whole = memoryview(ffi.buffer(pointer, source.length))
+        for domain, handle, start, part in self._mappings("write", address, source.length):
+            domain.cpu_write(handle, start, whole[part])
+
+    def _reach(self, verb: str, offset: int, nbytes: int) -> tuple[core.View, int]:
+        """Check a range. The view keeps it mapped, should another thread close this."""
+        offset, views = unsigned("offset", offset), self._views
+        self._check()
+        if offset + nbytes > self._length:
+            raise InvalidParamError(
+                f"cannot {verb} {nbytes} bytes at offset {offset}: {self._length} are registered"
+            )
+        return views[0], self._address + offset
+
+    def _mappings(
+        self, verb: str, address: int, nbytes: int
+    ) -> Iterator[tuple[MemoryDomain, Any, int, slice]]:
+        if not nbytes:
+            return
+        domain = next((each for each in self._domains if each._md_defines(f"cpu_{verb}")), None)
+        if domain is None:
+            raise UnsupportedError(
+                f"the CPU cannot {verb} {self.mem_type} memory through "
+                f"{', '.join(self.domains) or 'no domain'}; register it in gdr_copy, "
+                "or use ucx_md.copy()"
+            )
+        done = 0
+        for start, length, handle in sorted(self._regions(domain), key=lambda each: each[0]):
+            until = min(start + length - address, nbytes)
+            if start <= address + done and until > done:
+                yield domain, handle, address + done, slice(done, until)
+                done = until
+        if done < nbytes:
+            self._check()
+
+    def __repr__(self) -> str:
+        return (
+            f"<Registration of {self._length} bytes of {self.mem_type} memory at "
+            f"{self._address:#x} in {', '.join(self.domains) or 'no domain'}: {self._state}>"
+        )
+
+
+class RegistrationSet(_Held):
+    """Many buffers, pinned with as few regions as will do. `len()` counts the buffers."""
+
+    __slots__ = ()
+
+    @property
+    def ranges(self) -> tuple[Span, ...]:
+        """The buffers' bytes in address order, with those that touch or overlap merged."""
+        merged: list[tuple[MemoryType, int | None, int, int]] = []
+        for view in sorted(self._views, key=lambda each: (each.mem_type, each.address)):
+            start, end = view.address, view.address + view.length
+            if merged and merged[-1][:2] == (view.mem_type, view.device) and start <= merged[-1][3]:
+                *_, start, last_end = merged.pop()
+                end = max(end, last_end)
+            if end > start:
+                merged.append((view.mem_type, view.device, start, end))
+        return tuple(
+            Span(start, end - start, mem_type=mem_type, device=device)
+            for mem_type, device, start, end in merged
+        )
+
+    def __len__(self) -> int:
+        return len(self._views)
+
+    def __repr__(self) -> str:
+        where = ", ".join(self.domains) or "no domain"
+        return f"<RegistrationSet of {len(self)} buffers in {where}: {self._state}>"

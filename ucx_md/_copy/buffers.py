@@ -1,0 +1,97 @@
+"""`copy`: checks that two buffers match, and describes their bytes to the engine."""
+
+import itertools
+import math
+
+from ucx_md._base.errors import InvalidParamError
+from ucx_md._base.types import MemoryType
+from ucx_md._copy.pairs import Pair
+from ucx_md._copy.submit import submit
+from ucx_md._copy.transfer import Transfer
+from ucx_md._native import core
+from ucx_md._native.api import ffi
+
+_HOST = MemoryType.HOST
+
+
+def views_of(operation: str, dst: object, src: object) -> list[core.View]:
+    """Inspect two buffers or two lists of them: each destination, then its source."""
+    if not isinstance(dst, list | tuple):
+        views = [core.inspect(dst), core.inspect(src)]
+    elif isinstance(src, list | tuple) and len(dst) == len(src):
+        views = [core.inspect(each) for pair in zip(dst, src, strict=True) for each in pair]
+    else:
+        given = f"{len(src)} sources" if isinstance(src, list | tuple) else "no list of sources"
+        raise InvalidParamError(f"{operation}: a list of {len(dst)} destinations, but {given}")
+    for view in views[::2]:
+        if view.readonly and view.length:
+            raise InvalidParamError(
+                f"{operation}: the destination, a {type(view.object).__name__}, is read-only"
+            )
+    return views
+
+
+def copy(dst: object, src: object, *, stream: object = None) -> Transfer:
+    """Copy the bytes of a buffer, or of each in a list, by the fastest path.
+
+    Without `stream` the copy follows the work that is queued on the buffers' own streams, and is
+    complete on return. With one it is queued there, and keeps both sides alive until it has run;
+    only pageable memory blocks the caller.
+    """
+    views = views_of("copy", dst, src)
+    pairs: list[Pair] = []
+    for index in range(0, len(views), 2):
+        to, of = views[index], views[index + 1]
+        if to.contiguous and of.contiguous and to.length == of.length:
+            if to.length:
+                dst_side = (to.address, 0, ffi.NULL, to.mem_type is _HOST)
+                src_side = (of.address, 0, ffi.NULL, of.mem_type is _HOST)
+                pairs.append((dst_side, src_side, to.length, 1))
+        else:
+            pairs += _strided(to, of)
+    return submit("copy", views, pairs, stream)
+
+
+def _layout(view: core.View) -> list[tuple[int, int]]:
+    """Return the stride and size of each dimension that matters, with a byte as the last."""
+    dimensions = [*zip(view.strides, view.shape, strict=True), (1, view.itemsize)]
+    return [(stride, size) for stride, size in dimensions if size != 1]
+
+
+def _strided(dst: core.View, src: core.View) -> list[Pair]:
+    sizes = [math.prod(view.shape) * view.itemsize for view in (dst, src)]
+    if sizes[0] != sizes[1]:
+        raise InvalidParamError(
+            f"copy: the destination has {sizes[0]} bytes and the source {sizes[1]}; "
+            "slice the larger one"
+        )
+    if _layout(dst) != _layout(src):
+        raise InvalidParamError(
+            f"copy: the layouts differ: shape {dst.shape} with strides {dst.strides} from shape "
+            f"{src.shape} with strides {src.strides}; make both contiguous, or use copy_blocks"
+        )
+    length = reach = 1
+    gaps: list[tuple[int, int]] = []
+    for stride, size in sorted((abs(stride), size) for stride, size in _layout(dst)):
+        if stride < reach:
+            raise InvalidParamError(
+                f"copy: with strides {dst.strides} the destination's elements overlap or "
+                "interleave; make both contiguous"
+            )
+        if stride == length and not gaps:
+            length *= size
+        elif gaps and stride == math.prod(gaps[-1]):
+            gaps[-1] = (gaps[-1][0], gaps[-1][1] * size)
+        else:
+            gaps.append((stride, size))
+        reach += stride * (size - 1)
+    (stride, count), *outer = gaps or [(0, 1)]
+    return [
+        (
+            (dst.address + offset, stride, ffi.NULL, dst.mem_type is _HOST),
+            (src.address + offset, stride, ffi.NULL, src.mem_type is _HOST),
+            length,
+            count,
+        )
+        for offset in map(sum, itertools.product(*(range(0, s * n, s) for s, n in outer)))
+    ]

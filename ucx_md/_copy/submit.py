@@ -1,0 +1,138 @@
+"""Choosing the stream for a checked copy, and handing the copy to the engine in md/copy."""
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from ucx_md._base import limits, options, resources
+from ucx_md._base.types import CUDA_TYPES, MemoryType
+from ucx_md._copy.pairs import Pair, check, overlaps
+from ucx_md._copy.plugin import by_plugin
+from ucx_md._copy.transfer import Transfer
+from ucx_md._cuda import constants, cuda, streams
+from ucx_md._native import core
+from ucx_md._native.api import ffi, lib
+
+_HOST = MemoryType.HOST
+_MAX_THREADS = 14  # more do not raise the rate of one link
+_PATHS = {
+    lib.MD_MEMMOVE: "memmove",
+    lib.MD_DIRECT: "direct",
+    lib.MD_DRIVER_STAGED: "driver-staged",
+    lib.MD_STAGED: "staged",
+    lib.MD_KERNEL: "kernel",
+}
+
+
+@functools.cache
+def _configure() -> None:
+    threads = options.resolve("copy_threads", None, options.parse_count, 0)
+    with open(os.path.join(os.path.dirname(__file__), "copy_blocks.ptx"), "rb") as file:
+        kernel = file.read()
+    lib.md_copy_configure(kernel, min(threads or min(resources.usable_cpus(), _MAX_THREADS), 1024))
+
+
+@functools.cache
+def _path(bits: int) -> str:
+    return "+".join(name for bit, name in _PATHS.items() if bits & bit) or "none"
+
+
+def _recover(operation: str, status: int, packed: Any, order: Any) -> None:
+    """Raise for a copy's status, unless it only lacked staging for which there is room."""
+
+    def repeat() -> None:
+        limits.check_ram(f"allocating pinned staging for {operation}", order.staging)
+        order.may_stage = True
+        check(operation, lib.md_copy(packed, len(packed), order), order.staging)
+
+    if status == lib.MD_NO_STAGING:
+        core.with_room(repeat)
+    else:
+        check(operation, status)
+
+
+def submit(
+    operation: str, views: Sequence[core.View], pairs: Sequence[Pair], stream: object
+) -> Transfer:
+    """Copy `pairs`, which lie in `views`: each destination's, then its source's."""
+    handle = None if stream is None else streams.handle(stream)
+    producers: dict[tuple[int | None, int], int] = {}
+    for view in views:
+        mem_type = view.mem_type
+        if mem_type is not _HOST and view.length:
+            if mem_type not in CUDA_TYPES:
+                return by_plugin(operation, views, pairs, handle)
+            producers[view.device, 0 if handle is not None else view.stream or 0] = view.address
+    if not pairs:
+        return Transfer("none")
+    if (producers or handle is not None) and not lib.md_cuda_running():
+        cuda.driver()
+    _configure()
+    packed = ffi.new("md_pair[]", pairs)
+    # The ranges of one plain pair need no search, and on the host memmove serves them.
+    (dst, *_), (src, *_), length, count = pairs[0]
+    plain = len(pairs) == count == 1 and (not producers or abs(dst - src) >= length)
+    if not plain and overlaps(operation, packed, not producers):
+        return _through_temporary(operation, views, pairs, stream)
+    if handle is not None:
+        places = {device: address for (device, _), address in producers.items()}
+        named = streams.device(stream) if handle <= constants.PER_THREAD_STREAM else None
+        if named is None or places.keys() == {named}:
+            place = next(iter(places.values())) if len(places) == 1 else 0
+            return _queue(operation, views, packed, handle, place, len(places) > 1)
+        with cuda.context(named):
+            return _queue(operation, views, packed, handle, 0, len(places) > 1)
+    (device, own), place = producers.popitem() if producers else ((None, 0), 0)
+    order = ffi.new("md_order *", (own, False, place))
+    for (other_device, other), address in producers.items():
+        order.several_gpus |= other_device != device
+        check(operation, lib.md_stream_finish(other, address))
+    transit = core.Transit(*views)
+    try:
+        if status := lib.md_copy(packed, len(pairs), order):
+            _recover(operation, status, packed, order)
+    finally:
+        transit.close()
+    return Transfer(_path(order.paths))
+
+
+def _queue(
+    operation: str,
+    views: Sequence[core.View],
+    packed: Any,
+    handle: int,
+    place: int,
+    several_gpus: bool,
+) -> Transfer:
+    order = ffi.gc(ffi.new("md_order *", (handle, True, place, several_gpus)), lib.md_order_free)
+    transit = core.Transit(*views)
+    try:
+        if status := lib.md_copy(packed, len(packed), order):
+            _recover(operation, status, packed, order)
+        transfer = Transfer(_path(order.paths))
+        transfer._follow(order, transit)
+    except BaseException:
+        if order.event:
+            lib.md_order_poll(order, True)
+        transit.close()
+        raise
+    return transfer
+
+
+def _through_temporary(
+    operation: str, views: Sequence[core.View], pairs: Sequence[Pair], stream: object
+) -> Transfer:
+    """Read every source before writing any destination."""
+    total = sum(length * count for _, _, length, count in pairs)
+    limits.check_ram(f"{operation} between overlapping blocks", total)
+    temporary = core.inspect(bytearray(total))
+    gather: list[Pair] = []
+    scatter: list[Pair] = []
+    address = temporary.address
+    for dst, src, length, count in pairs:
+        gather.append(((address, length, ffi.NULL, True), src, length, count))
+        scatter.append((dst, (address, length, ffi.NULL, True), length, count))
+        address += length * count
+    submit(operation, (*views, temporary), gather, stream)
+    return submit(operation, (*views, temporary), scatter, stream)

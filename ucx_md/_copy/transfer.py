@@ -1,0 +1,76 @@
+"""`Transfer`: following a queued copy to its end."""
+
+import atexit
+import contextlib
+import weakref
+from typing import Any
+
+from ucx_md._base.errors import StaleError
+from ucx_md._cache import progress
+from ucx_md._cuda import constants, cuda
+from ucx_md._native import core
+from ucx_md._native.api import lib
+
+
+class Transfer:
+    """A copy that is complete, or queued on a stream. It need not be kept or waited for."""
+
+    __slots__ = ("__weakref__", "_generation", "_order", "_path", "_status", "_transit")
+    _generation: int
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._order: Any = None
+        self._transit: core.Transit | None = None
+        self._status = 0
+
+    @property
+    def path(self) -> str:
+        """How the bytes went, such as "direct", "staged" or "kernel"; several join with "+"."""
+        return self._path
+
+    def done(self) -> bool:
+        """Tell whether the copy has run. Raises if it failed."""
+        done = self._poll()
+        cuda.check("a queued copy", self._status)
+        return done
+
+    def wait(self) -> None:
+        """Return when the copy has run. Raises if it failed."""
+        self._poll(wait=True)
+        cuda.check("a queued copy", self._status)
+
+    def _follow(self, order: Any, transit: core.Transit) -> None:
+        """Keep a queued copy's buffers until it has run, whether or not anyone waits for it."""
+        self._generation = core.generation()
+        self._order, self._transit = order, transit
+        _queued.add(self)
+        progress.later(self._poll)
+
+    def _poll(self, wait: bool = False) -> bool:
+        order, transit = self._order, self._transit
+        if order is None or transit is None:
+            return True
+        if self._generation != core.generation():
+            raise StaleError("this copy was queued by the parent process")
+        status = lib.md_order_poll(order, wait)
+        if status == constants.NOT_READY:
+            return False
+        self._status = status
+        transit.close()
+        self._order = None
+        return True
+
+    def __repr__(self) -> str:
+        return f"<Transfer by {self._path}: {'done' if self._order is None else 'queued'}>"
+
+
+_queued: "weakref.WeakSet[Transfer]" = weakref.WeakSet()
+
+
+@atexit.register
+def _finish_queued() -> None:
+    """The interpreter is about to free buffers that a stream may still use."""
+    for transfer in list(_queued):
+        with contextlib.suppress(StaleError):
+            transfer._poll(wait=True)

@@ -1,0 +1,206 @@
+"""The CUDA driver: loading it, checked calls, contexts and pointer queries."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ucx_md._base import limits, loading
+from ucx_md._base.errors import (
+    DriverError,
+    Error,
+    InvalidParamError,
+    NoDeviceError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+from ucx_md._base.types import MemInfo, MemoryType, device_index
+from ucx_md._cuda import constants
+from ucx_md._native import core
+from ucx_md._native.api import ffi, lib
+
+_FORKED = (
+    "CUDA was initialised before this process was forked, and cannot be used in it; "
+    "start processes with the spawn or forkserver method"
+)
+
+_started: dict[int, Any] = {}  # the bindings, by the generation of the process that started them
+_failure: str | None = None
+
+
+def driver() -> Any:
+    """Return `cuda.bindings.driver`, initialised, or raise `NoDeviceError` with the reason."""
+    global _failure
+    generation = core.generation()
+    if generation not in _started:
+        if _started or _failure:
+            raise NoDeviceError(_failure or _FORKED)
+        try:
+            _started[generation] = loading.load(_start)
+        except NoDeviceError as error:
+            _failure = str(error)
+            raise
+    return _started[generation]
+
+
+def _start() -> Any:
+    # The bindings take a tenth of a second to import: look for the driver first.
+    problem = lib.md_cuda_load()
+    if problem:
+        raise NoDeviceError(f"no usable NVIDIA driver: {ffi.string(problem).decode()}")
+    try:
+        bindings = loading.import_module("cuda.bindings.driver")
+        status = int(bindings.cuInit(0)[0])
+    except (ImportError, RuntimeError) as error:
+        raise NoDeviceError(f"cuda-python does not load: {error}") from error
+    if status == constants.NOT_INITIALIZED:
+        raise NoDeviceError(_FORKED)
+    if status:
+        raise NoDeviceError(f"the NVIDIA driver finds no GPU: cuInit gave {_status_name(status)}")
+    return bindings
+
+
+def _status_name(status: int) -> str:
+    name = lib.md_cuda_status_name(status)
+    return str(ffi.string(name).decode()) if name else f"CUDA status {status}"
+
+
+def check(operation: str, status: int) -> None:
+    """Raise the error for a status of the driver's, unless it is success."""
+    if not status:
+        return
+    message = f"{operation} failed with {_status_name(status)}"
+    if status == constants.OUT_OF_MEMORY:
+        raise limits.exceeded(operation, "gpu", None, None, None)
+    if status == constants.NOT_SUPPORTED:
+        raise UnsupportedError(f"{message}: this GPU or driver cannot do it")
+    raise DriverError(message, code=status)
+
+
+def call(function: str, *args: object) -> Any:
+    """Call the driver by name and return what follows the status: nothing, a value or a tuple.
+
+    A failure is an `OutOfMemoryError`, an `UnsupportedError`, or a `DriverError` whose `code`
+    is the status.
+    """
+    status, *values = getattr(driver(), function)(*args)
+    check(function, int(status))
+    return values[0] if len(values) == 1 else tuple(values) or None
+
+
+@functools.cache
+def _device_count() -> int:
+    return int(call("cuDeviceGetCount"))
+
+
+def device_count() -> int:
+    driver()
+    return _device_count()
+
+
+def attribute(name: str, device: int) -> int:
+    """Read `CU_DEVICE_ATTRIBUTE_<name>`; 0 if the bindings or the driver do not know it."""
+    key = getattr(driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}", None)
+    status, value = (1, 0) if key is None else driver().cuDeviceGetAttribute(key, device)
+    return 0 if status else int(value)
+
+
+def context(
+    device: int | None = None, *, address: int = 0
+) -> contextlib.AbstractContextManager[int]:
+    """Make a context current for a `with` block, which receives the device's ordinal.
+
+    It is the context that owns `address`, if any; else the thread's own, if that is on
+    `device`; else the primary context of `device`, or of the first GPU in use. Calls in the
+    block do not break a graph capture, and the thread is left as it was.
+    """
+    count = device_count()
+    if device is not None and device_index(device) >= count:
+        raise InvalidParamError(f"there is no GPU {device}: this process sees {count}")
+    return core.CudaScope(-1 if device is None else device, address)
+
+
+@contextlib.contextmanager
+def no_context() -> Iterator[None]:
+    """Leave the thread without a context for a `with` block. This never starts the driver."""
+    popped = core.UndoStack()
+    try:
+        while popped.call(lib.md_cuda_pop, undo=lib.md_cuda_push):
+            pass
+        yield
+    finally:
+        popped.close()
+
+
+def undo_stack(outer: core.UndoStack, device: int) -> core.UndoStack:
+    """Return a new stack, which `outer` closes in a GPU's context."""
+    inner = core.UndoStack()
+
+    def close() -> None:
+        # After a fault or a device reset every call fails, and there is nothing left to undo.
+        with contextlib.suppress(Error), context(device):
+            inner.close()
+
+    outer.push(close)
+    return inner
+
+
+def create(stack: core.UndoStack, function: str, *args: object, undo: Callable[..., Any]) -> Any:
+    """Like `call` for a function that returns one value, and record `undo(value)` if it works."""
+    status, value = stack.call(
+        getattr(driver(), function), *args, undo=lambda made: made[0] or undo(made[1])
+    )
+    check(function, int(status))
+    return value
+
+
+def to_bytes(structure: Any, size: int) -> bytes:
+    """Read a structure of the bindings', whose own accessors may stop at a zero byte."""
+    return bytes(ffi.buffer(ffi.cast("char *", structure.getPtr()), size))
+
+
+def uuid(device: int) -> bytes:
+    return to_bytes(call("cuDeviceGetUuid", device), constants.UUID_BYTES)
+
+
+def bus_id(device: int) -> str:
+    """Return a GPU's PCI address, as sysfs spells it."""
+    text: bytes = call("cuDeviceGetPCIBusId", 32, device)
+    return text.partition(b"\0")[0].decode().lower()[-12:]
+
+
+def identify(address: int, length: int) -> MemInfo | None:
+    """Describe GPU or managed memory; None for any other. This never starts the driver."""
+    found = ffi.new("md_pointer *")
+    if not lib.md_cuda_running() or lib.md_cuda_pointer(address, found) or not found.on_device:
+        return None
+    base, end = found.start, found.end
+    following = ffi.new("md_pointer *")
+    # VMM memory is a row of chunks, each with its own range.
+    while end < address + length and not found.context:
+        if lib.md_cuda_pointer(end, following) or not following.on_device or following.context:
+            break
+        end = following.end
+    return MemInfo(
+        address=address,
+        length=length,
+        mem_type=MemoryType.CUDA_MANAGED if found.managed else MemoryType.CUDA,
+        device=found.device,
+        base_address=base,
+        alloc_length=end - base,
+    )
+
+
+def pinned_range(address: int) -> tuple[int, int] | None:
+    """Return the start and end of the host pin, made by any library, that holds an address."""
+    found = ffi.new("md_pointer *")
+    if not lib.md_cuda_running() or lib.md_cuda_pointer(address, found) or not found.known:
+        return None
+    return found.start, found.end
+
+
+def out_of_memory(operation: str, requested: int, device: int | None) -> OutOfMemoryError:
+    """Return the error for a GPU that has no room for `requested` bytes."""
+    with context(device) as ordinal:
+        free, total = call("cuMemGetInfo")
+    return limits.exceeded(f"{operation} on GPU {ordinal}", "gpu", requested, free, total)

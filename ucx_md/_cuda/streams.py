@@ -1,0 +1,38 @@
+"""A CUDA stream's handle, from any library's stream object."""
+
+from typing import Any
+
+from ucx_md._base.errors import InvalidParamError
+from ucx_md._base.ranges import unsigned
+from ucx_md._cuda.constants import PER_THREAD_STREAM
+from ucx_md._native.api import lib
+
+
+def handle(stream: Any) -> int:
+    """Accept torch's, CuPy's, cuda.core's and cuda.bindings' streams, or an integer."""
+    if type(stream) is not int:
+        if hasattr(stream, "cuda_stream"):
+            stream = stream.cuda_stream
+        elif (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
+            stream = (protocol() if callable(protocol) else protocol)[1]
+        elif hasattr(stream, "ptr") and hasattr(stream, "wait_event"):
+            stream = stream.ptr
+        elif type(stream).__name__ in ("CUstream", "cudaStream_t"):
+            stream = int(stream)
+        elif hasattr(stream, "__index__"):
+            return handle(unsigned("stream", stream))
+        else:
+            raise TypeError(
+                f"stream must be a torch, CuPy or cuda.core stream, or its handle, not {stream!r}"
+            )
+        return unsigned("stream", stream)
+    # A handle is a pointer, which the driver would follow wherever it leads.
+    if unsigned("stream", stream) > PER_THREAD_STREAM and not lib.md_maps_exist(stream):
+        raise InvalidParamError(f"stream={stream} is no CUDA stream's handle")
+    return stream
+
+
+def device(stream: Any) -> int | None:
+    """Return the GPU that a torch stream names. A default stream's handle is the same on all."""
+    index = getattr(getattr(stream, "device", None), "index", None)
+    return index if isinstance(index, int) else None

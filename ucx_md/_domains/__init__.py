@@ -1,0 +1,1 @@
+"""The plugin contract, UCT's calls, and finding and choosing domains."""

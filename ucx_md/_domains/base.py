@@ -1,0 +1,112 @@
+"""What the core needs of every domain: its attributes, its lifetime, and allocating in it."""
+
+import contextlib
+import operator
+import weakref
+from typing import NoReturn, Self
+
+from ucx_md._base import limits
+from ucx_md._base.errors import InvalidParamError, NoDeviceError
+from ucx_md._base.per_process import PerProcess
+from ucx_md._base.types import TYPE_CODES, MdAttr, MdFlag, MemoryType, Span
+from ucx_md._cuda import cuda
+from ucx_md._domains.handles import MemoryHandle, shareable
+from ucx_md._domains.hooks import Hooks
+from ucx_md._native import core
+
+detectors: PerProcess[dict[int, "weakref.ref[DomainBase]"]] = PerProcess(dict)
+"""The instances that detect a memory type, by id."""
+
+_handle = operator.attrgetter("handle")
+
+
+class DomainBase(Hooks, core.Domain):
+    @property
+    def attr(self) -> MdAttr:
+        # Not a cached_property, whose lock on Python 3.11 a forked child may inherit taken.
+        known = self.__dict__
+        attr: MdAttr = known.get("_md_attr") or known.setdefault("_md_attr", self._md_read_attr())
+        return attr
+
+    def _md_read_attr(self) -> MdAttr:
+        attr = self.describe()
+        if not isinstance(attr, MdAttr):
+            raise TypeError(f"{type(self).__name__}.describe() must return an MdAttr: {attr!r}")
+        registers = attr.reg_mem_types if MdFlag.REG in attr.flags else frozenset()
+        self._md_configure(
+            self.name,
+            sum(1 << TYPE_CODES[each] for each in registers),
+            sum(1 << TYPE_CODES[each] for each in attr.cache_mem_types),
+            attr.reg_alignment,
+            attr.max_reg & -attr.reg_alignment,
+            attr.exclusive,
+            self.cache_remote,
+            self._md_defines("pin_many"),
+            self._md_defines("unpin_many"),
+        )
+        if attr.detect_mem_types:
+            key, forget = id(self), detectors().pop
+            detectors()[key] = weakref.ref(self, lambda _: forget(key, None))
+        return attr
+
+    def _md_defines(self, hook: str) -> bool:
+        return getattr(type(self), hook) is not getattr(Hooks, hook)
+
+    def close(self) -> None:
+        """Refuse new calls and release idle regions. What is open lives until it is closed."""
+        self._md_close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<memory domain {self.name}{' (closed)' if self._md_closed else ''}>"
+
+    def _md_require(self, flag: MdFlag, what: str) -> None:
+        if self._md_closed:
+            raise InvalidParamError(f"cannot {what}: the {self.name} domain is closed")
+        if flag not in self.attr.flags:
+            raise self._md_lacks(what)
+
+    def _md_lease(self, undo: core.UndoStack) -> None:
+        """Put off `shutdown` until a stack is closed."""
+        undo.call(self._md_retain, undo=core.Domain._md_release)
+
+    def _md_allocate(
+        self, length: int, mem_type: MemoryType, device: int | None, alignment: int
+    ) -> MemoryHandle:
+        """Allocate without pinning. The memory is freed when the handle is collected."""
+        self._md_require(MdFlag.ALLOC, "allocate memory")
+        if mem_type not in self.attr.alloc_mem_types:
+            raise self._md_lacks(f"allocate {mem_type} memory")
+        if 0 < self.attr.max_alloc < length:
+            self._md_refuse_size(length, mem_type, device)
+        memh = MemoryHandle(self, Span(0, 0))
+        memh._allocated = True
+        with memh._undo as undo:
+            self._md_lease(undo)
+            request = length, mem_type, device, alignment
+            region = undo.call(core.with_room, self.allocate, *request, undo=self.free, key=_handle)
+            memh.handle = region.handle
+            if device is None and mem_type in self.attr.detect_mem_types:
+                info = self.identify(region.address, region.length)
+                device = info.device if info else None
+            memh._place(Span(region.address, region.length, mem_type=mem_type, device=device))
+            if MdFlag.RKEY_PTR in self.attr.flags and mem_type not in self.attr.reg_mem_types:
+                shareable()[id(memh)] = memh
+        return memh
+
+    def _md_refuse_size(self, length: int, mem_type: MemoryType, device: int | None) -> NoReturn:
+        """Name the machine's limit if the request is over that too: no other domain would help."""
+        operation = f"allocating {mem_type} memory in {self.name}"
+        if mem_type is MemoryType.HOST:
+            limits.check_ram(operation, length)
+        elif mem_type is MemoryType.CUDA:
+            with contextlib.suppress(NoDeviceError):
+                error = cuda.out_of_memory(operation, length, device)
+                if length > (error.available or 0):
+                    raise error
+        raise limits.exceeded(operation, "max_alloc", length, None, self.attr.max_alloc)

@@ -1,0 +1,172 @@
+"""Finding the plugins and opening them."""
+
+import contextlib
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from ucx_md._base import loading
+from ucx_md._base.errors import BrokenPluginError, Error, InvalidParamError, NoDeviceError
+from ucx_md._base.per_process import PerProcess
+from ucx_md._base.types import DomainInfo, MdAttr
+from ucx_md._domains.uct import MemoryDomain
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+GROUP = "ucx_md.domains"
+_UCX_SPELLINGS = {"cuda_cpy": "cuda_copy"}
+_BUILT_IN = ("host", "cuda_copy", "cuda_ipc", "gdr_copy", "posix", "ib", "nixl")
+
+opened: PerProcess[dict[str, MemoryDomain]] = PerProcess(dict)
+"""The one instance that a name stands for. The hit path reads this."""
+
+
+def canonical(name: str) -> str:
+    name = name.strip()
+    return _UCX_SPELLINGS.get(name, name)
+
+
+def _module(entry: "EntryPoint") -> str:
+    return entry.value.partition(":")[0].strip()  # `entry.module` raises if it is malformed
+
+
+@functools.cache
+def entry_points() -> dict[str, list["EntryPoint"]]:
+    """Each name's plugins, of which the first counts. Nothing can displace a built-in."""
+    declared: dict[tuple[str, str], EntryPoint] = {}
+    for distribution in loading.import_module("importlib.metadata").distributions():
+        # `entry_points()` would let one package's damaged metadata hide every plugin.
+        with contextlib.suppress(Exception):
+            for entry in distribution.entry_points.select(group=GROUP):
+                declared.setdefault((entry.name, entry.value), entry)
+    found: dict[str, list[EntryPoint]] = {name: [] for name in _BUILT_IN}
+    for entry in sorted(declared.values(), key=lambda each: _module(each) != f"ucx_md_{each.name}"):
+        found.setdefault(entry.name, []).append(entry)
+    return {name: entries for name, entries in found.items() if entries}
+
+
+def explain_error(error: BaseException) -> str:
+    return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+
+
+def check_name(name: str) -> None:
+    if name not in entry_points():
+        entry_points.cache_clear()  # it may have been installed since
+    if name not in entry_points():
+        raise InvalidParamError(
+            f"there is no memory domain named {name!r}; accepted: {', '.join(entry_points())}"
+        )
+
+
+def _load(name: str) -> type[MemoryDomain]:
+    check_name(name)
+    entry = entry_points()[name][0]
+    try:
+        plugin = loading.load(entry.load)
+    except (Exception, SystemExit) as error:
+        raise BrokenPluginError(
+            f"the plugin {entry.value} does not load: {explain_error(error)}"
+        ) from error
+    if not (isinstance(plugin, type) and issubclass(plugin, MemoryDomain)):
+        raise BrokenPluginError(f"the plugin {entry.value} is no subclass of ucx_md.MemoryDomain")
+    return plugin
+
+
+def plugins() -> Iterator[tuple[str, type[MemoryDomain]]]:
+    for name in entry_points():
+        try:
+            yield name, _load(name)
+        except NoDeviceError:
+            continue
+
+
+def _options_of(plugin: type[MemoryDomain]) -> dict[str, inspect.Parameter] | None:
+    """Return a plugin's options; None if it takes any."""
+    if plugin.__init__ is object.__init__:
+        return {}
+    parameters = list(inspect.signature(plugin.__init__).parameters.values())[1:]
+    if any(each.kind is each.VAR_KEYWORD for each in parameters):
+        return None
+    return {each.name: each for each in parameters}
+
+
+def plugin_options() -> list[tuple[str, str]]:
+    """List the options that a variable can carry: those that are not known to refuse text."""
+    return [
+        (name, each.name)
+        for name, plugin in plugins()
+        for each in (_options_of(plugin) or {}).values()
+        if each.annotation is each.empty or re.search(r"\bstr\b", str(each.annotation))
+    ]
+
+
+def open_domain(name: str, **options: object) -> MemoryDomain:
+    """Open a new instance of a domain, or raise `NoDeviceError` with the reason.
+
+    "ib:mlx5_0" names a device. The options are the plugin's own.
+    """
+    if not isinstance(name, str):
+        raise InvalidParamError(f"a domain's name is a string, not {name!r}")
+    family, _, device = canonical(name).partition(":")
+    plugin = _load(family)
+    if device:
+        options["device"] = device
+    accepted = _options_of(plugin) if options else None
+    if accepted is not None and (unknown := options.keys() - accepted.keys()):
+        raise InvalidParamError(
+            f"the {family} domain has no option {min(unknown)!r}; "
+            f"accepted: {', '.join(accepted) or 'none'}"
+        )
+    try:
+        domain: MemoryDomain = loading.load(functools.partial(plugin, **options))
+        # A name that is inherited, or the same for each device, would take another's place.
+        if not getattr(domain, "name", "").startswith(f"{family}:"):
+            domain.name = f"{family}:{device}" if device else family
+        _ = domain.attr
+    except Error:
+        raise
+    except (Exception, SystemExit) as error:
+        raise BrokenPluginError(
+            f"the {family} plugin fails to open: {explain_error(error)}"
+        ) from error
+    return domain
+
+
+def shared(name: str) -> MemoryDomain:
+    """Return the process's instance of a named domain. It is never closed."""
+    name, known = canonical(name), opened()
+    if name not in known:
+        domain = open_domain(name)
+        known.setdefault(name, known.setdefault(domain.name, domain))
+    return known[name]
+
+
+def describe(name: str) -> DomainInfo:
+    try:
+        return DomainInfo(name, True, None, shared(name).attr)
+    except Error as error:
+        return DomainInfo(name, False, str(error) or type(error).__name__, None)
+
+
+def listing(ahead: tuple[str, ...] = ()) -> Iterator[DomainInfo]:
+    for name, entries in sorted(entry_points().items(), key=lambda each: each[0] not in ahead):
+        try:
+            devices = list(_load(name).instances())
+        except (Exception, SystemExit) as error:
+            yield DomainInfo(name, False, explain_error(error), None)
+        else:
+            yield from map(describe, [f"{name}:{device}" for device in devices] or [name])
+        for entry in entries[1:]:
+            reason = f"{entry.value} is ignored: {entries[0].value} already has the name {name}"
+            yield DomainInfo(f"{name} ({_module(entry)})", False, reason, None)
+
+
+def first(predicate: Callable[[MdAttr], bool]) -> MemoryDomain | None:
+    """Return the first available domain that fits, opening none after it."""
+    # Opening a CUDA domain starts the driver, after which a forked child cannot use it.
+    listed = listing(ahead=("host", "posix"))
+    fitting = (info for info in listed if info.attr is not None and predicate(info.attr))
+    return next((shared(info.name) for info in fitting), None)

@@ -1,0 +1,92 @@
+"""UCT's handles: `MemoryHandle` and `RemoteKey`."""
+
+import dataclasses
+import weakref
+from typing import Any
+
+from ucx_md._base.errors import StaleError
+from ucx_md._base.per_process import PerProcess
+from ucx_md._base.types import MemoryType, Span
+from ucx_md._native import core
+
+
+class Handle:
+    """A range that a domain holds for its user, until released by name or collected."""
+
+    def __init__(self, domain: Any, span: Span) -> None:
+        self._undo = core.UndoStack()
+        self._generation = core.generation()
+        self._domain = domain
+        self._place(span)
+        self.handle: object = None
+
+    def _place(self, span: Span) -> None:
+        self._span = span
+        self.address = span.address
+        self.length = span.length
+
+    def __repr__(self) -> str:
+        return (
+            f"<{type(self).__name__} of {self._domain.name}: {self.length} B at {self.address:#x}>"
+        )
+
+
+class MemoryHandle(Handle):
+    """UCT's memh, from `mem_reg` or `mem_alloc`: `address`, `length`, the domain's `handle`.
+
+    If several pins make up the range, `handle` is that of the first.
+    """
+
+    _allocated = False
+    _registration: core.Holder | None = None
+
+    def _pin(self, access: Any) -> None:
+        """Pin the range in a region that never stays idle, and is shared only if exclusive."""
+        registration = _uncached()._register_private(self._span, self._domain, access, "exact")
+        self._undo.push(registration.close)
+        self._registration, (view,) = registration, registration._views
+        self._span = dataclasses.replace(self._span, mem_type=view.mem_type, device=view.device)
+        self.handle = self._pieces(self._span)[0][0]
+
+    def _pieces(self, span: Span) -> list[tuple[object, Span]]:
+        """Cut a part of the range where its pins meet, and give each piece its pin's handle."""
+        if self._registration is None:
+            return [(self.handle, span)]
+        pieces = []
+        start, end = span.address, span.address + span.length
+        regions = self._registration._regions(self._domain)
+        for address, length, handle in sorted(regions, key=lambda each: each[0]):
+            stop = min(address + length, end)
+            if start < stop:
+                pieces.append(
+                    (handle, dataclasses.replace(span, address=start, length=stop - start))
+                )
+                start = stop
+        if start < end:
+            raise StaleError(f"the memory of {self!r} was unmapped or freed")
+        return pieces
+
+
+class RemoteKey(Handle):
+    """UCT's rkey: the owner's `address` and `length`, and the domain's `handle`."""
+
+    _data = b""
+
+
+class _UncachedContext(core.Context):
+    def __init__(self) -> None:
+        self._set_up(False, 0, 0)
+
+
+_uncached = PerProcess(_UncachedContext)
+
+shareable: PerProcess["weakref.WeakValueDictionary[int, MemoryHandle]"]
+shareable = PerProcess(weakref.WeakValueDictionary)
+"""Shareable memory of domains that cannot register it, which `export` finds by its address."""
+
+
+def shared_allocations(mem_type: MemoryType) -> list[MemoryHandle]:
+    """List this process's live allocations of that kind, by address."""
+    alive = (reference() for reference in shareable().valuerefs())
+    found = (each for each in alive if each and each._undo and each._span.mem_type is mem_type)
+    return sorted(found, key=lambda each: each.address)

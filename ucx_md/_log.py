@@ -1,9 +1,0 @@
-"""Reporting failures that have no caller to raise them to."""
-
-from typing import Any
-
-from ucx_md._loading import import_module
-
-
-def log(message: str, exc_info: Any = True) -> None:
-    import_module("logging").getLogger("ucx_md").warning(message, exc_info=exc_info)

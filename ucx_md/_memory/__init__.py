@@ -1,0 +1,1 @@
+"""`alloc`, `Buffer` and `Pool`."""

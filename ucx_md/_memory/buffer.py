@@ -1,0 +1,209 @@
+"""`Buffer`: memory of ours, its views, and the protocols by which other libraries take it."""
+
+import importlib
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+from ucx_md._base import dtypes
+from ucx_md._base.errors import InvalidParamError
+from ucx_md._base.limits import format_size
+from ucx_md._base.options import parse_size
+from ucx_md._base.ranges import dense_strides
+from ucx_md._base.types import CUDA_TYPES, TYPE_CODES, MemoryType
+from ucx_md._memory import placement, stream_release
+from ucx_md._native import callbacks, core
+
+_DL_CPU, _DL_CUDA_MANAGED = (1, 0), 13
+# Managed memory passes as CUDA memory, because torch and JAX refuse DLPack's type for it.
+_DL_DEVICES = {
+    MemoryType.HOST: 1,
+    MemoryType.CUDA: 2,
+    MemoryType.CUDA_MANAGED: 2,
+    MemoryType.ROCM: 10,
+    MemoryType.ROCM_MANAGED: 10,
+}
+
+
+class Buffer(core.BufferBase):
+    """Memory from `alloc`, a `Pool` or `attach`. It is flat `uint8` until viewed.
+
+    NumPy, torch, CuPy and JAX take it without a copy, and keep the memory alive.
+    """
+
+    __slots__ = ("__weakref__",)
+
+    @classmethod
+    def _wrap(
+        cls,
+        keeper: object,
+        address: int,
+        length: int,
+        mem_type: MemoryType,
+        device: int | None,
+        *,
+        readonly: bool = False,
+        inherit: bool = True,
+    ) -> Self:
+        """Return the bytes of memory that lives while `keeper` does. That must not hold them."""
+        code, ordinal = TYPE_CODES[mem_type], -1 if device is None else device
+        inherited = inherit and mem_type == MemoryType.HOST
+        return cls._over(keeper, address, length, code, ordinal, readonly, inherited)
+
+    def _derive(
+        self,
+        offset: int,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        dtype: object,
+        *,
+        readonly: bool = False,
+    ) -> Self:
+        """Return a view whose element 0 is `offset` bytes past `address`, checking its bounds."""
+        _, code, bits, _ = dtypes.resolve(dtype)
+        return self._layout(offset, tuple(shape), tuple(strides), code, bits, readonly)
+
+    @property
+    def dtype(self) -> str:
+        """The elements' type, by name: "uint8", "bfloat16"."""
+        return dtypes.resolve(self._dlpack_dtype).name
+
+    @property
+    def domains(self) -> tuple[str, ...]:
+        """The names of the domains that `alloc` registered the memory in."""
+        return tuple(getattr(self._keeper, "domains", ()))
+
+    @property
+    def seams(self) -> tuple[int, ...]:
+        """The offsets at which one pin ends and the next begins.
+
+        `ucx_md.copy` splits there; another library's copy fails if it crosses one.
+        """
+        offsets = (seam - self.address for seam in getattr(self._keeper, "seams", ()))
+        return tuple(offset for offset in offsets if 0 < offset < self.length)
+
+    @property
+    def huge_page_bytes(self) -> int:
+        """How much of the memory is on huge pages now. This reads /proc, which takes a while."""
+        self._check()
+        host = self.mem_type is MemoryType.HOST
+        return placement.huge_page_bytes(self.address, self.length) if host else 0
+
+    @property
+    def numa_node(self) -> int | None:
+        """The NUMA node that has all of the host allocation's pages, if there is one."""
+        self._check()
+        host = self.mem_type is MemoryType.HOST
+        return placement.node_of(self.address, self.length) if host else None
+
+    def view(self, shape: int | Iterable[int], dtype: object, offset: int | str = 0) -> Self:
+        """Return the bytes from `offset` on as an array in C order. One dimension may be -1.
+
+        `dtype` is a name such as "bfloat16", or a dtype of NumPy, torch, CuPy or JAX. The view
+        keeps the memory alive by itself.
+        """
+        element, offset = dtypes.resolve(dtype), parse_size("offset", offset)
+        if (self.address + offset) % element.itemsize:
+            raise InvalidParamError(
+                f"a view of {element.name} cannot start at offset {offset}: its address, "
+                f"{self.address + offset:#x}, must be a multiple of {element.itemsize}"
+            )
+        sizes = _dimensions(shape, max(self.length - offset, 0), element.itemsize)
+        return self._derive(offset, sizes, dense_strides(sizes, element.itemsize), element)
+
+    def record_stream(self, stream: object) -> None:
+        """Name a CUDA stream that uses the memory.
+
+        When the last view dies, the memory is kept until all that is queued there by then has
+        run. A stream given as an integer must not be destroyed before that.
+        """
+        self._check()
+        self._on_release(stream_release.StreamUses()).add(stream, self.device)
+
+    def export(self) -> bytes:
+        """Return a key for `ucx_md.attach` in another process, good until this is closed."""
+        return callbacks.table.export(self)
+
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> Any:
+        # NumPy asks when the buffer protocol has refused, and would else wrap this in an array.
+        memory = memoryview(self)
+        options = {} if copy is None else {"copy": copy}
+        return importlib.import_module("numpy").asarray(memory, dtype, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        if self.mem_type not in _DL_DEVICES:
+            raise BufferError(f"{self.mem_type} memory cannot be exported through DLPack")
+        return _DL_DEVICES[self.mem_type], self.device or 0
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Export through DLPack. A Buffer has no stream of its own for `stream` to wait for."""
+        own = self.__dlpack_device__()
+        target = own if dl_device is None else tuple(dl_device)
+        if stream is not None and (operator.index(stream) < -1 or (own == _DL_CPU and stream > 0)):
+            raise InvalidParamError(f"{stream} is no DLPack stream for {self.mem_type} memory")
+        versioned = max_version is not None and max_version[0] >= 1
+        if target not in (own, _DL_CPU):
+            raise BufferError(
+                f"cannot export {self!r} to DLPack device {target}; use ucx_md.copy()"
+            )
+        managed = self.mem_type is MemoryType.CUDA_MANAGED
+        if copy or (target != own and not managed):
+            if copy is not None and not copy:
+                raise BufferError(f"exporting {self!r} to the CPU needs a copy")
+            mem_type = self.mem_type if target == own else MemoryType.HOST
+            return callbacks.table.duplicate(self, mem_type)._capsule(*target, versioned, True)
+        if managed and stream is None and dl_device is None:
+            # GPU libraries name a stream. NumPy does not, and it knows managed memory.
+            target = _DL_CUDA_MANAGED, own[1]
+        return self._capsule(*target, versioned, False)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self.mem_type not in CUDA_TYPES:
+            raise AttributeError(f"a Buffer of {self.mem_type} memory has no CUDA array interface")
+        # This protocol has no release: a consumer holds on to this object instead.
+        self._lend()
+        return {
+            "version": 3,
+            "data": (self._first if self.length else 0, self.readonly),
+            "shape": self.shape,
+            "strides": None if self._contiguous else self.strides,
+            "typestr": dtypes.resolve(self._dlpack_dtype).typestr,
+            "stream": None,
+        }
+
+    def __repr__(self) -> str:
+        device = "" if self.device is None else f":{self.device}"
+        return (
+            f"<Buffer {self.dtype}{list(self.shape)}: {format_size(self.length)} of "
+            f"{self.mem_type}{device} memory at {self.address:#x}{' (closed)' * self._closed}>"
+        )
+
+
+def _dimensions(shape: Any, nbytes: int, itemsize: int) -> list[int]:
+    """Return a shape as a list, with a -1 replaced by what fills `nbytes`."""
+    try:
+        try:
+            sizes = [operator.index(shape)]
+        except TypeError:
+            sizes = [operator.index(size) for size in shape]
+    except TypeError:
+        raise InvalidParamError(f"a shape is one integer or several, not {shape!r}") from None
+    if [size for size in sizes if size < 0] not in ([], [-1]):
+        raise InvalidParamError(f"the shape {shape!r} is negative; only one dimension may be -1")
+    if -1 in sizes:
+        row = -math.prod(sizes) * itemsize
+        if not row or nbytes % row:
+            raise InvalidParamError(
+                f"the shape {shape!r} cannot fill {nbytes} bytes with {itemsize}-byte items"
+            )
+        sizes[sizes.index(-1)] = nbytes // row
+    return sizes

@@ -1,0 +1,135 @@
+"""Host pages for `alloc`: mapped, put on huge pages and a NUMA node, and faulted in."""
+
+import contextlib
+import errno
+import functools
+import mmap
+import os
+import warnings
+from collections.abc import Iterator
+
+from ucx_md._base import limits, resources
+from ucx_md._base.errors import DriverError, InvalidParamError, UnsupportedError
+from ucx_md._base.options import parse_bool, resolve
+from ucx_md._base.ranges import unsigned
+from ucx_md._memory import placement
+from ucx_md._native import core
+from ucx_md._native.api import ffi, lib
+
+_ONE_THREAD = 16 << 20  # less than this is not worth starting another
+_SLICE = 256 << 20  # a thread's work between two looks at the limits and at Ctrl-C
+
+
+class HostPages:
+    """How to lay out one allocation's pages. Making one checks the options and the limits."""
+
+    def __init__(
+        self,
+        operation: str,
+        length: int,
+        shared: bool,
+        huge_pages: bool | None,
+        numa_node: int | None,
+    ) -> None:
+        self._operation = operation
+        self._length = length
+        self._huge = resolve("huge_pages", huge_pages, parse_bool, None)
+        huge_size = placement.huge_page_size(shared)
+        if self._huge and not huge_size:
+            warnings.warn(
+                f"{operation} cannot use huge pages: /sys/kernel/mm/transparent_hugepage/"
+                f"{'shmem_enabled must be advise' if shared else 'enabled must be madvise'} "
+                "or always",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        self.alignment = mmap.PAGESIZE
+        if self._huge is not False and 0 < huge_size <= length:
+            self.alignment = huge_size
+
+        nodes = placement.nodes()
+        if numa_node is not None and unsigned("numa_node", numa_node) not in nodes:
+            raise InvalidParamError(f"numa_node={numa_node}: the nodes are {sorted(nodes)}")
+        self._choices = nodes if len(nodes) > 1 else set()
+        self._node = numa_node if self._choices else None
+        self._strict = self._node is not None
+        self._cpus: set[int] = set()
+        core.with_room(self._check_room, operation, length)
+
+    def _check_room(self, operation: str, nbytes: int) -> None:
+        limits.check_ram(operation, nbytes)
+        room = placement.node_room(self._node) if self._strict and self._node is not None else None
+        if room and nbytes > room.available:
+            raise limits.exceeded(f"{operation} on NUMA node {self._node}", "ram", nbytes, *room)
+
+    def _check(self, call: str, error: int) -> None:
+        if error in (errno.ENOMEM, errno.EFAULT, errno.EAGAIN):
+            operation = (
+                f"{self._operation} (the kernel refused {call}: see ulimit -v and -d, "
+                "vm.overcommit_memory and vm.max_map_count)"
+            )
+            available, total = resources.ram_room() or (None, None)
+            raise limits.exceeded(operation, "ram", self._length, available, total)
+        if error:
+            raise DriverError(f"{self._operation}: {call}: {os.strerror(error)}", code=error)
+
+    def map(self, alignment: int, undo: core.UndoStack) -> int:
+        """Map private pages and return their address."""
+        found, length = ffi.new("uintptr_t *"), self._length
+        undo.push(functools.partial(lib.md_pages_unmap, found, length))
+        self._check("mmap", lib.md_pages_map(length, alignment, found))
+        return int(found[0])
+
+    def withhold(self, address: int, undo: core.UndoStack) -> None:
+        """Leave the pages out of forked children."""
+        undo.push(functools.partial(lib.md_pages_forget, address))
+        self._check("madvise", lib.md_pages_withhold(address, self._length))
+
+    def prefer_gpu(self) -> None:
+        """Use the node of the GPU in use as far as it has room, unless a node was chosen."""
+        if self._choices and not self._strict:
+            node = placement.gpu_node()
+            self._node = node if node in self._choices else None
+
+    def advise(self, address: int) -> None:
+        """Tell the kernel where to put the pages, before any is touched."""
+        if self._huge is False or self.alignment > mmap.PAGESIZE:
+            # This fails only where the kernel has no huge pages, which the buffer reports.
+            lib.md_pages_huge(address, self._length, self._huge is not False)
+        if self._node is not None and lib.md_pages_place(
+            address, self._length, self._node, self._strict
+        ):
+            # Containers often deny mbind. A page then goes to the node that first touches it.
+            self._cpus = placement.node_cpus(self._node)
+
+    def prefault(self, address: int, start: int, end: int) -> None:
+        """Fault in the part from offset `start` to `end`. What lies before it is resident."""
+        with _running_on(self._cpus):
+            threads = resources.usable_cpus() if end - start >= _ONE_THREAD else 1
+            for offset in range(start, end, threads * _SLICE):
+                if offset:  # another process may be filling the same memory
+                    self._check_room(f"the rest of {self._operation}", self._length - offset)
+                length = min(threads * _SLICE, end - offset)
+                self._check("a page", lib.md_pages_prefault(address + offset, length, threads))
+
+    def verify(self, address: int) -> None:
+        """Raise if the pages are not on the node that was asked for by name."""
+        if self._strict and placement.node_of(address, self._length) != self._node:
+            raise UnsupportedError(
+                f"{self._operation} could not put its pages on NUMA node {self._node}: allow "
+                "mbind (Docker: --cap-add SYS_NICE) and that node (cpuset), or omit numa_node"
+            )
+
+
+@contextlib.contextmanager
+def _running_on(cpus: set[int]) -> Iterator[None]:
+    """Move this thread, and so the threads that it starts, to `cpus` if there are any."""
+    if not cpus:
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    try:
+        os.sched_setaffinity(0, cpus)
+        yield
+    finally:
+        os.sched_setaffinity(0, before)

@@ -1,0 +1,80 @@
+"""Keeping memory whose last view has died until the streams that used it have caught up."""
+
+from typing import Any
+
+from ucx_md._base.errors import Error
+from ucx_md._cache import progress
+from ucx_md._cuda import constants, cuda, streams
+from ucx_md._native import core
+
+
+class _Use:
+    """One stream, and the event that marks the end of its use of the memory."""
+
+    def __init__(self, stream: object, handle: int, context: int) -> None:
+        self._stream = stream  # so that its library does not destroy it
+        self._handle = handle
+        self._context = context
+        self._event: Any = None
+
+    def finished(self) -> bool:
+        try:
+            with core.CudaScope(-1, 0, self._context):
+                return self._advance(cuda.driver())
+        except Error:
+            return True  # the context is gone or broken, and runs nothing more
+
+    def _advance(self, driver: Any) -> bool:
+        if self._event is None:
+            # An event recorded now would become part of the graph, or spoil it.
+            status, capturing = driver.cuStreamIsCapturing(self._handle)
+            if int(status) == constants.CAPTURE_IMPLICIT or (not status and int(capturing)):
+                return False
+            status, event = driver.cuEventCreate(constants.EVENT_NO_TIMING)
+            if not status and driver.cuEventRecord(event, self._handle)[0]:
+                driver.cuEventDestroy(event)
+            elif not status:
+                self._event = event
+        if self._event is None:
+            return int(driver.cuStreamQuery(self._handle)[0]) != constants.NOT_READY
+        if int(driver.cuEventQuery(self._event)[0]) == constants.NOT_READY:
+            return False
+        # Forgotten first: after an interrupt this runs again, and the driver follows any handle.
+        event, self._event = self._event, None
+        driver.cuEventDestroy(event)
+        return True
+
+
+class StreamUses:
+    """The streams named by `record_stream`. Called with the memory when its last view dies."""
+
+    def __init__(self) -> None:
+        self._uses: dict[tuple[int, int], _Use] = {}
+        self._generation = core.generation()
+        self._memory: object = None
+
+    def add(self, stream: object, device: int | None) -> None:
+        handle = streams.handle(stream)
+        # The last view may die on another thread. The legacy stream waits for every thread's own.
+        handle = constants.LEGACY_STREAM if handle <= constants.PER_THREAD_STREAM else handle
+        named = streams.device(stream)
+        with cuda.context(device if named is None else named):
+            context = int(cuda.call("cuStreamGetCtx", handle))
+        self._uses[context, handle] = _Use(stream, handle, context)
+
+    def __call__(self, memory: object, core: Any = core) -> None:
+        ours = not core.is_finalizing() and self._generation == core.generation()
+        if ours and not self._finished():
+            self.later(memory)
+
+    def later(self, memory: object) -> None:
+        """Leave the waiting to the janitor. The core calls this if the call above raised."""
+        if self._generation == core.generation():
+            self._memory = memory
+            progress.later(self._finished)
+
+    def _finished(self) -> bool:
+        self._uses = {key: use for key, use in self._uses.items() if not use.finished()}
+        if not self._uses:
+            self._memory = None
+        return not self._uses

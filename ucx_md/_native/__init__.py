@@ -1,0 +1,1 @@
+"""The compiled modules, and the table of callbacks that they are given."""

@@ -1,0 +1,50 @@
+"""The one table through which lower layers, in C or in Python, reach the layers above them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+from ucx_md._base.per_process import PerProcess
+from ucx_md._native import core
+
+
+class Callbacks(NamedTuple):
+    """`ucx_md._api` fills this in. MD_CALLBACKS in md/py/base/runtime.h lists what C reads of it."""
+
+    memory_types: tuple[Any, ...]
+    Access: type
+    InvalidParamError: type
+    OutOfMemoryError: type
+    StaleError: type
+    UnsupportedError: type
+    log: Callable[..., None]
+    check_cuda: Callable[[str, int], None]
+    # Domains.
+    open_domains: PerProcess[Any]
+    buffer_id: Callable[..., object]
+    # Views.
+    kind_of: Callable[[type], object]
+    inspect_slowly: Callable[[object], core.View]
+    element_type: Callable[..., object]
+    # The cache, and the five ways in which it refuses a registration.
+    Registration: type
+    RegistrationSet: type
+    pin_request: Callable[..., object]
+    start_watcher: Callable[[], object]
+    start_janitor: Callable[[], bool]
+    cannot_register: Callable[..., NoReturn]
+    base_too_large: Callable[..., NoReturn]
+    too_few_rights: Callable[..., NoReturn]
+    nested: Callable[..., NoReturn]
+    overflows: Callable[..., NoReturn]
+    # Methods of registrations and Buffers that need sharing or copying.
+    export: Callable[[Any], bytes]
+    duplicate: Callable[..., Any]
+
+
+table: Callbacks
+
+
+def install(callbacks: Callbacks) -> None:
+    global table
+    table = callbacks
+    core.set_callbacks(callbacks)

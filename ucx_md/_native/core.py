@@ -1,0 +1,17 @@
+"""Stands in for the native module, which lives in the same file as cffi's `api`."""
+
+import sys
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
+
+try:
+    import ucx_md._native.api as _api
+except ModuleNotFoundError as error:
+    if error.name != "ucx_md._native.api":
+        raise
+    raise ImportError(
+        f"{__file__.rsplit('/', 2)[0]} is a source tree that has not been built; run from another "
+        "folder to use the installed package, or build in place: pip install -e ."
+    ) from None
+
+_loader = ExtensionFileLoader(__name__, _api.__file__)
+sys.modules[__name__] = _loader.create_module(ModuleSpec(__name__, _loader, origin=_api.__file__))

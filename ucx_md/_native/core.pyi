@@ -1,0 +1,220 @@
+"""The native types of md/py: what cffi cannot do, or cannot do in a microsecond."""
+
+from collections.abc import Callable
+from typing import Any, Literal, Self, TypeVar
+
+from ucx_md._base.dtypes import DType
+from ucx_md._base.types import MemoryType
+
+_T = TypeVar("_T")
+_Hook = TypeVar("_Hook", bound=Callable[[object], None])
+
+def generation() -> int:
+    """A number that changes in a forked child."""
+
+def is_finalizing() -> bool: ...
+def with_room(function: Callable[..., _T], *args: object) -> _T:
+    """Call; on `OutOfMemoryError`, release every idle region and, if any was, call again."""
+
+def evict(start: int, end: int, /) -> None:
+    """Unpin the idle regions, of any context, that overlap a range. Safe in a finalizer."""
+
+class View:
+    """A buffer's memory, kept alive for as long as this object is."""
+
+    object: Any  # what the user gave
+    owner: Any  # the base array, storage or keeper; None for a Span without an owner
+    address: int  # the lowest byte
+    length: int  # up to the highest
+    first: int  # where element 0 is
+    base: int  # the owner's range
+    base_length: int
+    mem_type: MemoryType
+    device: int | None
+    readonly: bool
+    contiguous: bool  # in C order
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    dtype: DType
+    stream: int | None  # where the producer's work is queued, if it said
+
+def inspect(buffer: object) -> View:
+    """Raise `TypeError` for what is no buffer. A `View` is returned as it is."""
+
+def view_of_capsule(
+    buffer: object, capsule: object, readonly: bool, stream: int | None, /
+) -> View: ...
+def view_of_fields(
+    buffer: object,
+    owner: object,
+    owner_check: Literal["none", "span", "storage"],
+    layout: tuple[int, tuple[int, ...], tuple[int, ...], int],  # first, shape, strides, itemsize
+    mem_type: MemoryType,
+    device: int | None,
+    readonly: bool,
+    stream: int | None,
+    /,
+) -> View: ...
+
+class Holder:
+    """The base of `Registration` and `RegistrationSet`."""
+
+    _views: tuple[View, ...]  # empty once closed
+    _access: int  # the rights that were asked for, or 0 for the default
+    _address: int
+    _length: int
+    _type_code: int
+    _device: int
+    _domains: tuple[Any, ...]
+    _context: Any
+    _names: list[Any] | None
+    _on_close: Callable[[], object] | None
+    _state: Literal["open", "stale", "closed", "inherited"]  # as last seen
+    @property
+    def valid(self) -> bool: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *args: object) -> None: ...
+    def _regions(self, domain: Domain, /) -> list[tuple[int, int, Any]]: ...
+
+class Context:
+    _closed: bool
+    def _set_up(self, keep: bool, max_regions: int, max_bytes: int, /) -> None: ...
+    # Each takes a buffer or a tuple of them, domains, access and extent.
+    _register: Callable[..., Holder]
+    _register_private: Callable[..., Holder]
+    _register_many: Callable[..., Holder]
+    def _add_domains(self, holder: Holder, domains: object, /) -> None: ...
+    def _stats(self) -> tuple[int, int, int, int, int, int]: ...
+    def _regions(self) -> list[tuple[str, int, int, int, int, int]]: ...
+    def _flush(self) -> None: ...
+    def _close(self) -> None: ...
+
+def set_callbacks(table: object, /) -> None: ...
+def start_watcher() -> str | None:
+    """Return why there is no watcher, if there is none."""
+
+def wake_janitor() -> None: ...
+def rest(seconds: float | None, /) -> None:
+    """Sleep until woken or for a time, then unpin what is dead."""
+
+def sweep() -> bool | None:
+    """Check a few registrations or regions. After the last, tell whether there were any."""
+
+class Domain:
+    """The base of `MemoryDomain`: the attributes that the hit path reads."""
+
+    _md_closed: bool
+    def _md_configure(
+        self,
+        name: str,
+        reg_types: int,
+        cache_types: int,
+        alignment: int,
+        max_reg: int,
+        exclusive: bool,
+        cache_remote: bool,
+        pins_many: bool,
+        unpins_many: bool,
+        /,
+    ) -> None: ...
+    def _md_close(self) -> None: ...
+    def _md_retain(self) -> Self: ...
+    def _md_release(self) -> None: ...
+
+class UndoStack:
+    def call(
+        self,
+        function: Callable[..., _T],
+        /,
+        *args: object,
+        undo: Callable[[Any], object],
+        key: Callable[[_T], object] | None = None,
+    ) -> _T: ...
+    def push(self, step: Callable[[], object], /) -> None: ...
+    def close(self) -> None: ...
+    def __bool__(self) -> bool: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *args: object) -> None: ...
+
+class Transit:
+    """Keeps views alive and the exclusive pins under them in place, stale pins removed."""
+
+    def __new__(cls, *views: View) -> Self: ...
+    def close(self) -> None: ...
+
+def read_indices(source: tuple[object, ...] | View, signed: bool, /) -> tuple[bytes, int, int]:
+    """Return the indices as int64, with the lowest and the highest."""
+
+def find_repeat(indices: bytes, highest: int, /) -> int | None: ...
+
+class CudaScope:
+    def __new__(cls, device: int, address: int, context: int = 0, /) -> Self: ...
+    def __enter__(self) -> int: ...
+    def __exit__(self, *args: object) -> None: ...
+
+class BufferBase:
+    _closed: bool
+    _contiguous: bool  # in C order
+    _dlpack_dtype: tuple[int, int]
+    _first: int  # where element 0 is
+    _keeper: Any  # for a block of a pool, the keeper of the whole region
+    _on_close: Callable[[], object] | None
+    @property
+    def address(self) -> int: ...
+    @property
+    def length(self) -> int: ...
+    @property
+    def mem_type(self) -> MemoryType: ...
+    @property
+    def device(self) -> int | None: ...
+    @property
+    def readonly(self) -> bool: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def strides(self) -> tuple[int, ...]: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *args: object) -> None: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+    @classmethod
+    def _over(
+        cls,
+        keeper: object,
+        address: int,
+        length: int,
+        mem_type: int,
+        device: int,
+        readonly: bool,
+        inherited: bool,
+        /,
+    ) -> Self: ...
+    def _layout(
+        self,
+        offset: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        code: int,
+        bits: int,
+        readonly: bool,
+        /,
+    ) -> Self: ...
+    def _capsule(self, kind: int, device: int, versioned: bool, copied: bool, /) -> object: ...
+    def _check(self) -> None:
+        """Raise if this is closed, or its memory stayed in the parent process."""
+
+    def _lend(self) -> None:
+        """Keep the memory until this object is collected, whether or not it is closed."""
+
+    def _on_release(self, hook: _Hook, /) -> _Hook:
+        """Set the memory's hook unless it has one, and return the one that it has."""
+
+class PoolBase:
+    def _open(self, region: BufferBase, shift: int, pieces: list[tuple[int, int]], /) -> None:
+        """Each piece is a start and an end: addresses, in units of `1 << shift` bytes."""
+
+    def _take(self, nbytes: int, alignment: int, /) -> Any: ...
+    def _counts(self) -> tuple[int, int, int, int, int, int]: ...
+    def _close(self) -> None: ...

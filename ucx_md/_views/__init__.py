@@ -1,0 +1,1 @@
+"""Reading any buffer as a view: an address, a layout and an owner."""

@@ -1,0 +1,35 @@
+"""The view of an object with `__cuda_array_interface__`."""
+
+from typing import Any
+
+from ucx_md._base.errors import InvalidParamError, UnsupportedError
+from ucx_md._base.ranges import dense_strides
+from ucx_md._base.types import MemoryType
+from ucx_md._domains import detection
+from ucx_md._native import core
+
+
+def read(buffer: Any) -> dict[str, Any] | None:
+    try:
+        interface = buffer.__cuda_array_interface__
+    except Exception:  # producers raise all sorts for a dtype or device that it cannot express
+        return None
+    return interface if isinstance(interface, dict) else None
+
+
+def view_of(buffer: Any, interface: dict[str, Any]) -> core.View:
+    try:
+        (address, readonly), shape = interface["data"], tuple(map(int, interface["shape"]))
+        itemsize = int(interface["typestr"][2:].partition("[")[0])
+        strides = interface.get("strides")
+        if strides is None:
+            strides = dense_strides(shape, itemsize)
+        if len(strides) != len(shape) or not (address or 0 in shape):
+            raise ValueError("its address, shape and strides do not agree")
+    except (KeyError, TypeError, ValueError) as error:
+        raise InvalidParamError(f"a malformed __cuda_array_interface__: {error}") from None
+    if interface.get("mask") is not None:
+        raise UnsupportedError("a masked array is no range of bytes; pass its data")
+    mem_type, device = (MemoryType.CUDA, None) if 0 in shape else detection.locate(address, 1)
+    layout, stream = (address or 0, shape, tuple(strides), itemsize), interface.get("stream")
+    return core.view_of_fields(buffer, buffer, "none", layout, mem_type, device, readonly, stream)

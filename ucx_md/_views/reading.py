@@ -1,0 +1,96 @@
+"""The buffers that C leaves to Python: choosing their protocol, and telling what they are."""
+
+import enum
+import sys
+from typing import Any
+
+from ucx_md._base import dtypes
+from ucx_md._base.errors import InvalidParamError, UnsupportedError
+from ucx_md._base.types import MemInfo, MemoryType, Span
+from ucx_md._domains import detection
+from ucx_md._native import core
+from ucx_md._views import cuda_interface, dlpack, span, tensor
+
+# The array interface's letter for each of the struct module's formats.
+_STRUCT_KINDS = {"?": "b", "c": "u", "Zf": "c", "Zd": "c"} | {
+    letter: kind for kind, row in (("i", "bhilqn"), ("u", "BHILQN"), ("f", "efd")) for letter in row
+}
+
+
+class _Kind(enum.IntEnum):
+    OTHER = 0
+    NDARRAY = 1
+    TENSOR = 2
+    STAND_IN = 3  # what `as_strided` puts between its result and the array, which is its `base`
+
+
+def _is(kind: type, module: str, name: str) -> bool:
+    return issubclass(kind, getattr(sys.modules.get(module), name, ()))
+
+
+def kind_of(kind: type) -> tuple[int, object]:
+    """Classify a type, and give its DLPack exchange table, if any."""
+    if _is(kind, "torch", "Tensor"):
+        return _Kind.TENSOR, getattr(kind, "__dlpack_c_exchange_api__", None)
+    if kind.__name__ == "DummyArray" and kind.__module__.startswith("numpy."):
+        return _Kind.STAND_IN, None
+    return _Kind.NDARRAY if _is(kind, "numpy", "ndarray") else _Kind.OTHER, None
+
+
+def inspect_slowly(buffer: Any) -> core.View:
+    if isinstance(buffer, Span):
+        return span.view_of(buffer)
+    if _is(type(buffer), "torch", "Tensor"):
+        return tensor.view_of(buffer)
+    interface = cuda_interface.read(buffer)
+    if hasattr(buffer, "__dlpack__") and not isinstance(buffer, type):
+        try:
+            return dlpack.view_of(buffer, interface)
+        except BufferError:
+            if interface is None:
+                raise
+    if interface is not None:
+        return cuda_interface.view_of(buffer, interface)
+    try:
+        memoryview(buffer).release()
+    except TypeError:
+        raise TypeError(
+            f"a {type(buffer).__name__} is no buffer: pass an object with the buffer protocol, "
+            "DLPack or the CUDA array interface, or a ucx_md.Span"
+        ) from None
+    except ValueError as error:
+        raise InvalidParamError(f"this {type(buffer).__name__} is unusable: {error}") from None
+    raise UnsupportedError(f"this {type(buffer).__name__} reaches its items through pointers")
+
+
+def element_type(view: core.View, code: int, bits: int) -> dtypes.DType:
+    """Serve `View.dtype`. `code` and `bits` are DLPack's, and `code` is -1 for other protocols."""
+    source = view.object
+    if code >= 0:
+        return dtypes.describe((code, bits))
+    if isinstance(source, Span):
+        return dtypes.describe("uint8")
+    if hasattr(source, "dtype"):
+        return dtypes.describe(source.dtype)
+    if (interface := cuda_interface.read(source)) is not None:
+        return dtypes.describe(interface["typestr"])
+    with memoryview(source) as memory:
+        kind = _STRUCT_KINDS.get(memory.format.lstrip("@=<"))
+        return dtypes.describe(f"{kind}{memory.itemsize}" if kind else f"format {memory.format}")
+
+
+def query(buffer: object) -> MemInfo:
+    """Say what a buffer is, and which allocation (for host memory, base array) it lies in."""
+    view = core.inspect(buffer)
+    if view.mem_type is not MemoryType.HOST and view.length:
+        found = detection.identify(view.address, view.length)
+        if found is not None:
+            return found
+    return MemInfo(
+        address=view.address,
+        length=view.length,
+        mem_type=view.mem_type,
+        device=view.device,
+        base_address=view.base,
+        alloc_length=view.base_length,
+    )

@@ -1,0 +1,37 @@
+"""The view of a torch tensor that C could not read."""
+
+import sys
+from typing import Any
+
+from ucx_md._base.errors import StaleError, UnsupportedError
+from ucx_md._base.types import MemoryType
+from ucx_md._native import core
+
+
+def view_of(tensor: Any) -> core.View:
+    """Serve a torch without the exchange table, and explain the tensors that have no bytes."""
+    torch = sys.modules["torch"]
+    place = tensor.device.type
+    if tensor.layout != torch.strided or tensor.is_nested or place not in ("cpu", "cuda"):
+        raise UnsupportedError(
+            f"a {tensor.layout} tensor on {tensor.device} is no range of bytes; "
+            "pass a dense CPU or CUDA tensor"
+        )
+    if tensor.is_conj() or tensor.is_neg():
+        raise UnsupportedError(
+            "this tensor's conjugation or sign is not in its bytes; "
+            "call resolve_conj() and resolve_neg() first"
+        )
+    try:
+        address, stored = tensor.data_ptr(), tensor.untyped_storage().data_ptr()
+    except RuntimeError as error:
+        raise UnsupportedError(f"this {type(tensor).__name__} has no memory: {error}") from None
+    if tensor.numel() and not stored:
+        raise StaleError(f"this {type(tensor).__name__} has no memory: its storage is empty")
+    mem_type, size, stream = MemoryType.HOST, tensor.element_size(), None
+    if place == "cuda":
+        mem_type = MemoryType.ROCM if torch.version.hip else MemoryType.CUDA
+        stream = torch.cuda.current_stream(tensor.device).cuda_stream
+    device = tensor.device.index if place == "cuda" else None
+    layout = address, tuple(tensor.shape), tuple(stride * size for stride in tensor.stride()), size
+    return core.view_of_fields(tensor, tensor, "storage", layout, mem_type, device, False, stream)
