@@ -102,6 +102,10 @@ __all__ = [
     "stats",
 ]
 
+# Pickles record `__module__`, so it must not change when a private module moves.
+for _name in __all__:
+    globals()[_name].__module__ = "ucx_md"
+
 callbacks.install(
     callbacks.Callbacks(
         memory_types=tuple(MemoryType),
@@ -121,7 +125,7 @@ callbacks.install(
         RegistrationSet=RegistrationSet,
         pin_request=registration.pin_request,
         start_watcher=watcher.mode,
-        start_janitor=progress.start,
+        start_progress=progress.start,
         cannot_register=refusals.cannot_register,
         base_too_large=refusals.base_too_large,
         too_few_rights=refusals.too_few_rights,

@@ -11,8 +11,8 @@ typedef struct md_node {
     int height;
 } md_node;
 
-static inline uintptr_t md_least(uintptr_t a, uintptr_t b) { return a < b ? a : b; }
-static inline uintptr_t md_most(uintptr_t a, uintptr_t b) { return a > b ? a : b; }
+static inline uintptr_t md_min(uintptr_t a, uintptr_t b) { return a < b ? a : b; }
+static inline uintptr_t md_max(uintptr_t a, uintptr_t b) { return a > b ? a : b; }
 
 /* Whether a node comes after the place of one that has, or had, this start and address. Equal
  * starts are ordered by the nodes' own addresses, so that each has one place. */

@@ -5,20 +5,20 @@
  * large buffer pins a constant multiple of what it covers. */
 enum { MERGE_FACTOR = 4, MERGE_FLOOR = 256 << 10 };
 
-static void add(const md_request *request, md_region *region, md_hold *hold)
+static void add(const md_request *request, md_region *region, md_region_ref *ref)
 {
     region->key = request->key;
     region->cache = request->cache;
     region->mem_type = request->mem_type;
-    region->keepable = request->keepable;
+    region->cacheable = request->cacheable;
     region->exclusive = request->exclusive;
     region->thread = pthread_self();
-    md_list_init(&region->holds);
+    md_list_init(&region->refs);
     md_list_init(&region->queue);
     md_tree_insert(&md_table.tree, &region->node);
     region->same_hash = *bucket(region->node.start);
     *bucket(region->node.start) = region;
-    md_table_attach(request, region, hold);
+    md_table_attach(request, region, ref);
 }
 
 typedef struct {
@@ -31,26 +31,26 @@ static bool take_in(md_node *node, void *argument)
     const md_request *request = ((merger *)argument)->request;
     md_region *merged = ((merger *)argument)->region;
     const md_region *other = REGION(node);
-    uintptr_t start = md_least(merged->node.start, node->start);
-    uintptr_t end = md_most(merged->node.end, node->end);
-    uint64_t bound = md_most((request->end - request->start) * MERGE_FACTOR, MERGE_FLOOR);
+    uintptr_t start = md_min(merged->node.start, node->start);
+    uintptr_t end = md_max(merged->node.end, node->end);
+    uint64_t bound = md_max((request->end - request->start) * MERGE_FACTOR, MERGE_FLOOR);
     /* Device memory is proved for one allocation, which merging must not leave. */
     bool joins = other->proof == MD_BY_WATCHER
         ? other->proved_start < merged->proved_end && merged->proved_start < other->proved_end
         : other->proved_start == merged->proved_start && other->proved_end == merged->proved_end;
-    if (joins && is_ours(request, other) && other->keepable &&
+    if (joins && is_ours(request, other) && other->cacheable &&
         !((other->access ^ request->access) & MD_REMOTE) &&
-        end - start <= md_least(bound, request->max_length)) {
+        end - start <= md_min(bound, request->max_length)) {
         merged->node.start = start;
         merged->node.end = end;
         merged->access |= other->access;
-        merged->proved_start = md_least(merged->proved_start, other->proved_start);
-        merged->proved_end = md_most(merged->proved_end, other->proved_end);
+        merged->proved_start = md_min(merged->proved_start, other->proved_start);
+        merged->proved_end = md_max(merged->proved_end, other->proved_end);
     }
     return false;
 }
 
-void md_cache_insert(const md_request *request, md_region *region, md_hold *hold, bool merge)
+void md_cache_insert(const md_request *request, md_region *region, md_region_ref *ref, bool merge)
 {
     region->node.start = request->start;
     region->node.end = request->end;
@@ -61,16 +61,16 @@ void md_cache_insert(const md_request *request, md_region *region, md_hold *hold
         region->findable = request->findable && settled;
         region->proof = !request->mem_type && settled ? MD_BY_WATCHER : MD_BY_OWNER;
         merger merging = {request, region};
-        if (merge && region->findable && request->keepable)
+        if (merge && region->findable && request->cacheable)
             md_tree_walk(md_table.tree, request->start, request->end, take_in, &merging);
-        add(request, region, hold);
+        add(request, region, ref);
     }
 }
 
 static bool has_key(md_node *node, void *key) { return REGION(node)->key == key; }
 
 static md_outcome claim(const md_request *request, uintptr_t cursor, md_region *spare,
-                        md_hold *hold, md_region **held)
+                        md_region_ref *ref, md_region **held)
 {
     if (!request->mem_type && !md_table_settle())
         return MD_BUSY;
@@ -78,43 +78,43 @@ static md_outcome claim(const md_request *request, uintptr_t cursor, md_region *
     md_region *next = REGION(md_tree_walk(md_table.tree, cursor, request->end, has_key, key));
     if (next && is_idle(next)) {
         bool inside = request->start <= next->node.start && next->node.end <= request->end;
-        bool proved = next->proved_start <= md_most(request->used_start, next->node.start) &&
-                      md_least(request->used_end, next->node.end) <= next->proved_end;
+        bool proved = next->proved_start <= md_max(request->used_start, next->node.start) &&
+                      md_min(request->used_end, next->node.end) <= next->proved_end;
         if (!inside || !proved || !is_ours(request, next) || request->access & ~next->access)
             md_table_evict(next);
     }
     if (next && next->state != MD_LIVE)
-        return next->state != MD_DEAD && pthread_equal(next->thread, pthread_self()) ? MD_NESTED
+        return next->state != MD_QUEUED && pthread_equal(next->thread, pthread_self()) ? MD_NESTED
                                                                                      : MD_BUSY;
     if (next && next->node.start <= cursor) {
         if (request->access & ~next->access)
             return MD_DENIED;
-        md_table_attach(request, *held = next, hold);
+        md_table_attach(request, *held = next, ref);
         return MD_HIT;
     }
     uintptr_t end = next ? next->node.start : request->end;
     spare->node.start = spare->proved_start = cursor;
-    spare->node.end = spare->proved_end = cursor + md_least(end - cursor, request->max_length);
+    spare->node.end = spare->proved_end = cursor + md_min(end - cursor, request->max_length);
     spare->access = request->access;
     spare->findable = true;
     spare->proof = request->mem_type ? MD_BY_OWNER : MD_BY_WATCHER;
-    add(request, *held = spare, hold);
+    add(request, *held = spare, ref);
     return MD_NEW;
 }
 
 md_outcome md_cache_claim(const md_request *request, uintptr_t cursor, md_region *spare,
-                          md_hold *hold, md_region **held)
+                          md_region_ref *ref, md_region **held)
 {
     md_outcome outcome = MD_BUSY;
-    LOCKED outcome = claim(request, cursor, spare, hold, held);
+    LOCKED outcome = claim(request, cursor, spare, ref, held);
     return outcome;
 }
 
-void md_cache_prove(md_region *region, md_proof proof, bool keepable)
+void md_cache_prove(md_region *region, md_proof proof, bool cacheable)
 {
     LOCKED {
         region->proof = proof;
-        region->keepable &= keepable;
+        region->cacheable &= cacheable;
     }
 }
 
@@ -125,11 +125,11 @@ static bool supersede(md_node *node, void *argument)
     if (old != region && old->key == region->key && old->cache == region->cache &&
         old->state == MD_LIVE && old->findable && !(old->access & ~region->access) &&
         region->node.start <= node->start && node->end <= region->node.end &&
-        region->proved_start <= md_most(old->proved_start, node->start) &&
-        md_least(old->proved_end, node->end) <= region->proved_end) {
+        region->proved_start <= md_max(old->proved_start, node->start) &&
+        md_min(old->proved_end, node->end) <= region->proved_end) {
         old->findable = false;
-        if (!old->holders)
-            md_table_bury(old);
+        if (!old->ref_count)
+            md_table_queue_unpin(old);
     }
     return false;
 }
@@ -145,7 +145,7 @@ void md_cache_commit(md_region *region, unsigned access)
             md_tree_walk(md_table.tree, region->node.start, region->node.end, supersede, region);
             md_table_make_room(region);
         }
-        if (!region->holders)
+        if (!region->ref_count)
             md_table_set_idle(region);
     }
 }
@@ -153,8 +153,8 @@ void md_cache_commit(md_region *region, unsigned access)
 void md_cache_forget(md_region *region)
 {
     LOCKED {
-        while (!md_list_empty(&region->holds))
-            md_table_detach(MD_CONTAINER(region->holds.next, md_hold, link));
+        while (!md_list_empty(&region->refs))
+            md_table_detach(MD_CONTAINER(region->refs.next, md_region_ref, link));
         md_tree_remove(&md_table.tree, &region->node);
         md_region **place = bucket(region->node.start);
         while (*place != region)

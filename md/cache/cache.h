@@ -4,7 +4,7 @@
  * watcher needs it, and any thread's munmap waits for the watcher. So callers bring the memory
  * for regions and holds, and they do the pinning:
  *
- *   insert or claim -> PENDING -> commit -> LIVE -> DEAD -> take_dead -> UNPINNING -> forget
+ *   insert or claim -> PENDING -> commit -> LIVE -> QUEUED -> take_queued -> UNPINNING -> forget
  */
 #pragma once
 
@@ -35,7 +35,7 @@ typedef enum {
     MD_BY_ID,      /* buffer ids, which the caller checks after a hit */
 } md_proof;
 
-typedef enum { MD_PENDING, MD_LIVE, MD_DEAD, MD_UNPINNING } md_state;
+typedef enum { MD_PENDING, MD_LIVE, MD_QUEUED, MD_UNPINNING } md_state;
 
 typedef struct md_region {
     md_node node;
@@ -43,13 +43,13 @@ typedef struct md_region {
     const void *key; /* its domain; all instances of an exclusive domain have one key */
     md_cache *cache;
     uintptr_t proved_start, proved_end; /* the part that the proof speaks for */
-    md_link holds, queue;
-    uint32_t holders;
+    md_link refs, queue;
+    uint32_t ref_count;
     uint8_t state, proof, access, mem_type;
-    bool findable, keepable, exclusive, stale;
+    bool findable, cacheable, exclusive, stale;
     bool indivisible; /* when idle it serves no smaller request, whose hold its rest could end */
     pthread_t thread; /* the one that pins or unpins it */
-    uint64_t death;   /* its number among the regions that have become DEAD */
+    uint64_t unpin_seq;   /* its number among the regions that have become QUEUED */
     void *domain, *handle, *ids; /* the caller's */
 } md_region;
 
@@ -59,18 +59,18 @@ typedef struct {
     uintptr_t start, end;
 } md_owner;
 
-typedef struct md_hold {
+typedef struct md_region_ref {
     md_link link;
-    md_region *region;    /* NULL once released or stale; read it with md_hold_region */
+    md_region *region;    /* NULL once released or stale; read it with md_ref_region */
     uintptr_t start, end; /* the bytes that it is held for */
     md_owner owner;
     const void *key;
     /* The region's oldest hold when this one was made, if that has another owner. */
-    const struct md_hold *elder;
-    struct md_hold *next; /* the caller's */
-    void *holder;         /* likewise */
+    const struct md_region_ref *oldest_ref;
+    struct md_region_ref *next; /* the caller's */
+    void *registration;         /* likewise */
     const void *view;     /* likewise: one of that owner's */
-} md_hold;
+} md_region_ref;
 
 typedef struct {
     md_cache *cache;
@@ -80,8 +80,8 @@ typedef struct {
     md_owner owner;
     uint64_t max_length;
     uint8_t access, mem_type;
-    bool findable, keepable, exclusive;
-    bool audited; /* the owners of overlapping holds were just checked */
+    bool findable, cacheable, exclusive;
+    bool owners_verified; /* the owners of overlapping holds were just checked */
 } md_request;
 
 typedef enum {
@@ -102,46 +102,46 @@ void md_cache_init(md_cache *cache, uint64_t max_regions, uint64_t max_bytes);
 md_stats md_cache_stats(const md_cache *cache);
 
 /* Holds one region that serves the whole request, if there is one. */
-md_region *md_cache_find(const md_request *request, md_hold *hold);
+md_region *md_cache_find(const md_request *request, md_region_ref *ref);
 
 /* Adds a region, zeroed but for its proved range, and holds it. With `merge` it also takes in
  * the overlapping regions, within bounds. */
-void md_cache_insert(const md_request *request, md_region *region, md_hold *hold, bool merge);
+void md_cache_insert(const md_request *request, md_region *region, md_region_ref *ref, bool merge);
 
 /* For an exclusive domain: holds whatever covers `cursor`, or `spare` for the gap there. */
 md_outcome md_cache_claim(const md_request *request, uintptr_t cursor, md_region *spare,
-                          md_hold *hold, md_region **held);
+                          md_region_ref *ref, md_region **held);
 
 /* Records a PENDING region's proof. Get it before pinning, so that no change is missed. New host
  * regions start as MD_BY_WATCHER, to hear of events from the moment that they are watched. */
-void md_cache_prove(md_region *region, md_proof proof, bool keepable);
+void md_cache_prove(md_region *region, md_proof proof, bool cacheable);
 void md_cache_commit(md_region *region, unsigned access);
 /* Takes a region out of the table, with any holds: after its unpin, or its failed pin. */
 void md_cache_forget(md_region *region);
 
 /* Holds the next sound exclusive region over a range, PENDING ones too, and returns it.
  * `last` is NULL, or what the call before returned. */
-md_region *md_cache_keep(uintptr_t start, uintptr_t end, const md_region *last, md_hold *hold);
+md_region *md_cache_ref_exclusive(uintptr_t start, uintptr_t end, const md_region *last, md_region_ref *ref);
 /* Holds part of a region that is PENDING on this thread. */
-void md_cache_keep_pending(md_region *region, uintptr_t start, uintptr_t end, md_hold *hold);
+void md_cache_ref_pending(md_region *region, uintptr_t start, uintptr_t end, md_region_ref *ref);
 
-md_region *md_hold_region(const md_hold *hold);
-void md_cache_release(md_hold *hold);
+md_region *md_ref_region(const md_region_ref *ref);
+void md_cache_release(md_region_ref *ref);
 /* Releases a hold whose owner has let go of a range. Its region does not stay idle. */
-void md_cache_abandon(md_hold *hold, uintptr_t start, uintptr_t end);
+void md_cache_abandon(md_region_ref *ref, uintptr_t start, uintptr_t end);
 /* The region's pages in a range are gone: nothing finds it again, and holds there are stale. */
 void md_cache_expire(md_region *region, uintptr_t start, uintptr_t end);
 /* Evicts the idle regions of a cache and a domain; NULL means any. Returns how many. */
 size_t md_cache_evict(const md_cache *cache, const void *domain);
 void md_cache_evict_range(uintptr_t start, uintptr_t end);
 /* Keeps nothing idle from now on, for those same regions. */
-void md_cache_retire(md_cache *cache, const void *domain);
+void md_cache_stop_keeping(md_cache *cache, const void *domain);
 
-bool md_cache_has_dead(void);
+bool md_cache_has_queued(void);
 /* The latest `death`. */
-uint64_t md_cache_deaths(void);
-/* Moves every DEAD region to `list`, for this thread to unpin. */
-void md_cache_take_dead(md_link *list);
+uint64_t md_cache_last_unpin_seq(void);
+/* Moves every QUEUED region to `list`, for this thread to unpin. */
+void md_cache_take_queued(md_link *list);
 /* Returns once every unmap begun so far has been heard of; false if that takes too long. */
 bool md_cache_settle(void);
 /* Calls `visit` under the mutex for each region that overlaps a range. */

@@ -3,19 +3,19 @@
 
 #include <string.h>
 
-enum { WITNESSES = 8 }; /* how many holds a hit looks through for its own owner */
+enum { OWNERS_SEARCHED = 8 }; /* how many holds a hit looks through for its own owner */
 
 /* An owner that is registered and has not moved cannot have been unmapped by a thread that is
  * still on its way, so it spares the question to the kernel. */
-static bool has_witness(const md_request *request, const md_region *region)
+static bool has_live_owner(const md_request *request, const md_region *region)
 {
-    const md_link *link = region->holds.next;
-    for (int i = 0; link != &region->holds && (i < WITNESSES || request->audited); i++) {
-        const md_hold *hold = MD_CONTAINER(link, md_hold, link);
-        if (hold->owner.object && !memcmp(&hold->owner, &request->owner, sizeof hold->owner))
+    const md_link *link = region->refs.next;
+    for (int i = 0; link != &region->refs && (i < OWNERS_SEARCHED || request->owners_verified); i++) {
+        const md_region_ref *ref = MD_CONTAINER(link, md_region_ref, link);
+        if (ref->owner.object && !memcmp(&ref->owner, &request->owner, sizeof ref->owner))
             return true;
-        if (request->audited && region->proof == MD_BY_OWNER && hold->owner.object &&
-            hold->owner.start <= request->used_start && request->used_end <= hold->owner.end)
+        if (request->owners_verified && region->proof == MD_BY_OWNER && ref->owner.object &&
+            ref->owner.start <= request->used_start && request->used_end <= ref->owner.end)
             return true;
         link = link->next;
     }
@@ -36,9 +36,9 @@ static bool serves(md_node *node, void *argument)
         request->access & ~region->access || request->used_start < region->proved_start ||
         request->used_end > region->proved_end)
         return false;
-    if (region->indivisible && !region->holders && length(region) > request->end - request->start)
+    if (region->indivisible && !region->ref_count && length(region) > request->end - request->start)
         return false;
-    if (region->proof == MD_BY_ID || has_witness(request, region))
+    if (region->proof == MD_BY_ID || has_live_owner(request, region))
         return true;
     state->needs_settling = region->proof == MD_BY_WATCHER && !state->settled;
     return region->proof == MD_BY_WATCHER;
@@ -54,7 +54,7 @@ static md_region *lookup(search *state)
     return REGION(md_tree_walk(md_table.tree, last, request->start + 1, serves, state));
 }
 
-md_region *md_cache_find(const md_request *request, md_hold *hold)
+md_region *md_cache_find(const md_request *request, md_region_ref *ref)
 {
     if (!request->findable)
         return NULL;
@@ -71,7 +71,7 @@ md_region *md_cache_find(const md_request *request, md_hold *hold)
             region = state.settled ? lookup(&state) : NULL;
         }
         if (region)
-            md_table_attach(request, region, hold);
+            md_table_attach(request, region, ref);
     }
     return region;
 }
@@ -83,20 +83,20 @@ static bool is_next_exclusive(md_node *node, void *argument)
            (!last || md_tree_follows(node, last->node.start, (uintptr_t)last));
 }
 
-md_region *md_cache_keep(uintptr_t start, uintptr_t end, const md_region *last, md_hold *hold)
+md_region *md_cache_ref_exclusive(uintptr_t start, uintptr_t end, const md_region *last, md_region_ref *ref)
 {
-    uintptr_t from = last ? md_most(start, last->node.start) : start;
+    uintptr_t from = last ? md_max(start, last->node.start) : start;
     md_region *region = NULL;
     LOCKED {
         region = REGION(md_tree_walk(md_table.tree, from, end, is_next_exclusive, (void *)last));
         if (region)
-            md_table_attach(&(md_request){.used_start = start, .used_end = end}, region, hold);
+            md_table_attach(&(md_request){.used_start = start, .used_end = end}, region, ref);
     }
     return region;
 }
 
-void md_cache_keep_pending(md_region *region, uintptr_t start, uintptr_t end, md_hold *hold)
+void md_cache_ref_pending(md_region *region, uintptr_t start, uintptr_t end, md_region_ref *ref)
 {
     LOCKED if (!region->stale)
-        md_table_attach(&(md_request){.used_start = start, .used_end = end}, region, hold);
+        md_table_attach(&(md_request){.used_start = start, .used_end = end}, region, ref);
 }

@@ -1,38 +1,38 @@
 /* Letting go: of holds, of stale regions and of idle ones. */
 #include "table.h"
 
-md_region *md_hold_region(const md_hold *hold)
+md_region *md_ref_region(const md_region_ref *ref)
 {
     md_region *region = NULL;
-    LOCKED region = hold->region;
+    LOCKED region = ref->region;
     return region;
 }
 
-static void release(md_hold *hold)
+static void release(md_region_ref *ref)
 {
-    md_region *region = hold->region;
-    md_table_detach(hold);
+    md_region *region = ref->region;
+    md_table_detach(ref);
     if (is_idle(region))
         md_table_set_idle(region);
 }
 
-void md_cache_release(md_hold *hold)
+void md_cache_release(md_region_ref *ref)
 {
-    LOCKED if (hold->region)
-        release(hold);
+    LOCKED if (ref->region)
+        release(ref);
 }
 
-void md_cache_abandon(md_hold *hold, uintptr_t start, uintptr_t end)
+void md_cache_abandon(md_region_ref *ref, uintptr_t start, uintptr_t end)
 {
     LOCKED {
-        md_region *region = hold->region;
+        md_region *region = ref->region;
         if (region && region->proof == MD_BY_OWNER) {
             md_table_expire(region, start, end);
         } else if (region) {
             /* With another proof, the pages may well be there still, and have a new user. */
             region->cache->stats.invalidations++;
-            region->keepable = false;
-            release(hold);
+            region->cacheable = false;
+            release(ref);
         }
     }
 }
@@ -56,7 +56,7 @@ static bool evict_matching(md_node *node, void *argument)
     if ((which->cache && region->cache != which->cache) ||
         (which->domain && region->domain != which->domain))
         return false;
-    region->keepable &= !which->for_good;
+    region->cacheable &= !which->for_good;
     if (is_idle(region)) {
         md_table_evict(region);
         which->evicted++;
@@ -76,7 +76,7 @@ void md_cache_evict_range(uintptr_t start, uintptr_t end)
     md_cache_walk(start, end, evict_matching, &(eviction){0});
 }
 
-void md_cache_retire(md_cache *cache, const void *domain)
+void md_cache_stop_keeping(md_cache *cache, const void *domain)
 {
     if (cache && cache->users == 1)
         return;

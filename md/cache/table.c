@@ -12,9 +12,9 @@ enum { SETTLE_NANOSECONDS = 20000000 };
 struct md_table md_table;
 sem_t md_cache_wakeup;
 
-static md_link dead;
-static atomic_bool has_dead;
-static _Atomic uint64_t deaths;
+static md_link unpin_queue;
+static atomic_bool has_queued;
+static _Atomic uint64_t last_unpin_seq;
 
 void md_cache_reset(void)
 {
@@ -25,8 +25,8 @@ void md_cache_reset(void)
         if (md_table.by_start[i])
             md_table.by_start[i] = NULL;
     md_table.tree = NULL;
-    md_list_init(&dead);
-    has_dead = false;
+    md_list_init(&unpin_queue);
+    has_queued = false;
 }
 
 void md_cache_init(md_cache *cache, uint64_t max_regions, uint64_t max_bytes)
@@ -51,26 +51,26 @@ static void leave_idle(md_region *region)
     region->cache->idle_bytes -= length(region);
 }
 
-void md_table_bury(md_region *region)
+void md_table_queue_unpin(md_region *region)
 {
     leave_idle(region);
-    region->state = MD_DEAD;
-    region->death = ++deaths;
+    region->state = MD_QUEUED;
+    region->unpin_seq = ++last_unpin_seq;
     region->cache->stats.regions--;
     region->cache->stats.bytes -= length(region);
-    md_list_append(&dead, &region->queue);
-    has_dead = true;
+    md_list_append(&unpin_queue, &region->queue);
+    has_queued = true;
 }
 
 void md_table_evict(md_region *region)
 {
     region->cache->stats.evictions++;
-    md_table_bury(region);
+    md_table_queue_unpin(region);
 }
 
 bool md_table_fits(const md_region *region)
 {
-    return region->keepable && region->findable && region->cache->max_regions &&
+    return region->cacheable && region->findable && region->cache->max_regions &&
            length(region) <= region->cache->max_bytes;
 }
 
@@ -85,7 +85,7 @@ void md_table_make_room(const md_region *region)
 void md_table_set_idle(md_region *region)
 {
     if (!md_table_fits(region)) {
-        md_table_bury(region);
+        md_table_queue_unpin(region);
         return;
     }
     md_table_make_room(region);
@@ -94,25 +94,25 @@ void md_table_set_idle(md_region *region)
     region->cache->idle_bytes += length(region);
 }
 
-void md_table_attach(const md_request *request, md_region *region, md_hold *hold)
+void md_table_attach(const md_request *request, md_region *region, md_region_ref *ref)
 {
     leave_idle(region);
-    region->holders++;
-    hold->region = region;
-    hold->start = md_most(request->used_start, region->node.start);
-    hold->end = md_least(request->used_end, region->node.end);
-    hold->owner = request->owner;
-    hold->key = request->key;
-    md_list_append(&region->holds, &hold->link);
-    const md_hold *oldest = MD_CONTAINER(region->holds.next, md_hold, link);
-    hold->elder = memcmp(&oldest->owner, &hold->owner, sizeof hold->owner) ? oldest : NULL;
+    region->ref_count++;
+    ref->region = region;
+    ref->start = md_max(request->used_start, region->node.start);
+    ref->end = md_min(request->used_end, region->node.end);
+    ref->owner = request->owner;
+    ref->key = request->key;
+    md_list_append(&region->refs, &ref->link);
+    const md_region_ref *oldest = MD_CONTAINER(region->refs.next, md_region_ref, link);
+    ref->oldest_ref = memcmp(&oldest->owner, &ref->owner, sizeof ref->owner) ? oldest : NULL;
 }
 
-void md_table_detach(md_hold *hold)
+void md_table_detach(md_region_ref *ref)
 {
-    md_list_remove(&hold->link);
-    hold->region->holders--;
-    hold->region = NULL;
+    md_list_remove(&ref->link);
+    ref->region->ref_count--;
+    ref->region = NULL;
 }
 
 void md_table_expire(md_region *region, uintptr_t start, uintptr_t end)
@@ -122,15 +122,15 @@ void md_table_expire(md_region *region, uintptr_t start, uintptr_t end)
     region->cache->stats.invalidations += !region->stale;
     region->stale = true;
     region->findable = false;
-    for (md_link *link = region->holds.next; link != &region->holds;) {
-        md_hold *hold = MD_CONTAINER(link, md_hold, link);
+    for (md_link *link = region->refs.next; link != &region->refs;) {
+        md_region_ref *ref = MD_CONTAINER(link, md_region_ref, link);
         link = link->next;
         /* An exclusive pin must go as a whole, or it would catch whatever is mapped there next. */
-        if (region->exclusive || (hold->start < end && start < hold->end))
-            md_table_detach(hold);
+        if (region->exclusive || (ref->start < end && start < ref->end))
+            md_table_detach(ref);
     }
     if (is_idle(region))
-        md_table_bury(region);
+        md_table_queue_unpin(region);
 }
 
 static bool expire_watched(md_node *node, void *argument)
@@ -145,7 +145,7 @@ static void pages_gone(uintptr_t start, uintptr_t end)
 {
     md_node gone = {.start = start, .end = end};
     md_tree_walk(md_table.tree, start, end, expire_watched, &gone);
-    if (has_dead)
+    if (has_queued)
         sem_post(&md_cache_wakeup);
 }
 
@@ -172,22 +172,22 @@ bool md_cache_settle(void)
     return settled;
 }
 
-bool md_cache_has_dead(void) { return has_dead; }
+bool md_cache_has_queued(void) { return has_queued; }
 
-uint64_t md_cache_deaths(void) { return deaths; }
+uint64_t md_cache_last_unpin_seq(void) { return last_unpin_seq; }
 
-void md_cache_take_dead(md_link *list)
+void md_cache_take_queued(md_link *list)
 {
     md_list_init(list);
     LOCKED {
-        while (!md_list_empty(&dead)) {
-            md_region *region = MD_CONTAINER(dead.next, md_region, queue);
+        while (!md_list_empty(&unpin_queue)) {
+            md_region *region = MD_CONTAINER(unpin_queue.next, md_region, queue);
             md_list_remove(&region->queue);
             md_list_append(list, &region->queue);
             region->state = MD_UNPINNING;
             region->thread = pthread_self();
         }
-        has_dead = false;
+        has_queued = false;
     }
 }
 

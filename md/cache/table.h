@@ -30,18 +30,18 @@ static inline md_region **bucket(uintptr_t start)
 
 static inline bool is_idle(const md_region *region)
 {
-    return region->state == MD_LIVE && !region->holders;
+    return region->state == MD_LIVE && !region->ref_count;
 }
 
 static inline bool is_ours(const md_request *request, const md_region *region)
 {
     return region->key == request->key && region->state == MD_LIVE && region->findable &&
            region->mem_type == request->mem_type &&
-           (region->cache == request->cache || (region->exclusive && region->holders));
+           (region->cache == request->cache || (region->exclusive && region->ref_count));
 }
 
-void md_table_attach(const md_request *request, md_region *region, md_hold *hold);
-void md_table_detach(md_hold *hold);
+void md_table_attach(const md_request *request, md_region *region, md_region_ref *ref);
+void md_table_detach(md_region_ref *ref);
 
 /* Whether a region may stay once it is idle; if so, the other evicts until it has a place. */
 bool md_table_fits(const md_region *region);
@@ -49,8 +49,8 @@ void md_table_make_room(const md_region *region);
 /* For a region that has lost its last hold: keeps it or buries it. */
 void md_table_set_idle(md_region *region);
 
-/* Makes an idle region DEAD. The second also counts it. */
-void md_table_bury(md_region *region);
+/* Makes an idle region QUEUED. The second also counts it. */
+void md_table_queue_unpin(md_region *region);
 void md_table_evict(md_region *region);
 void md_table_expire(md_region *region, uintptr_t start, uintptr_t end);
 

@@ -18,60 +18,60 @@ _Atomic(const char *) md_kernel_text;
 
 /* A forked child never comes here: it has no CUDA if its parent had. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER, loading = PTHREAD_MUTEX_INITIALIZER;
-static md_site *sites;
+static md_context_state *states;
 
-int md_site_find(md_handle context, md_site **site)
+int md_context_state_find(md_handle context, md_context_state **state)
 {
     unsigned long long id; /* unlike the handle, never reused */
     int status = md_cuda.context_id(context, &id);
     if (status)
         return status;
     pthread_mutex_lock(&lock);
-    for (*site = sites; *site && (*site)->id != id;)
-        *site = (*site)->next;
-    if (!*site && (*site = calloc(1, sizeof **site))) {
-        (*site)->id = id;
-        (*site)->next = sites;
-        md_list_init(&(*site)->lists);
-        sites = *site;
+    for (*state = states; *state && (*state)->id != id;)
+        *state = (*state)->next;
+    if (!*state && (*state = calloc(1, sizeof **state))) {
+        (*state)->id = id;
+        (*state)->next = states;
+        md_list_init(&(*state)->lists);
+        states = *state;
     }
     pthread_mutex_unlock(&lock);
-    return *site ? 0 : MD_NO_MEMORY;
+    return *state ? 0 : MD_NO_MEMORY;
 }
 
-bool md_site_has_kernel(md_site *site)
+bool md_kernel_available(md_context_state *state)
 {
     pthread_mutex_lock(&loading);
-    if (!site->kernel_tried) {
+    if (!state->kernel_tried) {
         md_handle module;
         int status = md_cuda.module_load(&module, md_kernel_text);
-        if (status || md_cuda.module_function(&site->kernel, module, "md_copy_blocks"))
-            site->kernel = NULL;
-        site->kernel_tried = status != MD_CUDA_OUT_OF_MEMORY;
+        if (status || md_cuda.module_function(&state->kernel, module, "md_copy_blocks"))
+            state->kernel = NULL;
+        state->kernel_tried = status != MD_CUDA_OUT_OF_MEMORY;
     }
-    bool loaded = site->kernel;
+    bool loaded = state->kernel;
     pthread_mutex_unlock(&loading);
     return loaded;
 }
 
-int md_site_launch(const md_site *site, const md_item *items, uint64_t count, uint64_t length,
+int md_kernel_launch(const md_context_state *state, const md_item *items, uint64_t count, uint64_t length,
                    bool over_link, md_handle stream)
 {
     uint64_t blocks = (count * ((length + TILE - 1) / TILE) + WARPS - 1) / WARPS;
     uint64_t limit = over_link ? BLOCKS_OVER_LINK : BLOCKS_WITHIN_GPU;
     void *arguments[] = {&items, &count, &length};
-    return md_cuda.launch(site->kernel, (unsigned)(blocks < limit ? blocks : limit), 1, 1,
+    return md_cuda.launch(state->kernel, (unsigned)(blocks < limit ? blocks : limit), 1, 1,
                           WARPS * WARP, 1, 1, 0, stream, arguments, NULL);
 }
 
 /* They are never freed, because freeing pinned memory waits for the whole GPU. */
-static int add_lists(md_site *site)
+static int add_lists(md_context_state *state)
 {
-    md_list *lists = calloc(LISTS_AT_ONCE, sizeof *lists);
+    md_descriptors *lists = calloc(LISTS_AT_ONCE, sizeof *lists);
     void *memory;
     if (!lists)
         return MD_NO_MEMORY;
-    int status = md_cuda.host_alloc(&memory, LISTS_AT_ONCE * MD_LIST_ITEMS * sizeof(md_item),
+    int status = md_cuda.host_alloc(&memory, LISTS_AT_ONCE * MD_MAX_DESCRIPTORS * sizeof(md_item),
                                     MD_CUDA_PORTABLE_AND_MAPPED);
     if (status) {
         free(lists);
@@ -79,30 +79,30 @@ static int add_lists(md_site *site)
     }
     pthread_mutex_lock(&lock);
     for (int i = 0; i < LISTS_AT_ONCE; i++) {
-        lists[i].items = (md_item *)memory + i * MD_LIST_ITEMS;
-        md_list_append(site->lists.next, &lists[i].link);
+        lists[i].items = (md_item *)memory + i * MD_MAX_DESCRIPTORS;
+        md_list_append(state->lists.next, &lists[i].link);
     }
-    site->list_count += LISTS_AT_ONCE;
+    state->list_count += LISTS_AT_ONCE;
     pthread_mutex_unlock(&lock);
     return 0;
 }
 
-int md_site_take_list(md_site *site, md_list **list)
+int md_descriptors_take(md_context_state *state, md_descriptors **list)
 {
     for (;;) {
         pthread_mutex_lock(&lock);
-        *list = md_list_empty(&site->lists) ? NULL : MD_CONTAINER(site->lists.next, md_list, link);
-        bool take = *list && (!(*list)->event || site->list_count >= MAX_LISTS ||
+        *list = md_list_empty(&state->lists) ? NULL : MD_CONTAINER(state->lists.next, md_descriptors, link);
+        bool take = *list && (!(*list)->event || state->list_count >= MAX_LISTS ||
                               md_cuda.event_query((*list)->event) != MD_CUDA_NOT_READY);
         if (take)
             md_list_remove(&(*list)->link);
         pthread_mutex_unlock(&lock);
-        int status = !take            ? add_lists(site)
+        int status = !take            ? add_lists(state)
                      : (*list)->event ? md_cuda.event_finish((*list)->event)
                                       : md_cuda.event_create(&(*list)->event, MD_CUDA_NO_TIMING);
         if (take && status) {
             pthread_mutex_lock(&lock);
-            md_list_append(&site->lists, &(*list)->link);
+            md_list_append(&state->lists, &(*list)->link);
             pthread_mutex_unlock(&lock);
         }
         if (status)
@@ -112,13 +112,13 @@ int md_site_take_list(md_site *site, md_list **list)
     }
 }
 
-int md_site_return_list(md_site *site, md_list *list, md_handle stream)
+int md_descriptors_return(md_context_state *state, md_descriptors *list, md_handle stream)
 {
     int status = md_cuda.event_record(list->event, stream);
     if (status)
         md_cuda.stream_finish(stream);
     pthread_mutex_lock(&lock);
-    md_list_append(&site->lists, &list->link);
+    md_list_append(&state->lists, &list->link);
     pthread_mutex_unlock(&lock);
     return status;
 }

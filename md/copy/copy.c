@@ -12,11 +12,11 @@ enum {
 };
 
 typedef struct {
-    md_order *order;
+    md_copy_request *request;
     md_handle stream;
     md_scope scope;
-    md_site *site;
-    md_list *list; /* being filled */
+    md_context_state *state;
+    md_descriptors *list; /* being filled */
     uint64_t listed, length;
     bool over_link;
 } copier;
@@ -27,48 +27,48 @@ void md_copy_configure(const char *kernel, unsigned threads)
     char *kept = strdup(kernel);
     if (!atomic_compare_exchange_strong(&md_kernel_text, &none, kept))
         free(kept);
-    md_thread_limit = (unsigned)md_least(threads, MD_MAX_THREADS);
+    md_thread_limit = (unsigned)md_min(threads, MD_MAX_THREADS);
 }
 
-static int need_site(copier *self)
+static int need_state(copier *self)
 {
-    return self->site ? 0 : md_site_find(self->scope.context, &self->site);
+    return self->state ? 0 : md_context_state_find(self->scope.context, &self->state);
 }
 
 /* The kernel. */
 
 static int launch_listed(copier *self, int status)
 {
-    md_list *list = self->list;
+    md_descriptors *list = self->list;
     if (!list)
         return status;
     self->list = NULL;
     if (!status)
-        status = md_site_launch(self->site, list->items, self->listed, self->length,
+        status = md_kernel_launch(self->state, list->items, self->listed, self->length,
                                 self->over_link, self->stream);
-    int returned = md_site_return_list(self->site, list, self->stream);
+    int returned = md_descriptors_return(self->state, list, self->stream);
     return status ? status : returned;
 }
 
 static int by_kernel(copier *self, const md_pair *pair)
 {
     bool over_link = pair->dst.host || pair->src.host;
-    self->order->paths |= MD_KERNEL;
+    self->request->paths |= MD_KERNEL;
     for (uint64_t i = 0; i < pair->count;) {
         int status = 0;
-        if (self->listed == MD_LIST_ITEMS || self->length != pair->length ||
+        if (self->listed == MD_MAX_DESCRIPTORS || self->length != pair->length ||
             self->over_link != over_link)
             status = launch_listed(self, 0);
         if (!status && !self->list) {
-            status = md_site_take_list(self->site, &self->list);
-            self->order->staging = 1 << 20;
+            status = md_descriptors_take(self->state, &self->list);
+            self->request->staging = 1 << 20;
             self->listed = 0;
         }
         if (status)
             return status;
         self->length = pair->length;
         self->over_link = over_link;
-        for (; i < pair->count && self->listed < MD_LIST_ITEMS; i++)
+        for (; i < pair->count && self->listed < MD_MAX_DESCRIPTORS; i++)
             self->list->items[self->listed++] =
                 (md_item){md_block_address(&pair->dst, i), md_block_address(&pair->src, i)};
     }
@@ -102,11 +102,11 @@ static placement place(const copier *self, const md_pair *pair, const md_side *s
 
 static int by_pipeline(copier *self, const md_pair *pair, bool kernel)
 {
-    int status = need_site(self);
+    int status = need_state(self);
     if (!status)
         status = md_cuda.stream_finish(self->stream);
-    self->order->paths |= MD_STAGED;
-    return status ? status : md_stage(pair, self->site, self->scope.context, kernel, self->order);
+    self->request->paths |= MD_STAGED;
+    return status ? status : md_stage(pair, self->state, self->scope.context, kernel, self->request);
 }
 
 static void run_on_host(void *pair)
@@ -118,8 +118,8 @@ static void run_on_host(void *pair)
 
 static int by_cpu(copier *self, const md_pair *pair)
 {
-    self->order->paths |= MD_MEMMOVE;
-    if (!self->order->queued || !place(self, pair, &pair->dst).pinned ||
+    self->request->paths |= MD_MEMMOVE;
+    if (!self->request->queued || !place(self, pair, &pair->dst).pinned ||
         !place(self, pair, &pair->src).pinned) {
         int status = md_cuda.stream_finish(self->stream);
         if (!status)
@@ -158,7 +158,7 @@ static int context_of(const md_pointer *memory, md_handle *context)
 static int issue(const copier *self, uintptr_t dst, uintptr_t src, uint64_t length)
 {
     md_pointer to, from;
-    if (!self->order->several_gpus || md_cuda_pointer(dst, &to) || md_cuda_pointer(src, &from) ||
+    if (!self->request->several_gpus || md_cuda_pointer(dst, &to) || md_cuda_pointer(src, &from) ||
         !to.on_device || !from.on_device || to.managed || from.managed || to.device == from.device)
         return md_cuda.copy(dst, src, length, self->stream);
     md_handle to_context, from_context;
@@ -177,14 +177,14 @@ static int by_engine(copier *self, const md_pair *pair, uintptr_t dst, uintptr_t
         md_pointer found = {0};
         int status = host ? md_cuda_pointer(host, &found) : 0;
         bool pageable = host && !found.known, forbidden = found.read_only && pair->dst.host;
-        uint64_t step = found.known ? md_least(found.end - host, length) : length;
+        uint64_t step = found.known ? md_min(found.end - host, length) : length;
         if (!status && (forbidden || retried || (pageable && step >= PIPELINE_FLOOR))) {
             md_pair rest = {
                 {dst, 0, NULL, pair->dst.host}, {src, 0, NULL, pair->src.host}, step, 1};
             status = by_pipeline(self, &rest, false);
         } else if (!status) {
             /* The driver may read pageable memory at once, whatever is queued before it. */
-            if (pageable && self->order->queued)
+            if (pageable && self->request->queued)
                 status = md_cuda.stream_finish(self->stream);
             /* The link slows when its writes straddle cache lines, so the head goes apart. */
             if (pair->dst.host && step >= ALIGNING_FLOOR && host % BOUNDARY)
@@ -196,7 +196,7 @@ static int by_engine(copier *self, const md_pair *pair, uintptr_t dst, uintptr_t
                 retried = true;
                 continue;
             }
-            self->order->paths |= pageable ? MD_DRIVER_STAGED : MD_DIRECT;
+            self->request->paths |= pageable ? MD_DRIVER_STAGED : MD_DIRECT;
         }
         if (status)
             return status;
@@ -232,13 +232,13 @@ static int copy_pair(copier *self, const md_pair *pair)
     if (pair->dst.host && pair->src.host)
         return by_cpu(self, pair);
     bool scattered = !has_long_runs(pair);
-    int status = scattered ? need_site(self) : 0;
+    int status = scattered ? need_state(self) : 0;
     if (scattered && !status) {
         placement dst = place(self, pair, &pair->dst), src = place(self, pair, &pair->src);
         if (!dst.pinned || !src.pinned)
             return by_pipeline(self, pair,
-                               (dst.reachable || src.reachable) && md_site_has_kernel(self->site));
-        if (dst.reachable && src.reachable && md_site_has_kernel(self->site))
+                               (dst.reachable || src.reachable) && md_kernel_available(self->state));
+        if (dst.reachable && src.reachable && md_kernel_available(self->state))
             return by_kernel(self, pair);
     }
     for (uint64_t i = 0, run; i < pair->count && !status; i += run) {
@@ -251,13 +251,13 @@ static int copy_pair(copier *self, const md_pair *pair)
 
 /* Streams. */
 
-/* Enters a stream's context. The default streams, 0 to 2, belong to that of `place`. */
-static int enter(md_handle stream, uintptr_t place, md_scope *scope)
+/* Enters a stream's context. The default streams, 0 to 2, belong to that of `device_address`. */
+static int enter(md_handle stream, uintptr_t device_address, md_scope *scope)
 {
     md_pointer found = {0};
     md_handle context = NULL;
     int status = (uintptr_t)stream > MD_CUDA_PER_THREAD_STREAM ? md_cuda.stream_context(stream, &context)
-                 : place               ? md_cuda_pointer(place, &found)
+                 : device_address               ? md_cuda_pointer(device_address, &found)
                                        : 0;
     if (status || (status = md_cuda_enter(found.on_device ? found.device : -1,
                                           context ? context : (md_handle)found.context, scope)))
@@ -269,10 +269,10 @@ static int enter(md_handle stream, uintptr_t place, md_scope *scope)
     return capturing || status == MD_CUDA_CAPTURE_IMPLICIT ? MD_CAPTURING : status;
 }
 
-int md_stream_finish(uintptr_t stream, uintptr_t place)
+int md_stream_finish(uintptr_t stream, uintptr_t device_address)
 {
     md_scope scope;
-    int status = enter((md_handle)stream, place, &scope);
+    int status = enter((md_handle)stream, device_address, &scope);
     if (status)
         return status;
     status = md_cuda.stream_finish((md_handle)stream);
@@ -286,16 +286,16 @@ static int mark_end(copier *self)
     int status = md_cuda.event_create(&event, MD_CUDA_NO_TIMING);
     if (status)
         return status;
-    self->order->context = (uintptr_t)self->scope.context;
-    self->order->event = (uintptr_t)event;
+    self->request->context = (uintptr_t)self->scope.context;
+    self->request->event = (uintptr_t)event;
     return md_cuda.event_record(event, self->stream);
 }
 
 /* Between host buffers CUDA matters only if one is pinned, so that a stream may be using it. */
-static bool involves_cuda(const md_pair *pairs, uint64_t count, const md_order *order)
+static bool involves_cuda(const md_pair *pairs, uint64_t count, const md_copy_request *request)
 {
     md_pointer dst, src;
-    if (order->queued || order->place)
+    if (request->queued || request->device_address)
         return true;
     for (uint64_t i = 0; i < count && md_cuda_running(); i++)
         if (!md_cuda_pointer(pairs[i].dst.base, &dst) &&
@@ -305,40 +305,40 @@ static bool involves_cuda(const md_pair *pairs, uint64_t count, const md_order *
 }
 
 /* Each pair goes on its own GPU, whose memory another's engines and kernel may not reach. */
-static int copy_apart(const md_pair *pairs, uint64_t count, md_order *order)
+static int copy_apart(const md_pair *pairs, uint64_t count, md_copy_request *request)
 {
-    int status = md_stream_finish(order->stream, order->place);
-    md_order own = *order;
+    int status = md_stream_finish(request->stream, request->device_address);
+    md_copy_request own = *request;
     own.stream = 0;
     for (const md_pair *pair = pairs; pair < pairs + count && !status; pair++) {
-        own.place = !pair->src.host ? pair->src.base : !pair->dst.host ? pair->dst.base : 0;
+        own.device_address = !pair->src.host ? pair->src.base : !pair->dst.host ? pair->dst.base : 0;
         status = md_copy(pair, 1, &own);
     }
-    order->paths = own.paths;
-    order->staging = own.staging;
+    request->paths = own.paths;
+    request->staging = own.staging;
     return status;
 }
 
-int md_copy(const md_pair *pairs, uint64_t count, md_order *order)
+int md_copy(const md_pair *pairs, uint64_t count, md_copy_request *request)
 {
-    if (order->several_gpus && !order->queued && count > 1)
-        return copy_apart(pairs, count, order);
-    if (!involves_cuda(pairs, count, order)) {
+    if (request->several_gpus && !request->queued && count > 1)
+        return copy_apart(pairs, count, request);
+    if (!involves_cuda(pairs, count, request)) {
         for (uint64_t i = 0; i < count; i++)
             md_copy_on_host(&pairs[i], true);
-        order->paths |= MD_MEMMOVE;
+        request->paths |= MD_MEMMOVE;
         return 0;
     }
-    copier self = {.order = order, .stream = (md_handle)order->stream};
-    int status = enter(self.stream, order->place, &self.scope);
+    copier self = {.request = request, .stream = (md_handle)request->stream};
+    int status = enter(self.stream, request->device_address, &self.scope);
     if (status)
         return status;
     for (uint64_t i = 0; i < count && !status; i++)
         status = copy_pair(&self, &pairs[i]);
     status = launch_listed(&self, status);
-    if (!status && order->queued)
+    if (!status && request->queued)
         status = mark_end(&self);
-    if (status || !order->queued) {
+    if (status || !request->queued) {
         int finished = md_cuda.stream_finish(self.stream);
         status = status ? status : finished;
     }
@@ -346,24 +346,24 @@ int md_copy(const md_pair *pairs, uint64_t count, md_order *order)
     return status;
 }
 
-int md_order_poll(const md_order *order, bool wait)
+int md_copy_request_poll(const md_copy_request *request, bool wait)
 {
     md_scope scope;
-    int status = md_cuda_enter(-1, (md_handle)order->context, &scope);
+    int status = md_cuda_enter(-1, (md_handle)request->context, &scope);
     if (status)
         return status;
-    status = (wait ? md_cuda.event_finish : md_cuda.event_query)((md_handle)order->event);
+    status = (wait ? md_cuda.event_finish : md_cuda.event_query)((md_handle)request->event);
     md_cuda_leave(&scope);
     return status;
 }
 
-void md_order_free(md_order *order)
+void md_copy_request_free(md_copy_request *request)
 {
     md_scope scope;
-    if (order->event && md_cuda_running() &&
-        !md_cuda_enter(-1, (md_handle)order->context, &scope)) {
-        md_cuda.event_destroy((md_handle)order->event);
+    if (request->event && md_cuda_running() &&
+        !md_cuda_enter(-1, (md_handle)request->context, &scope)) {
+        md_cuda.event_destroy((md_handle)request->event);
         md_cuda_leave(&scope);
     }
-    order->event = 0;
+    request->event = 0;
 }

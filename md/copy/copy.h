@@ -25,46 +25,46 @@ typedef struct {
     uint64_t dst, src;
 } md_item;
 
-enum { MD_LIST_ITEMS = 4096 };
+enum { MD_MAX_DESCRIPTORS = 4096 };
 
 /* A kernel's list of blocks, in pinned memory. It is free again when its event has passed. */
 typedef struct {
     md_link link;
     md_item *items;
     md_handle event;
-} md_list;
+} md_descriptors;
 
-typedef struct md_site {
-    struct md_site *next;
+typedef struct md_context_state {
+    struct md_context_state *next;
     unsigned long long id;
     md_handle kernel; /* NULL if this GPU cannot load it */
     bool kernel_tried;
     md_link lists; /* longest in use first */
     unsigned list_count;
     md_handle stream, events[MD_CHUNKS_IN_FLIGHT]; /* the pipeline's */
-} md_site;
+} md_context_state;
 
 extern _Atomic(const char *) md_kernel_text;
 
-int md_site_find(md_handle context, md_site **site);
-bool md_site_has_kernel(md_site *site);
-int md_site_launch(const md_site *site, const md_item *items, uint64_t count, uint64_t length,
+int md_context_state_find(md_handle context, md_context_state **state);
+bool md_kernel_available(md_context_state *state);
+int md_kernel_launch(const md_context_state *state, const md_item *items, uint64_t count, uint64_t length,
                    bool over_link, md_handle stream);
-int md_site_take_list(md_site *site, md_list **list);
+int md_descriptors_take(md_context_state *state, md_descriptors **list);
 /* The list stays untouched until `stream` has got this far. */
-int md_site_return_list(md_site *site, md_list *list, md_handle stream);
+int md_descriptors_return(md_context_state *state, md_descriptors *list, md_handle stream);
 
 /* workers.c: threads that sleep until there is a job. */
 
 extern atomic_uint md_thread_limit;
 
 /* One job has the crew at a time. False if another has, and not `wait`. */
-bool md_crew_take(bool wait);
-void md_crew_return(void);
+bool md_workers_take(bool wait);
+void md_workers_return(void);
 /* Runs `work` on this thread and on up to `threads - 1` others, and returns when all have. It must
  * return only when the job has no piece left to begin. */
-void md_crew_run(void (*work)(void *job), void *job, unsigned threads);
-void md_crew_after_fork(void);
+void md_workers_run(void (*work)(void *job), void *job, unsigned threads);
+void md_workers_after_fork(void);
 
 /* stores.c */
 
@@ -81,5 +81,5 @@ bool md_next_part(const md_pair *pair, uint64_t *cursor, uint64_t end, md_item *
 /* Copies with `move`, or with memmove if that is NULL or the copy is short. */
 void md_move(md_mover *move, uintptr_t dst, uintptr_t src, uint64_t length);
 /* Between pageable memory and the GPU, through pinned staging. */
-int md_stage(const md_pair *pair, md_site *site, md_handle context, bool kernel, md_order *order);
+int md_stage(const md_pair *pair, md_context_state *state, md_handle context, bool kernel, md_copy_request *request);
 void md_copy_on_host(const md_pair *pair, bool wait_for_threads);

@@ -23,23 +23,23 @@ typedef struct {
 typedef struct {
     uintptr_t stream;
     bool queued;              /* the caller's stream: return when the work is queued, not done */
-    uintptr_t place;          /* an address on the GPU whose default stream is meant, or 0 */
+    uintptr_t device_address;          /* an address on the GPU whose default stream is meant, or 0 */
     bool several_gpus;        /* the pairs are not all on one */
     bool may_stage;           /* there is room to allocate staging, should there be none yet */
     unsigned paths;           /* out: those that were taken */
     uint64_t staging;         /* out: what could not be allocated */
     uintptr_t context, event; /* out, if queued */
-} md_order;
+} md_copy_request;
 
 /* `kernel` is PTX. */
 void md_copy_configure(const char *kernel, unsigned threads);
 /* Leaves nothing in flight if it fails, and may then be repeated. */
-int md_copy(const md_pair *pairs, uint64_t count, md_order *order);
+int md_copy(const md_pair *pairs, uint64_t count, md_copy_request *request);
 /* Waits for a stream's work so far. */
-int md_stream_finish(uintptr_t stream, uintptr_t place);
+int md_stream_finish(uintptr_t stream, uintptr_t device_address);
 /* 0 once the work is done; 600 if it is not, and `wait` is false. */
-int md_order_poll(const md_order *order, bool wait);
-void md_order_free(md_order *order);
+int md_copy_request_poll(const md_copy_request *request, bool wait);
+void md_copy_request_free(md_copy_request *request);
 
 enum { MD_DISJOINT, MD_READS_WRITTEN, MD_WRITES_TWICE };
 /* The worst way in which the blocks overlap, or MD_NO_MEMORY. */

@@ -24,7 +24,7 @@ bool md_next_part(const md_pair *pair, uint64_t *cursor, uint64_t end, md_item *
         return false;
     uint64_t block = *cursor / pair->length, offset = *cursor % pair->length;
     *part = (md_item){md_block_address(&pair->dst, block) + offset, md_block_address(&pair->src, block) + offset};
-    *cursor += *length = md_least(pair->length - offset, end - *cursor);
+    *cursor += *length = md_min(pair->length - offset, end - *cursor);
     return true;
 }
 
@@ -41,7 +41,7 @@ static void work_on_host(void *argument)
     job *work = argument;
     md_item part;
     for (uint64_t start, length; (start = work->next++ * HOST_SLICE) < work->total;) {
-        uint64_t end = md_least(start + HOST_SLICE, work->total);
+        uint64_t end = md_min(start + HOST_SLICE, work->total);
         while (md_next_part(work->pair, &start, end, &part, &length))
             md_move(work->move, part.dst, part.src, length);
     }
@@ -57,11 +57,11 @@ void md_copy_on_host(const md_pair *pair, bool wait_for_threads)
     }
     job work = {.pair = pair, .total = total};
     work.move = total > CACHE_SIZED ? md_movers()[0] : NULL;
-    unsigned seats = (unsigned)md_least(total / HOST_SHARE, MD_MAX_THREADS);
-    if (seats < 2 || !md_crew_take(wait_for_threads)) {
+    unsigned wanted = (unsigned)md_min(total / HOST_SHARE, MD_MAX_THREADS);
+    if (wanted < 2 || !md_workers_take(wait_for_threads)) {
         work_on_host(&work);
         return;
     }
-    md_crew_run(work_on_host, &work, seats);
-    md_crew_return();
+    md_workers_run(work_on_host, &work, wanted);
+    md_workers_return();
 }

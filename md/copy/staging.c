@@ -19,7 +19,7 @@ enum {
     SLICE = 64 << 10,
     SHARE = 512 << 10, /* the least that repays waking a thread */
     WINDOW = MD_CHUNKS_IN_FLIGHT,
-    LIST_BYTES = MD_LIST_ITEMS * sizeof(md_item),
+    LIST_BYTES = MD_MAX_DESCRIPTORS * sizeof(md_item),
     STAGING = RING_BYTES + WINDOW * LIST_BYTES,
 };
 
@@ -29,7 +29,7 @@ typedef struct {
     uint64_t total;
     atomic_uint_fast64_t next; /* slice */
 
-    md_site *site;
+    md_context_state *state;
     md_handle context;
     bool upload, kernel;
     uint64_t chunk, chunks, slices_per_chunk;
@@ -47,7 +47,7 @@ static struct {
     uint64_t id, cursor;
 } staging;
 
-static int prepare(md_site *site, bool may_allocate)
+static int prepare(md_context_state *state, bool may_allocate)
 {
     int status = 0;
     /* It dies with the context that it was allocated in. */
@@ -61,11 +61,11 @@ static int prepare(md_site *site, bool may_allocate)
         staging.id = md_cuda_buffer_id(staging.memory);
     }
     md_handle made;
-    if (!site->stream && !(status = md_cuda.stream_create(&made, MD_CUDA_NON_BLOCKING)))
-        site->stream = made;
+    if (!state->stream && !(status = md_cuda.stream_create(&made, MD_CUDA_NON_BLOCKING)))
+        state->stream = made;
     for (int i = 0; i < WINDOW && !status; i++)
-        if (!site->events[i] && !(status = md_cuda.event_create(&made, MD_CUDA_NO_TIMING)))
-            site->events[i] = made;
+        if (!state->events[i] && !(status = md_cuda.event_create(&made, MD_CUDA_NO_TIMING)))
+            state->events[i] = made;
     return status;
 }
 
@@ -76,12 +76,12 @@ static uintptr_t buffer_of(const job *work, uint64_t chunk)
 
 static uint64_t size_of(const job *work, uint64_t chunk)
 {
-    return md_least(work->chunk, work->total - chunk * work->chunk);
+    return md_min(work->chunk, work->total - chunk * work->chunk);
 }
 
 static int issue(const job *work, uint64_t chunk)
 {
-    md_handle stream = work->site->stream;
+    md_handle stream = work->state->stream;
     md_item part, *items = (md_item *)(staging.memory + RING_BYTES + chunk % WINDOW * LIST_BYTES);
     uintptr_t buffer = buffer_of(work, chunk);
     uint64_t start = chunk * work->chunk, end = start + size_of(work, chunk), length, count = 0;
@@ -94,8 +94,8 @@ static int issue(const job *work, uint64_t chunk)
             status = md_cuda.copy(part.dst, part.src, length, stream);
     }
     if (work->kernel)
-        status = md_site_launch(work->site, items, count, work->pair->length, true, stream);
-    return status ? status : md_cuda.event_record(work->site->events[chunk % WINDOW], stream);
+        status = md_kernel_launch(work->state, items, count, work->pair->length, true, stream);
+    return status ? status : md_cuda.event_record(work->state->events[chunk % WINDOW], stream);
 }
 
 /* Whether the CPU has filled a chunk, or has emptied the one that had its place before. */
@@ -117,7 +117,7 @@ static void pump(job *work, bool poll)
         status = issue(work, work->issued++);
     }
     while (!status && poll && work->landed < work->issued &&
-           !(status = md_cuda.event_query(work->site->events[work->landed % WINDOW])))
+           !(status = md_cuda.event_query(work->state->events[work->landed % WINDOW])))
         work->landed++;
     if (status && status != MD_CUDA_NOT_READY)
         work->status = status;
@@ -139,7 +139,7 @@ static void move_slices(job *work)
             pump(work, true);
         }
         uintptr_t buffer = buffer_of(work, chunk) + offset;
-        uint64_t start = chunk * work->chunk + offset, bytes = md_least(SLICE, size - offset),
+        uint64_t start = chunk * work->chunk + offset, bytes = md_min(SLICE, size - offset),
                  length;
         md_item part;
         for (uint64_t end = start + bytes; md_next_part(work->pair, &start, end, &part, &length);
@@ -173,37 +173,37 @@ static void divide(job *work)
     /* The kernel moves whole blocks. */
     work->kernel &= 2 * length <= work->chunk;
     if (work->kernel)
-        work->chunk = md_least(work->chunk / length, MD_LIST_ITEMS) * length;
+        work->chunk = md_min(work->chunk / length, MD_MAX_DESCRIPTORS) * length;
     work->chunks = (work->total + work->chunk - 1) / work->chunk;
     work->slices_per_chunk = (work->chunk + SLICE - 1) / SLICE;
 }
 
-int md_stage(const md_pair *pair, md_site *site, md_handle context, bool kernel, md_order *order)
+int md_stage(const md_pair *pair, md_context_state *state, md_handle context, bool kernel, md_copy_request *request)
 {
     job work = {.pair = pair,
                 .total = pair->length * pair->count,
-                .site = site,
+                .state = state,
                 .context = context,
                 .upload = pair->src.host,
                 .kernel = kernel,
                 .pumping = ATOMIC_FLAG_INIT};
     work.move = md_movers()[0];
     divide(&work);
-    order->staging = STAGING;
-    md_crew_take(true);
-    int status = prepare(site, order->may_stage);
+    request->staging = STAGING;
+    md_workers_take(true);
+    int status = prepare(state, request->may_stage);
     if (!status) {
         work.first = (staging.cursor + work.pitch - 1) / work.pitch * work.pitch;
         staging.cursor = (work.first + work.chunks * work.pitch) % RING_BYTES;
         if (!work.upload)
             pump(&work, false);
-        md_crew_run(work_staged, &work, (unsigned)md_least(work.total / SHARE + 1, MD_MAX_THREADS));
+        md_workers_run(work_staged, &work, (unsigned)md_min(work.total / SHARE + 1, MD_MAX_THREADS));
         /* A thread that filled the last chunks may have found another at the pump. */
         while (!work.status && work.issued < work.chunks)
             pump(&work, true);
-        status = work.upload || work.status ? md_cuda.stream_finish(site->stream) : 0;
+        status = work.upload || work.status ? md_cuda.stream_finish(state->stream) : 0;
         status = work.status ? work.status : status;
     }
-    md_crew_return();
+    md_workers_return();
     return status;
 }

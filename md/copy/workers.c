@@ -5,13 +5,13 @@
 
 atomic_uint md_thread_limit = 1;
 
-static struct crew {
-    pthread_mutex_t turn, lock;
-    pthread_cond_t called, finished;
+static struct workers {
+    pthread_mutex_t job_lock, lock;
+    pthread_cond_t work_ready, finished;
     void (*work)(void *);
     void *job;
-    unsigned threads, seats, taken, working;
-} crew = {PTHREAD_MUTEX_INITIALIZER,
+    unsigned threads, wanted, taken, working;
+} workers = {PTHREAD_MUTEX_INITIALIZER,
           PTHREAD_MUTEX_INITIALIZER,
           PTHREAD_COND_INITIALIZER,
           PTHREAD_COND_INITIALIZER,
@@ -22,64 +22,64 @@ static struct crew {
           0,
           0};
 
-void md_crew_after_fork(void)
+void md_workers_after_fork(void)
 {
-    crew = (struct crew){.turn = PTHREAD_MUTEX_INITIALIZER,
+    workers = (struct workers){.job_lock = PTHREAD_MUTEX_INITIALIZER,
                          .lock = PTHREAD_MUTEX_INITIALIZER,
-                         .called = PTHREAD_COND_INITIALIZER,
+                         .work_ready = PTHREAD_COND_INITIALIZER,
                          .finished = PTHREAD_COND_INITIALIZER};
 }
 
 static void *serve(void *unused)
 {
-    pthread_mutex_lock(&crew.lock);
+    pthread_mutex_lock(&workers.lock);
     for (;;) {
-        while (crew.taken >= crew.seats)
-            pthread_cond_wait(&crew.called, &crew.lock);
-        crew.taken++;
-        crew.working++;
-        pthread_mutex_unlock(&crew.lock);
-        crew.work(crew.job);
-        pthread_mutex_lock(&crew.lock);
-        crew.seats = 0; /* it came back because the job has no piece left */
-        if (!--crew.working)
-            pthread_cond_signal(&crew.finished);
+        while (workers.taken >= workers.wanted)
+            pthread_cond_wait(&workers.work_ready, &workers.lock);
+        workers.taken++;
+        workers.working++;
+        pthread_mutex_unlock(&workers.lock);
+        workers.work(workers.job);
+        pthread_mutex_lock(&workers.lock);
+        workers.wanted = 0; /* it came back because the job has no piece left */
+        if (!--workers.working)
+            pthread_cond_signal(&workers.finished);
     }
     return unused;
 }
 
-bool md_crew_take(bool wait)
+bool md_workers_take(bool wait)
 {
-    return !(wait ? pthread_mutex_lock : pthread_mutex_trylock)(&crew.turn);
+    return !(wait ? pthread_mutex_lock : pthread_mutex_trylock)(&workers.job_lock);
 }
 
-void md_crew_return(void) { pthread_mutex_unlock(&crew.turn); }
+void md_workers_return(void) { pthread_mutex_unlock(&workers.job_lock); }
 
-void md_crew_run(void (*work)(void *), void *job, unsigned seats)
+void md_workers_run(void (*work)(void *), void *job, unsigned wanted)
 {
     cpu_set_t cores;
-    if (seats > md_thread_limit)
-        seats = md_thread_limit;
-    if (!sched_getaffinity(0, sizeof cores, &cores) && seats > (unsigned)CPU_COUNT(&cores))
-        seats = (unsigned)CPU_COUNT(&cores);
-    while (crew.threads + 1 < seats && !md_thread_start(NULL, "ucx_md copy", serve, NULL))
-        crew.threads++;
-    pthread_mutex_lock(&crew.lock);
-    crew.work = work;
-    crew.job = job;
-    crew.seats = seats;
-    crew.taken = 1;
-    pthread_mutex_unlock(&crew.lock);
-    if (seats > crew.threads)
-        pthread_cond_broadcast(&crew.called);
+    if (wanted > md_thread_limit)
+        wanted = md_thread_limit;
+    if (!sched_getaffinity(0, sizeof cores, &cores) && wanted > (unsigned)CPU_COUNT(&cores))
+        wanted = (unsigned)CPU_COUNT(&cores);
+    while (workers.threads + 1 < wanted && !md_thread_start(NULL, "ucx_md copy", serve, NULL))
+        workers.threads++;
+    pthread_mutex_lock(&workers.lock);
+    workers.work = work;
+    workers.job = job;
+    workers.wanted = wanted;
+    workers.taken = 1;
+    pthread_mutex_unlock(&workers.lock);
+    if (wanted > workers.threads)
+        pthread_cond_broadcast(&workers.work_ready);
     else
-        for (unsigned i = 1; i < seats; i++)
-            pthread_cond_signal(&crew.called);
+        for (unsigned i = 1; i < wanted; i++)
+            pthread_cond_signal(&workers.work_ready);
     work(job);
     /* Whoever has not woken by now is not waited for. */
-    pthread_mutex_lock(&crew.lock);
-    crew.seats = 0;
-    while (crew.working)
-        pthread_cond_wait(&crew.finished, &crew.lock);
-    pthread_mutex_unlock(&crew.lock);
+    pthread_mutex_lock(&workers.lock);
+    workers.wanted = 0;
+    while (workers.working)
+        pthread_cond_wait(&workers.finished, &workers.lock);
+    pthread_mutex_unlock(&workers.lock);
 }

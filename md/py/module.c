@@ -11,10 +11,10 @@ static void after_fork(void)
     md_cache_reset();
     md_watcher_after_fork();
     md_cuda_after_fork();
-    md_crew_after_fork();
-    md_holders_after_fork();
-    md_transits_after_fork();
-    md_janitor_after_fork();
+    md_workers_after_fork();
+    md_registrations_after_fork();
+    md_in_flight_after_fork();
+    md_progress_after_fork();
 }
 
 PyMODINIT_FUNC PyInit_core(void)
@@ -22,8 +22,8 @@ PyMODINIT_FUNC PyInit_core(void)
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "ucx_md._native.core", .m_size = -1};
     static int (*const parts[])(PyObject *) = {
         md_view_init,    md_inspect_init, md_domain_init, md_evict_init, md_context_init,
-        md_holder_init,  md_janitor_init, md_scope_init,  md_buffer_init, md_pool_init,
-        md_indices_init, md_transit_init, md_runtime_init, md_block_init, md_undo_init,
+        md_registration_init,  md_progress_init, md_scope_init,  md_buffer_init, md_pool_init,
+        md_indices_init, md_in_flight_init, md_runtime_init, md_block_init, md_undo_init,
     };
     if (md_names.base)
         return PyErr_Format(PyExc_ImportError, "ucx_md can be loaded only once in a process");

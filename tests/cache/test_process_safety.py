@@ -98,7 +98,7 @@ def test_a_slow_hook_holds_up_no_other_thread(exclusive, hook):
 
 
 @pytest.mark.parametrize("call", ["context.flush", "context.close", "domain.close"])
-def test_flush_and_close_wait_for_an_unpin_that_the_janitor_has_begun(call):
+def test_flush_and_close_wait_for_an_unpin_that_the_progress_thread_has_begun(call):
     need_watcher()
     pages, begun = Pages(1), threading.Event()
     with Rig() as rig:
@@ -111,7 +111,7 @@ def test_flush_and_close_wait_for_an_unpin_that_the_janitor_has_begun(call):
 
 
 @both_kinds
-def test_a_pin_waits_for_the_janitors_unpin_of_the_same_addresses(exclusive):
+def test_a_pin_waits_for_the_progress_threads_unpin_of_the_same_addresses(exclusive):
     need_watcher()
     pages, begun = Pages(2), threading.Event()
     with Rig(Fake(exclusive=exclusive)) as rig:
@@ -177,7 +177,9 @@ def test_a_forked_child_starts_afresh_and_leaves_its_parent_alone(exclusive):
         pin = rig.touch(pages.span(0, 1))
         assert pin not in inherited.values() and rig.touch(pages.span(0, 1)) == pin
         pages.replace()
-        assert eventually(lambda: rig.domain.live == inherited)  # by its own watcher and janitor
+        assert eventually(
+            lambda: rig.domain.live == inherited
+        )  # by its own watcher and progress thread
 
     with Rig(Fake(exclusive=exclusive)) as rig, rig.register(pages.span(2)) as held:
         idle = rig.touch(pages.span(0, 1))
@@ -415,11 +417,11 @@ def register_with_no_thread_to_be_had():
         assert eventually(lambda: not rig.domain.live)
 
 
-def test_the_janitor_starts_later_if_it_cannot_start_now():
+def test_the_progress_thread_starts_later_if_it_cannot_start_now():
     in_subprocess(register_with_no_thread_to_be_had)
 
 
-def test_a_program_may_exit_before_the_janitor_has_run():
+def test_a_program_may_exit_before_the_progress_thread_has_run():
     program = "import ucx_md; ucx_md.register(b'', domains=()).close()"
     for _ in range(5):
         assert not command.python(program, PYTHONMALLOC="debug").stderr

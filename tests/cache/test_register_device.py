@@ -135,7 +135,7 @@ def test_a_pin_lasts_as_long_as_a_copy_that_may_have_found_it(moment):
     data, copies = np.zeros(PAGE, np.uint8), []
 
     def start_copy(*_):
-        copies.append(core.Transit(core.inspect(data)))
+        copies.append(core.InFlightCopy(core.inspect(data)))
 
     with Rig(Fake(exclusive=True, cached=False)) as rig:
         rig.domain.on_pin = start_copy if moment == "during" else None

@@ -34,7 +34,7 @@ def buffer():
 def watched(**options):
     """Return a Buffer, and a function that tells whether its memory is still there."""
     buffer = ucx_md.alloc(4096, domains=(), **options)
-    keeper = weakref.ref(buffer._keeper)
+    keeper = weakref.ref(buffer._allocation)
     return buffer, lambda: keeper() is not None
 
 

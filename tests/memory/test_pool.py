@@ -152,7 +152,7 @@ def test_a_block_returns_with_its_last_view():
 @pytest.mark.parametrize("close", [True, False])
 def test_the_region_goes_with_the_pool_and_its_last_block(close):
     pool = Pool("1M")
-    region = weakref.ref(pool.buffer._keeper)
+    region = weakref.ref(pool.buffer._allocation)
     array = np.from_dlpack(pool.alloc(64))
     if close:
         pool.close()
@@ -221,7 +221,7 @@ def test_a_block_waits_for_work_queued_after_record_stream(stream, mem_type):
 
 def test_an_allocation_waits_for_its_streams_too(stream):
     with ucx_md.alloc("4K") as buffer:
-        memory = weakref.ref(buffer._keeper)
+        memory = weakref.ref(buffer._allocation)
         buffer.record_stream(stream)
         sim_cuda.stall(stream, 0.5)
     assert memory() is not None

@@ -14,7 +14,7 @@ from support.sharing import Shared, contents, descriptors, register
 from support.waiting import eventually, stays
 from ucx_md import peers
 from ucx_md._share import keys, sockets, tickets
-from ucx_md._share.sockets import MESSAGE, Say
+from ucx_md._share.sockets import MESSAGE, MessageType
 
 pytest_plugins = ["support.peer"]
 
@@ -116,8 +116,8 @@ def test_an_importer_that_talks_nonsense_is_dropped_and_loses_its_hold(peer, mes
     with register(memory) as registration:
         key = registration.export()
         connection = connect(key)
-        connection.send(MESSAGE.pack(Say.HOLD, keys.decode(key).ticket.secret, 1))
-        assert connection.recv(100)[0] == Say.GRANTED
+        connection.send(MESSAGE.pack(MessageType.LEASE, keys.decode(key).ticket.secret, 1))
+        assert connection.recv(100)[0] == MessageType.GRANTED
     del memory
     with connection:
         assert stays(alive)
@@ -136,7 +136,7 @@ def test_silent_and_deaf_importers_hold_up_nobody_and_take_few_descriptors(peer)
         deaf.settimeout(0.3)
         with pytest.raises(TimeoutError):
             for number in range(10**6):
-                deaf.send(MESSAGE.pack(Say.HOLD, keys.decode(key).ticket.secret, number))
+                deaf.send(MESSAGE.pack(MessageType.LEASE, keys.decode(key).ticket.secret, number))
         assert contents(ucx_md.attach(key)) == b"live"
         assert peer("descriptors()") < before + 70
     peer("buffer.close()")

@@ -27,7 +27,7 @@ class PageLock:
 class _Segment(NamedTuple):
     start: int
     end: int
-    holders: frozenset[PageLock]
+    locks: frozenset[PageLock]
     foreign: bool  # someone else had locked it first, so it is not ours to unlock
 
 
@@ -59,10 +59,10 @@ def _is_locked(start: int, end: int) -> bool:
 
 
 def _untaken(start: int, end: int, lock: PageLock) -> list[_Segment]:
-    holders = frozenset({lock})
+    locks = frozenset({lock})
     if not _is_locked(start, end):
-        return [_Segment(start, end, holders, False)]
-    return [_Segment(*part, holders, _is_locked(*part)) for part in _mappings(start, end)]
+        return [_Segment(start, end, locks, False)]
+    return [_Segment(*part, locks, _is_locked(*part)) for part in _mappings(start, end)]
 
 
 def _overlapping(lock: PageLock) -> slice:
@@ -83,8 +83,8 @@ def _count(lock: PageLock) -> bool:
         edges = (old.start, max(old.start, lock.start), min(old.end, lock.end), old.end)
         for index, (start, end) in enumerate(itertools.pairwise(edges)):
             if start < end:
-                holders = old.holders | {lock} if index == 1 else old.holders
-                counted.append(_Segment(start, end, holders, old.foreign))
+                locks = old.locks | {lock} if index == 1 else old.locks
+                counted.append(_Segment(start, end, locks, old.foreign))
         cursor = old.end
     if cursor < lock.end:
         counted += _untaken(cursor, lock.end, lock)
@@ -101,12 +101,12 @@ def _uncount(lock: PageLock) -> bool:
     # With the neighbours, so that what this lock had split can join again.
     place = slice(max(place.start - 1, 0), place.stop + 1)
     kept: list[_Segment] = []
-    for start, end, holders, foreign in _segments[place]:
-        holders -= {lock}
-        if holders and kept and kept[-1][1:] == (start, holders, foreign):
+    for start, end, locks, foreign in _segments[place]:
+        locks -= {lock}
+        if locks and kept and kept[-1][1:] == (start, locks, foreign):
             start = kept.pop().start
-        if holders:
-            kept.append(_Segment(start, end, holders, foreign))
+        if locks:
+            kept.append(_Segment(start, end, locks, foreign))
         elif not foreign and _call("munlock", start, end):
             for part in _mappings(start, end):  # munlock stops at the first hole
                 _call("munlock", *part)

@@ -228,7 +228,7 @@ class IbDomain(ucx_md.MemoryDomain):
 
 
 def _refusal(error: Exception) -> str:
-    """Say why one way to the GPU failed. A lack of room would stop the other too: raise it."""
+    """MessageType why one way to the GPU failed. A lack of room would stop the other too: raise it."""
     if not isinstance(error, OSError):
         return str(error)
     if error.errno == errno.ENOMEM:

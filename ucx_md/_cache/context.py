@@ -34,13 +34,13 @@ class ContextBase(core.Context):
     ) -> None:
         variables.warn_of_misspelt_variables()
         self._domains = options.resolve("domains", domains, selection.parse, None)
-        keep = options.resolve("cache", cache, options.parse_bool, True)
+        cache_enabled = options.resolve("cache", cache, options.parse_bool, True)
         limits = (
             options.resolve("max_regions", max_regions, options.parse_count, _MAX_REGIONS),
             options.resolve("max_bytes", max_bytes, options.parse_size, _MAX_BYTES),
         )
-        self._limits = limits if keep else (0, 0)
-        self._set_up(keep, *limits)
+        self._limits = limits if cache_enabled else (0, 0)
+        self._set_up(cache_enabled, *limits)
 
     def _resolve(self, domains: Domains | None, mem_type: MemoryType) -> tuple[MemoryDomain, ...]:
         if domains is not None:
@@ -83,9 +83,9 @@ class ContextBase(core.Context):
         if not isinstance(buffers, Mapping):
             return self._register_many(tuple(buffers), domains, access, extent)
         names = list(buffers)
-        held = self._register_many(tuple(buffers.values()), domains, access, extent)
-        held._names = names
-        return held
+        registrations = self._register_many(tuple(buffers.values()), domains, access, extent)
+        registrations._names = names
+        return registrations
 
     def stats(self) -> Stats:
         """See `ucx_md.stats`."""

@@ -41,21 +41,21 @@ def start() -> bool:
     return True
 
 
-def later(check: Callable[[], bool]) -> None:
+def defer(check: Callable[[], bool]) -> None:
     """Have `check` called from time to time until it returns True. Safe in a finalizer."""
     state = _state()
     state.checks.append(check)
     if len(state.checks) == 1 or state.delay > 4 * _SOONEST:
         state.delay = _SOONEST
-        core.wake_janitor()
+        core.wake_progress()
 
 
 def poll() -> None:
     """Run each waiting check once, on this thread. Not for finalizers."""
     _poll(state := _state())
-    # The janitor may have seen no check, while this thread had the last one in hand.
+    # The progress thread may have seen no check, while this thread had the last one in hand.
     if state.checks:
-        core.wake_janitor()
+        core.wake_progress()
 
 
 def _poll(state: _State) -> None:
@@ -91,7 +91,7 @@ def _run(state: _State) -> None:
                 pause = max(due - time.monotonic(), 0) if watching else None
                 if state.checks:
                     pause, state.delay = state.delay, min(2 * state.delay, _ROUND)
-                core.rest(pause)
+                core.wait_for_work(pause)
                 _poll(state)
                 if not watching:
                     due, watching = time.monotonic() + _ROUND, True
@@ -100,14 +100,14 @@ def _run(state: _State) -> None:
                     watching = _sweep()
                     due = time.monotonic() + max(_ROUND, _DUTY * (time.thread_time() - began))
             except BaseException:
-                log("the janitor's round failed")
+                log("the progress thread's round failed")
                 time.sleep(_ROUND)
     finally:
         state.running.release()
 
 
 def _join(_: int) -> None:
-    core.wake_janitor()
+    core.wake_progress()
     # Also if it has yet to run: before 3.11.6, a thread that starts during the exit crashes.
     _state().running.acquire(timeout=5)
 

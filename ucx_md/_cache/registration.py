@@ -30,7 +30,7 @@ def pin_request(
     return span, _rights(access)
 
 
-class _Held(core.Holder):
+class _RegistrationBase(core.NativeRegistration):
     __slots__ = ()
     _domains: tuple[MemoryDomain, ...]
 
@@ -83,7 +83,7 @@ class _Held(core.Holder):
             )
 
 
-class Registration(_Held):
+class Registration(_RegistrationBase):
     """One buffer, pinned and kept alive until this is closed or collected."""
 
     __slots__ = ()
@@ -170,7 +170,7 @@ class Registration(_Held):
         )
 
 
-class RegistrationSet(_Held):
+class RegistrationSet(_RegistrationBase):
     """Many buffers, pinned with as few regions as will do. `len()` counts the buffers."""
 
     __slots__ = ()

@@ -39,7 +39,7 @@ def _try(domain: DomainInfo, size: int) -> Finding:
 
 
 def _unmet(name: str, trips: Sequence[Finding]) -> str | None:
-    """Say why a required domain does not work. A plain "ib" needs just one of its devices."""
+    """MessageType why a required domain does not work. A plain "ib" needs just one of its devices."""
     name = discovery.canonical(name)
     matches = [trip for trip in trips if name in (trip.check, trip.check.partition(":")[0])]
     if not matches:

@@ -44,28 +44,33 @@ def copy_blocks(
     length = parse_size("block_bytes", block_bytes)
     if not length:
         raise InvalidParamError("copy_blocks: block_bytes must be at least 1")
-    to_stride = _stride("dst", dst_stride, length)
-    of_stride = _stride("src", src_stride, length)
+    dst_step = _stride("dst", dst_stride, length)
+    src_step = _stride("src", src_stride, length)
     views = buffers.views_of("copy_blocks", dst, src)
-    to, of = _read("dst_blocks", dst_blocks, stream), _read("src_blocks", src_blocks, stream)
-    count = len(to.data) // 8
-    if len(of.data) != len(to.data):
+    dst_indices, src_indices = (
+        _read("dst_blocks", dst_blocks, stream),
+        _read("src_blocks", src_blocks, stream),
+    )
+    count = len(dst_indices.data) // 8
+    if len(src_indices.data) != len(dst_indices.data):
         raise InvalidParamError(
-            f"copy_blocks: {count} dst_blocks, but {len(of.data) // 8} src_blocks"
+            f"copy_blocks: {count} dst_blocks, but {len(src_indices.data) // 8} src_blocks"
         )
     if not count:
         return submit("copy_blocks", views, [], stream)
-    to_array, of_array = (ffi.from_buffer("int64_t[]", each.data) for each in (to, of))
+    dst_array, src_array = (
+        ffi.from_buffer("int64_t[]", each.data) for each in (dst_indices, src_indices)
+    )
     pairs = [
         (
-            _side("dst", views[index], to, to_array, to_stride, length),
-            _side("src", views[index + 1], of, of_array, of_stride, length),
+            _side("dst", views[index], dst_indices, dst_array, dst_step, length),
+            _side("src", views[index + 1], src_indices, src_array, src_step, length),
             length,
             count,
         )
         for index in range(0, len(views), 2)
     ]
-    if pairs and (repeated := core.find_repeat(to.data, to.highest)) is not None:
+    if pairs and (repeated := core.find_repeat(dst_indices.data, dst_indices.highest)) is not None:
         raise InvalidParamError(f"copy_blocks: destination block {repeated} is repeated")
     return submit("copy_blocks", views, pairs, stream)
 

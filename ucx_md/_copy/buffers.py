@@ -41,14 +41,14 @@ def copy(dst: object, src: object, *, stream: object = None) -> Transfer:
     views = views_of("copy", dst, src)
     pairs: list[Pair] = []
     for index in range(0, len(views), 2):
-        to, of = views[index], views[index + 1]
-        if to.contiguous and of.contiguous and to.length == of.length:
-            if to.length:
-                dst_side = (to.address, 0, ffi.NULL, to.mem_type is _HOST)
-                src_side = (of.address, 0, ffi.NULL, of.mem_type is _HOST)
-                pairs.append((dst_side, src_side, to.length, 1))
+        dst_view, src_view = views[index], views[index + 1]
+        if dst_view.contiguous and src_view.contiguous and dst_view.length == src_view.length:
+            if dst_view.length:
+                dst_side = (dst_view.address, 0, ffi.NULL, dst_view.mem_type is _HOST)
+                src_side = (src_view.address, 0, ffi.NULL, src_view.mem_type is _HOST)
+                pairs.append((dst_side, src_side, dst_view.length, 1))
         else:
-            pairs += _strided(to, of)
+            pairs += _strided(dst_view, src_view)
     return submit("copy", views, pairs, stream)
 
 

@@ -38,16 +38,16 @@ def _path(bits: int) -> str:
     return "+".join(name for bit, name in _PATHS.items() if bits & bit) or "none"
 
 
-def _recover(operation: str, status: int, packed: Any, order: Any) -> None:
+def _recover(operation: str, status: int, packed: Any, request: Any) -> None:
     """Raise for a copy's status, unless it only lacked staging for which there is room."""
 
     def repeat() -> None:
-        limits.check_ram(f"allocating pinned staging for {operation}", order.staging)
-        order.may_stage = True
-        check(operation, lib.md_copy(packed, len(packed), order), order.staging)
+        limits.check_ram(f"allocating pinned staging for {operation}", request.staging)
+        request.may_stage = True
+        check(operation, lib.md_copy(packed, len(packed), request), request.staging)
 
     if status == lib.MD_NO_STAGING:
-        core.with_room(repeat)
+        core.retry_after_eviction(repeat)
     else:
         check(operation, status)
 
@@ -76,25 +76,29 @@ def submit(
     if not plain and overlaps(operation, packed, not producers):
         return _through_temporary(operation, views, pairs, stream)
     if handle is not None:
-        places = {device: address for (device, _), address in producers.items()}
+        device_addresses = {device: address for (device, _), address in producers.items()}
         named = streams.device(stream) if handle <= constants.PER_THREAD_STREAM else None
-        if named is None or places.keys() == {named}:
-            place = next(iter(places.values())) if len(places) == 1 else 0
-            return _queue(operation, views, packed, handle, place, len(places) > 1)
+        if named is None or device_addresses.keys() == {named}:
+            device_address = (
+                next(iter(device_addresses.values())) if len(device_addresses) == 1 else 0
+            )
+            return _queue(
+                operation, views, packed, handle, device_address, len(device_addresses) > 1
+            )
         with cuda.context(named):
-            return _queue(operation, views, packed, handle, 0, len(places) > 1)
-    (device, own), place = producers.popitem() if producers else ((None, 0), 0)
-    order = ffi.new("md_order *", (own, False, place))
+            return _queue(operation, views, packed, handle, 0, len(device_addresses) > 1)
+    (device, own), device_address = producers.popitem() if producers else ((None, 0), 0)
+    request = ffi.new("md_copy_request *", (own, False, device_address))
     for (other_device, other), address in producers.items():
-        order.several_gpus |= other_device != device
+        request.several_gpus |= other_device != device
         check(operation, lib.md_stream_finish(other, address))
-    transit = core.Transit(*views)
+    in_flight = core.InFlightCopy(*views)
     try:
-        if status := lib.md_copy(packed, len(pairs), order):
-            _recover(operation, status, packed, order)
+        if status := lib.md_copy(packed, len(pairs), request):
+            _recover(operation, status, packed, request)
     finally:
-        transit.close()
-    return Transfer(_path(order.paths))
+        in_flight.close()
+    return Transfer(_path(request.paths))
 
 
 def _queue(
@@ -102,20 +106,23 @@ def _queue(
     views: Sequence[core.View],
     packed: Any,
     handle: int,
-    place: int,
+    device_address: int,
     several_gpus: bool,
 ) -> Transfer:
-    order = ffi.gc(ffi.new("md_order *", (handle, True, place, several_gpus)), lib.md_order_free)
-    transit = core.Transit(*views)
+    request = ffi.gc(
+        ffi.new("md_copy_request *", (handle, True, device_address, several_gpus)),
+        lib.md_copy_request_free,
+    )
+    in_flight = core.InFlightCopy(*views)
     try:
-        if status := lib.md_copy(packed, len(packed), order):
-            _recover(operation, status, packed, order)
-        transfer = Transfer(_path(order.paths))
-        transfer._follow(order, transit)
+        if status := lib.md_copy(packed, len(packed), request):
+            _recover(operation, status, packed, request)
+        transfer = Transfer(_path(request.paths))
+        transfer._follow(request, in_flight)
     except BaseException:
-        if order.event:
-            lib.md_order_poll(order, True)
-        transit.close()
+        if request.event:
+            lib.md_copy_request_poll(request, True)
+        in_flight.close()
         raise
     return transfer
 

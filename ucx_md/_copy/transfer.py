@@ -15,13 +15,13 @@ from ucx_md._native.api import lib
 class Transfer:
     """A copy that is complete, or queued on a stream. It need not be kept or waited for."""
 
-    __slots__ = ("__weakref__", "_generation", "_order", "_path", "_status", "_transit")
+    __slots__ = ("__weakref__", "_generation", "_in_flight", "_path", "_request", "_status")
     _generation: int
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._order: Any = None
-        self._transit: core.Transit | None = None
+        self._request: Any = None
+        self._in_flight: core.InFlightCopy | None = None
         self._status = 0
 
     @property
@@ -40,29 +40,29 @@ class Transfer:
         self._poll(wait=True)
         cuda.check("a queued copy", self._status)
 
-    def _follow(self, order: Any, transit: core.Transit) -> None:
+    def _follow(self, request: Any, in_flight: core.InFlightCopy) -> None:
         """Keep a queued copy's buffers until it has run, whether or not anyone waits for it."""
         self._generation = core.generation()
-        self._order, self._transit = order, transit
+        self._request, self._in_flight = request, in_flight
         _queued.add(self)
-        progress.later(self._poll)
+        progress.defer(self._poll)
 
     def _poll(self, wait: bool = False) -> bool:
-        order, transit = self._order, self._transit
-        if order is None or transit is None:
+        request, in_flight = self._request, self._in_flight
+        if request is None or in_flight is None:
             return True
         if self._generation != core.generation():
             raise StaleError("this copy was queued by the parent process")
-        status = lib.md_order_poll(order, wait)
+        status = lib.md_copy_request_poll(request, wait)
         if status == constants.NOT_READY:
             return False
         self._status = status
-        transit.close()
-        self._order = None
+        in_flight.close()
+        self._request = None
         return True
 
     def __repr__(self) -> str:
-        return f"<Transfer by {self._path}: {'done' if self._order is None else 'queued'}>"
+        return f"<Transfer by {self._path}: {'done' if self._request is None else 'queued'}>"
 
 
 _queued: "weakref.WeakSet[Transfer]" = weakref.WeakSet()

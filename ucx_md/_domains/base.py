@@ -89,7 +89,9 @@ class DomainBase(Hooks, core.Domain):
         with memh._undo as undo:
             self._md_lease(undo)
             request = length, mem_type, device, alignment
-            region = undo.call(core.with_room, self.allocate, *request, undo=self.free, key=_handle)
+            region = undo.call(
+                core.retry_after_eviction, self.allocate, *request, undo=self.free, key=_handle
+            )
             memh.handle = region.handle
             if device is None and mem_type in self.attr.detect_mem_types:
                 info = self.identify(region.address, region.length)

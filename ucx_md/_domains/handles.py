@@ -38,7 +38,7 @@ class MemoryHandle(Handle):
     """
 
     _allocated = False
-    _registration: core.Holder | None = None
+    _registration: core.NativeRegistration | None = None
 
     def _pin(self, access: Any) -> None:
         """Pin the range in a region that never stays idle, and is shared only if exclusive."""

@@ -28,11 +28,11 @@ class Hooks:
         return ()
 
     def describe(self) -> MdAttr:
-        """Say what the domain can do. Read once, then offered as `attr`."""
+        """MessageType what the domain can do. Read once, then offered as `attr`."""
         raise NotImplementedError(f"{type(self).__name__} must define describe()")
 
     def explain(self, mem_type: MemoryType) -> str | None:
-        """Say why a type is missing from `reg_mem_types`, and what to do about it."""
+        """MessageType why a type is missing from `reg_mem_types`, and what to do about it."""
         return None
 
     def shutdown(self) -> None:

@@ -119,7 +119,7 @@ class MemoryDomain(DomainBase):
         return dataclasses.replace(info, dmabuf_fd=fd, dmabuf_offset=offset)
 
     def mem_advise(self, memh: MemoryHandle, address: int, length: int) -> None:
-        """Say that part of a region will be needed soon. It need not be aligned."""
+        """MessageType that part of a region will be needed soon. It need not be aligned."""
         span = self._md_part(memh, address, length)
         self._md_require(MdFlag.ADVISE, "take advice")
         for handle, piece in memh._pieces(span):

@@ -141,37 +141,39 @@ class Request:
 
     def fulfil(self, caller: str, nbytes: int) -> Buffer:
         """Allocate. Whatever stops it, Ctrl-C included, leaves nothing behind."""
-        keeper, address = Allocation(self._domains), 0
+        allocation, address = Allocation(self._domains), 0
         device = None if self._host else self._device
         try:
             if nbytes and self._host:
-                address = self._host_memory(keeper, f"{caller} of {format_size(nbytes)}", nbytes)
+                address = self._host_memory(
+                    allocation, f"{caller} of {format_size(nbytes)}", nbytes
+                )
             elif nbytes:
-                address, device = self._device_memory(keeper, nbytes)
+                address, device = self._device_memory(allocation, nbytes)
             elif self._mem_type in CUDA_TYPES:
                 with cuda.context(device) as ordinal:
                     device = ordinal
             return Buffer._wrap(
-                keeper, address, nbytes, self._mem_type, device, inherit=self._inherit
+                allocation, address, nbytes, self._mem_type, device, inherit=self._inherit
             )
         except BaseException as error:
-            keeper.undo.close()
+            allocation.undo.close()
             if isinstance(error, OutOfMemoryError) and error.limit == "memlock":
                 error.args = (f"{error}; or pass domains=() to {caller} for unpinned memory",)
             raise
 
-    def _device_memory(self, keeper: Allocation, nbytes: int) -> tuple[int, int | None]:
+    def _device_memory(self, allocation: Allocation, nbytes: int) -> tuple[int, int | None]:
         length = round_up(nbytes, self._granule)
         memory = self._source()._md_allocate(length, self._mem_type, self._device, self.alignment)
-        keeper.adopt(memory)
+        allocation.adopt(memory)
         address, device = memory.address, memory._span.device
-        keeper.cover(address, length)
-        self._register(keeper, address, length, device, self._domains)
+        allocation.cover(address, length)
+        self._register(allocation, address, length, device, self._domains)
         if self._progress is not None:
             self._progress(nbytes, nbytes)
         return address, device
 
-    def _host_memory(self, keeper: Allocation, operation: str, nbytes: int) -> int:
+    def _host_memory(self, allocation: Allocation, operation: str, nbytes: int) -> int:
         length = round_up(nbytes, max(self._granule, mmap.PAGESIZE))
         huge_pages, numa_node = self._options.huge_pages, self._options.numa_node
         pages = HostPages(operation, length, self._shared, huge_pages, numa_node)
@@ -181,13 +183,13 @@ class Request:
         alignment = max(self.alignment, pages.alignment)
         if self._shared:
             memory = self._source()._md_allocate(length, MemoryType.HOST, None, alignment)
-            keeper.adopt(memory)
+            allocation.adopt(memory)
             address = memory.address
         else:
-            address = pages.map(alignment, keeper.undo)
-        keeper.cover(address, length)
+            address = pages.map(alignment, allocation.undo)
+        allocation.cover(address, length)
         if not self._inherit:
-            pages.withhold(address, keeper.undo)
+            pages.withhold(address, allocation.undo)
         pages.advise(address)
 
         in_chunks = [each for each in self._domains if each.attr.exclusive]
@@ -196,10 +198,10 @@ class Request:
             end = min(start + self._chunk, length)
             pages.prefault(address, start, end)
             with self._gpu():
-                self._register(keeper, address + start, end - start, None, in_chunks)
+                self._register(allocation, address + start, end - start, None, in_chunks)
                 if end == length:
                     pages.verify(address)
-                    self._register(keeper, address, length, None, whole)
+                    self._register(allocation, address, length, None, whole)
             if self._progress is not None:
                 self._progress(min(end, nbytes), nbytes)
         return address
@@ -210,7 +212,7 @@ class Request:
 
     def _register(
         self,
-        keeper: Allocation,
+        allocation: Allocation,
         address: int,
         length: int,
         device: int | None,
@@ -219,9 +221,9 @@ class Request:
         if domains:
             span = Span(address, length, owner=_OWNER, mem_type=self._mem_type, device=device)
             registration = self._context.register(span, domains=domains)
-            keeper.undo.push(registration.close)
+            allocation.undo.push(registration.close)
             starts = {each.address for domain in domains for each in registration.regions(domain)}
-            keeper.seams = sorted(starts.union(keeper.seams))
+            allocation.seams = sorted(starts.union(allocation.seams))
 
 
 def _serves_cuda(domain: MemoryDomain) -> bool:

@@ -37,7 +37,7 @@ class Buffer(core.BufferBase):
     @classmethod
     def _wrap(
         cls,
-        keeper: object,
+        allocation: object,
         address: int,
         length: int,
         mem_type: MemoryType,
@@ -49,7 +49,7 @@ class Buffer(core.BufferBase):
         """Return the bytes of memory that lives while `keeper` does. That must not hold them."""
         code, ordinal = TYPE_CODES[mem_type], -1 if device is None else device
         inherited = inherit and mem_type == MemoryType.HOST
-        return cls._over(keeper, address, length, code, ordinal, readonly, inherited)
+        return cls._over(allocation, address, length, code, ordinal, readonly, inherited)
 
     def _derive(
         self,
@@ -72,7 +72,7 @@ class Buffer(core.BufferBase):
     @property
     def domains(self) -> tuple[str, ...]:
         """The names of the domains that `alloc` registered the memory in."""
-        return tuple(getattr(self._keeper, "domains", ()))
+        return tuple(getattr(self._allocation, "domains", ()))
 
     @property
     def seams(self) -> tuple[int, ...]:
@@ -80,7 +80,7 @@ class Buffer(core.BufferBase):
 
         `ucx_md.copy` splits there; another library's copy fails if it crosses one.
         """
-        offsets = (seam - self.address for seam in getattr(self._keeper, "seams", ()))
+        offsets = (seam - self.address for seam in getattr(self._allocation, "seams", ()))
         return tuple(offset for offset in offsets if 0 < offset < self.length)
 
     @property

@@ -54,7 +54,7 @@ class HostPages:
         self._node = numa_node if self._choices else None
         self._strict = self._node is not None
         self._cpus: set[int] = set()
-        core.with_room(self._check_room, operation, length)
+        core.retry_after_eviction(self._check_room, operation, length)
 
     def _check_room(self, operation: str, nbytes: int) -> None:
         limits.check_ram(operation, nbytes)

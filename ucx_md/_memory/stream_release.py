@@ -65,13 +65,13 @@ class StreamUses:
     def __call__(self, memory: object, core: Any = core) -> None:
         ours = not core.is_finalizing() and self._generation == core.generation()
         if ours and not self._finished():
-            self.later(memory)
+            self.defer(memory)
 
-    def later(self, memory: object) -> None:
-        """Leave the waiting to the janitor. The core calls this if the call above raised."""
+    def defer(self, memory: object) -> None:
+        """Leave the waiting to the progress thread. The core calls this if the call above raised."""
         if self._generation == core.generation():
             self._memory = memory
-            progress.later(self._finished)
+            progress.defer(self._finished)
 
     def _finished(self) -> bool:
         self._uses = {key: use for key, use in self._uses.items() if not use.finished()}

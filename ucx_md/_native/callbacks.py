@@ -30,7 +30,7 @@ class Callbacks(NamedTuple):
     RegistrationSet: type
     pin_request: Callable[..., object]
     start_watcher: Callable[[], object]
-    start_janitor: Callable[[], bool]
+    start_progress: Callable[[], bool]
     cannot_register: Callable[..., NoReturn]
     base_too_large: Callable[..., NoReturn]
     too_few_rights: Callable[..., NoReturn]

@@ -13,7 +13,7 @@ def generation() -> int:
     """A number that changes in a forked child."""
 
 def is_finalizing() -> bool: ...
-def with_room(function: Callable[..., _T], *args: object) -> _T:
+def retry_after_eviction(function: Callable[..., _T], *args: object) -> _T:
     """Call; on `OutOfMemoryError`, release every idle region and, if any was, call again."""
 
 def evict(start: int, end: int, /) -> None:
@@ -57,7 +57,7 @@ def view_of_fields(
     /,
 ) -> View: ...
 
-class Holder:
+class NativeRegistration:
     """The base of `Registration` and `RegistrationSet`."""
 
     _views: tuple[View, ...]  # empty once closed
@@ -80,12 +80,12 @@ class Holder:
 
 class Context:
     _closed: bool
-    def _set_up(self, keep: bool, max_regions: int, max_bytes: int, /) -> None: ...
+    def _set_up(self, cache_enabled: bool, max_regions: int, max_bytes: int, /) -> None: ...
     # Each takes a buffer or a tuple of them, domains, access and extent.
-    _register: Callable[..., Holder]
-    _register_private: Callable[..., Holder]
-    _register_many: Callable[..., Holder]
-    def _add_domains(self, holder: Holder, domains: object, /) -> None: ...
+    _register: Callable[..., NativeRegistration]
+    _register_private: Callable[..., NativeRegistration]
+    _register_many: Callable[..., NativeRegistration]
+    def _add_domains(self, registration: NativeRegistration, domains: object, /) -> None: ...
     def _stats(self) -> tuple[int, int, int, int, int, int]: ...
     def _regions(self) -> list[tuple[str, int, int, int, int, int]]: ...
     def _flush(self) -> None: ...
@@ -95,8 +95,8 @@ def set_callbacks(table: object, /) -> None: ...
 def start_watcher() -> str | None:
     """Return why there is no watcher, if there is none."""
 
-def wake_janitor() -> None: ...
-def rest(seconds: float | None, /) -> None:
+def wake_progress() -> None: ...
+def wait_for_work(seconds: float | None, /) -> None:
     """Sleep until woken or for a time, then unpin what is dead."""
 
 def sweep() -> bool | None:
@@ -138,7 +138,7 @@ class UndoStack:
     def __enter__(self) -> Self: ...
     def __exit__(self, *args: object) -> None: ...
 
-class Transit:
+class InFlightCopy:
     """Keeps views alive and the exclusive pins under them in place, stale pins removed."""
 
     def __new__(cls, *views: View) -> Self: ...
@@ -159,7 +159,7 @@ class BufferBase:
     _contiguous: bool  # in C order
     _dlpack_dtype: tuple[int, int]
     _first: int  # where element 0 is
-    _keeper: Any  # for a block of a pool, the keeper of the whole region
+    _allocation: Any  # for a block of a pool, the keeper of the whole region
     _on_close: Callable[[], object] | None
     @property
     def address(self) -> int: ...

@@ -7,6 +7,7 @@ from ucx_md._share.exporting import export
 from ucx_md._share.groups import GroupViews, share
 
 __all__ = ["GroupViews", "SharedEvent", "attach", "attach_many", "export", "flush", "share"]
+GroupViews.__module__ = SharedEvent.__module__ = "ucx_md"
 
 
 def flush() -> None:

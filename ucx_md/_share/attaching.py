@@ -12,7 +12,7 @@ from ucx_md._domains.uct import MemoryDomain
 from ucx_md._memory.buffer import Buffer
 from ucx_md._share import keys, mappings, tickets
 from ucx_md._share.keys import Form, Key, Segment
-from ucx_md._share.links import Hold
+from ucx_md._share.links import ExportLease
 
 _READERS = {
     Form.BUFFER: "attach()",
@@ -51,13 +51,13 @@ def open_key(context: ContextBase, key: Key, device: int | None, domains: Any) -
     device = None if device is None else device_index(device)
     cache = mappings.current()
     local = tickets.is_local(key.ticket.origin)
-    hold = Hold(key.ticket, cache.jobs.put) if local else None
-    attachment = mappings.Attachment(hold, mappings.Limits(*context._limits))
+    lease = ExportLease(key.ticket, cache.jobs.put) if local else None
+    attachment = mappings.Attachment(lease, mappings.Limits(*context._limits))
     wholes: list[Buffer] = []
     buffers: list[Buffer] = []
     try:
-        if hold:
-            hold.acquire()
+        if lease:
+            lease.acquire()
         wholes += _map(context, attachment, key, device, domains)
         layouts = [(shape, strides, *dtype, flag) for shape, strides, dtype, flag in key.layouts]
         try:

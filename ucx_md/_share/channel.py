@@ -5,14 +5,14 @@ import contextlib
 import select
 import socket
 
-from ucx_md._share import sockets, station
+from ucx_md._share import event_loop, sockets
 
 
 class Channel:
     """A connection, used on the station's thread alone. What the peer cannot take yet is queued."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self.station = station.current()
+        self.loop = event_loop.current()
         self.open = True
         self._socket = connection
         self._outbox: collections.deque[bytes] = collections.deque()
@@ -29,9 +29,11 @@ class Channel:
         events = select.POLLIN * self.listens() | select.POLLOUT * bool(self._outbox)
         if events != self._events:
             self._events = events
-            self.station.watch(self._socket.fileno(), events, self._ready)
+            self.loop.register(self._socket.fileno(), events, self._ready)
 
-    def send(self, what: sockets.Say, secret: bytes, number: int = 0, text: bytes = b"") -> None:
+    def send(
+        self, what: sockets.MessageType, secret: bytes, number: int = 0, text: bytes = b""
+    ) -> None:
         if self.open:
             message = sockets.MESSAGE.pack(what, secret, number) + text
             self._outbox.append(message[: sockets.LONGEST_MESSAGE])
@@ -67,5 +69,5 @@ class Channel:
     def close(self) -> None:
         if self.open:
             self.open = False
-            self.station.forget(self._socket.fileno())
+            self.loop.unregister(self._socket.fileno())
             self._socket.close()

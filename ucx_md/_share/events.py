@@ -9,7 +9,7 @@ from ucx_md._base.types import MemoryType
 from ucx_md._cuda import constants, cuda, streams
 from ucx_md._native import core
 from ucx_md._share import attaching, keys, offers, tickets
-from ucx_md._share.links import Hold
+from ucx_md._share.links import ExportLease
 
 # By secret: the driver refuses to open a process's own handle.
 _exported: PerProcess[dict[bytes, "_Native"]] = PerProcess(dict)
@@ -19,12 +19,12 @@ class _Native:
     """The driver's event. An imported one holds its exporter's, without which it is undefined."""
 
     def __init__(
-        self, device: int, function: str, argument: object, hold: Hold | None = None
+        self, device: int, function: str, argument: object, lease: ExportLease | None = None
     ) -> None:
         self.device, self.generation = device, core.generation()
         self._undo = core.UndoStack()
-        if hold:
-            self._undo.push(hold.release)
+        if lease:
+            self._undo.push(lease.release)
         events = cuda.undo_stack(self._undo, device)
         self.event = cuda.create(events, function, argument, undo=cuda.driver().cuEventDestroy)
 
@@ -135,16 +135,16 @@ def _import(key: keys.Key) -> _Native:
         key.segments[0].data[: constants.UUID_BYTES],
         key.segments[0].data[constants.UUID_BYTES :],
     )
-    hold = Hold(key.ticket, lambda _: None)
+    lease = ExportLease(key.ticket, lambda _: None)
     try:
-        hold.acquire()
+        lease.acquire()
         home = next((each for each in range(cuda.device_count()) if cuda.uuid(each) == gpu), None)
         handle = cuda.driver().CUipcEventHandle()
         ctypes.memmove(handle.getPtr(), data, constants.HANDLE_BYTES)
         with cuda.context(home) as device:
-            return _Native(device, "cuIpcOpenEventHandle", handle, hold)
+            return _Native(device, "cuIpcOpenEventHandle", handle, lease)
     except BaseException as error:
-        hold.release()
+        lease.release()
         if isinstance(error, DriverError):
             raise UnreachableError(f"the exporter's event does not open ({error})") from error
         raise

@@ -49,12 +49,12 @@ class Export:
     def __init__(self, source: Any) -> None:
         self.generation = core.generation()
         self._entry: offers.Entry | None = None
-        self._holder = source if isinstance(source, core.Holder) else None
-        segmenter = segments.Segmenter(self._holder)
+        self._registration = source if isinstance(source, core.NativeRegistration) else None
+        segmenter = segments.Segmenter(self._registration)
         self._own, self._written = segmenter.registrations, segmenter.written
         views, access = (
             ((core.inspect(source),), 0)
-            if self._holder is None
+            if self._registration is None
             else (source._views, source._access)
         )
         try:
@@ -74,7 +74,7 @@ class Export:
             raise
 
     def _is_fresh(self) -> bool:
-        return all(each.valid for each in (*self._own, self._holder) if each is not None)
+        return all(each.valid for each in (*self._own, self._registration) if each is not None)
 
     def synchronize(self) -> None:
         """Finish the writes that are queued, so that an importer sees them."""
@@ -84,7 +84,7 @@ class Export:
     def close(self) -> None:
         if (entry := self._entry) is not None:
             entry.close()
-        own, self._own, self._entry, self._holder = self._own, [], None, None
+        own, self._own, self._entry, self._registration = self._own, [], None, None
         for each in own:
             each.close()
 

@@ -82,7 +82,7 @@ class GroupViews(list[Buffer]):
     def _finish_work(self) -> None:
         for view in self:
             if view.length and not view._closed:
-                mapping = view._keeper.mapping
+                mapping = view._allocation.mapping
                 mapping.domain.synchronize(mapping.span())
 
     def _close_views(self) -> None:

@@ -12,9 +12,9 @@ from ucx_md._base import limits
 from ucx_md._base.errors import Error, StaleError, UnreachableError
 from ucx_md._base.per_process import PerProcess
 from ucx_md._base.ranges import unsigned
-from ucx_md._share import sockets, station, tickets
+from ucx_md._share import event_loop, sockets, tickets
 from ucx_md._share.channel import Channel
-from ucx_md._share.sockets import Say
+from ucx_md._share.sockets import MessageType
 
 _links: PerProcess[dict[bytes, "_Link"]] = PerProcess(dict)
 _numbers = itertools.count()
@@ -39,7 +39,7 @@ class Remote:
         self._on_end(self)
 
 
-class Hold:
+class ExportLease:
     """A claim that makes the exporter keep its memory, until `release` or this process's death."""
 
     remote: Remote
@@ -48,7 +48,7 @@ class Hold:
         self.ticket = ticket
         self.on_end = on_end
         self.number = next(_numbers)
-        self._station = station.current()
+        self._loop = event_loop.current()
         self._link: _Link | None = None
         self._errors: list[Error] = []
         self._answered = threading.Lock()
@@ -56,7 +56,7 @@ class Hold:
 
     def acquire(self) -> None:
         """Ask the exporter. Call `release` even if this raises."""
-        self._station.call(self._ask)
+        self._loop.call_soon_threadsafe(self._ask)
         if not self._answered.acquire(timeout=sockets.TIMEOUT):
             raise sockets.silence()
         if self._errors:
@@ -76,7 +76,7 @@ class Hold:
         self._answered.release()
 
     def release(self) -> None:
-        self._station.call(self._drop)
+        self._loop.call_soon_threadsafe(self._drop)
 
     def _drop(self) -> None:
         if self._link is not None:
@@ -89,43 +89,43 @@ class _Link(Channel):
     def __init__(self, ticket: tickets.Ticket) -> None:
         super().__init__(sockets.connect(ticket))
         self._origin = ticket.origin
-        self._asked: dict[int, Hold] = {}
-        self._held: set[int] = set()
+        self._asked: dict[int, ExportLease] = {}
+        self._leased: set[int] = set()
         self._remotes: dict[bytes, Remote] = {}
         _links()[self._origin] = self
 
-    def ask(self, hold: Hold) -> None:
-        self._asked[hold.number] = hold
-        self.send(Say.HOLD, hold.ticket.secret, hold.number)
+    def ask(self, lease: ExportLease) -> None:
+        self._asked[lease.number] = lease
+        self.send(MessageType.LEASE, lease.ticket.secret, lease.number)
 
-    def drop(self, hold: Hold) -> None:
-        if self._asked.pop(hold.number, None) or hold.number in self._held:
-            self._held.discard(hold.number)
-            self.send(Say.DROP, hold.ticket.secret, hold.number)
+    def drop(self, lease: ExportLease) -> None:
+        if self._asked.pop(lease.number, None) or lease.number in self._leased:
+            self._leased.discard(lease.number)
+            self.send(MessageType.DROP, lease.ticket.secret, lease.number)
             self._close_if_unused()
 
     def received(self, what: int, secret: bytes, number: int) -> None:
-        if what == Say.CLOSED:
+        if what == MessageType.CLOSED:
             if secret in self._remotes:
                 self._remotes.pop(secret).end()
-        elif what not in (Say.GRANTED, Say.STALE):
+        elif what not in (MessageType.GRANTED, MessageType.STALE):
             self.close()
-        elif hold := self._asked.pop(number, None):
-            if what == Say.GRANTED:
-                self._held.add(number)
-                hold.remote = self._remotes.setdefault(secret, Remote(hold.on_end))
-            hold.answer(None if what == Say.GRANTED else _stale())
+        elif lease := self._asked.pop(number, None):
+            if what == MessageType.GRANTED:
+                self._leased.add(number)
+                lease.remote = self._remotes.setdefault(secret, Remote(lease.on_end))
+            lease.answer(None if what == MessageType.GRANTED else _stale())
         self._close_if_unused()
 
     def _close_if_unused(self) -> None:
-        if not (self._asked or self._held or self._remotes):
+        if not (self._asked or self._leased or self._remotes):
             self.close()
 
     def close(self) -> None:
         if self.open:
             del _links()[self._origin]
         super().close()
-        self._held.clear()
+        self._leased.clear()
         while self._asked:
             self._asked.popitem()[1].answer(sockets.hang_up())
         while self._remotes:
@@ -143,7 +143,7 @@ def fetch(ticket: bytes, index: int = 0) -> int:
         waiting = select.poll()
         waiting.register(connection, select.POLLIN)
         try:
-            request = sockets.MESSAGE.pack(Say.FETCH, parsed.secret, index)
+            request = sockets.MESSAGE.pack(MessageType.FETCH, parsed.secret, index)
             connection.send(request, socket.MSG_NOSIGNAL)
             if not waiting.poll(sockets.TIMEOUT * 1000):
                 raise sockets.silence()
@@ -160,13 +160,13 @@ def fetch(ticket: bytes, index: int = 0) -> int:
         for (fd,) in struct.iter_unpack("i", data)
     ]
     what = message[0] if len(message) >= sockets.MESSAGE.size else None
-    if what == Say.GRANTED and len(fds) == 1:
+    if what == MessageType.GRANTED and len(fds) == 1:
         return fds[0]
     for fd in fds:
         os.close(fd)
-    if what == Say.GRANTED and flags & socket.MSG_CTRUNC:
+    if what == MessageType.GRANTED and flags & socket.MSG_CTRUNC:
         raise limits.descriptors_exceeded("attach")
-    if what == Say.FAILED:
+    if what == MessageType.FAILED:
         text = message[sockets.MESSAGE.size :].decode(errors="replace")
         raise UnreachableError(f"the exporter could not pass a descriptor: {text}")
-    raise _stale() if what == Say.STALE else sockets.hang_up()
+    raise _stale() if what == MessageType.STALE else sockets.hang_up()

@@ -16,9 +16,9 @@ from ucx_md._base.per_process import PerProcess
 from ucx_md._base.types import Span
 from ucx_md._domains.uct import MemoryDomain
 from ucx_md._native import core
-from ucx_md._share import station
+from ucx_md._share import event_loop
 from ucx_md._share.keys import Segment
-from ucx_md._share.links import Hold, Remote
+from ucx_md._share.links import ExportLease, Remote
 
 # How long an idle mapping outlives its export, in case the next step exports the same memory.
 GRACE = 0.25
@@ -60,8 +60,8 @@ class Mapping:
 class Attachment:
     """One attached key. Its hold ends when the last of its parts has been given back."""
 
-    def __init__(self, hold: Hold | None, limits: Limits) -> None:
-        self.hold = hold
+    def __init__(self, lease: ExportLease | None, limits: Limits) -> None:
+        self.lease = lease
         self.limits = limits
         self.parts = 1  # the attach itself, while it runs
 
@@ -158,7 +158,7 @@ class Cache:
         return claim
 
     def _use(self, attachment: Attachment, mapping: Mapping) -> Claim:
-        if attachment.hold and (export := attachment.hold.remote).open:
+        if attachment.lease and (export := attachment.lease.remote).open:
             self._by_export[export].add(mapping)
             mapping.exports.add(export)
         claim = Claim(mapping)
@@ -203,7 +203,7 @@ class Cache:
 
     def _run(self) -> None:
         while True:
-            station.guarded(self._work)
+            event_loop.guarded(self._work)
 
     def _work(self) -> None:
         with self._lock:
@@ -240,8 +240,8 @@ class Cache:
         with self._lock:
             for attachment, mapping in parts:
                 attachment.parts -= 1
-                if not attachment.parts and attachment.hold:
-                    ended.append(attachment.hold)
+                if not attachment.parts and attachment.lease:
+                    ended.append(attachment.lease)
                 if mapping:
                     mapping.users -= 1
                     if not mapping.users:
@@ -249,8 +249,8 @@ class Cache:
                         self._note_if_orphan(mapping)
         for limits in {attachment.limits for attachment, _ in parts}:
             self._trim(limits)
-        for hold in ended:
-            hold.release()
+        for lease in ended:
+            lease.release()
 
     def _note_if_orphan(self, mapping: Mapping) -> None:
         if mapping in self.idle and not mapping.exports:
@@ -264,7 +264,7 @@ class Cache:
 
 def _close(mappings: list[Mapping]) -> None:
     for mapping in mappings:
-        station.guarded(mapping.close)
+        event_loop.guarded(mapping.close)
 
 
 current = PerProcess(Cache)

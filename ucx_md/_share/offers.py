@@ -13,11 +13,11 @@ from collections.abc import Callable
 from ucx_md._base.errors import StaleError
 from ucx_md._base.per_process import PerProcess
 from ucx_md._cache import progress
-from ucx_md._share import sockets, station, tickets
+from ucx_md._share import event_loop, sockets, tickets
 from ucx_md._share.channel import Channel
-from ucx_md._share.sockets import Say
+from ucx_md._share.sockets import MessageType
 
-_MOST_STRANGERS = 64
+_MOST_UNAUTHENTICATED = 64
 _LONGEST_OUTBOX = 1024
 
 
@@ -37,7 +37,7 @@ class Entry:
         self.produce = produce
         self.kept = kept
         self.is_fresh = is_fresh
-        self.watchers: set[_Visitor] = set()
+        self.watchers: set[_ClientConnection] = set()
         self._server.entries[self._secret] = self
 
     def close(self) -> None:
@@ -47,81 +47,81 @@ class Entry:
             # Not `self`: unless it is held, what is kept goes now, on the caller's thread.
             watchers, secret = self.watchers, self._secret
             if watchers:
-                self._server.station.call(lambda: _announce(watchers, secret))
+                self._server.loop.call_soon_threadsafe(lambda: _announce(watchers, secret))
 
 
-def _announce(watchers: set["_Visitor"], secret: bytes) -> None:
+def _announce(watchers: set["_ClientConnection"], secret: bytes) -> None:
     while watchers:
-        visitor = watchers.pop()
-        visitor.watched.pop(secret, None)
-        visitor.send(Say.CLOSED, secret)
+        client = watchers.pop()
+        client.watched.pop(secret, None)
+        client.send(MessageType.CLOSED, secret)
 
 
-def _let_go(entries: list[Entry]) -> None:
+def _release_in_background(entries: list[Entry]) -> None:
     """Freeing an owner may wait for the GPU, and the other importers must not wait with it."""
 
     def release() -> bool:
         entries.clear()
         return True
 
-    progress.later(release)
+    progress.defer(release)
 
 
-class _Visitor(Channel):
+class _ClientConnection(Channel):
     """An importer's connection. Its holds end with it."""
 
     def __init__(self, server: "_Server", connection: socket.socket) -> None:
         super().__init__(connection)
         self._server = server
-        self._holds: dict[int, Entry] = {}
-        self.watched: dict[bytes, set[_Visitor]] = {}
+        self._leases: dict[int, Entry] = {}
+        self.watched: dict[bytes, set[_ClientConnection]] = {}
 
     def listens(self) -> bool:
         return len(self._outbox) < _LONGEST_OUTBOX
 
     def received(self, what: int, secret: bytes, number: int) -> None:
-        if what == Say.HOLD and number not in self._holds:
-            self._hold(secret, number)
-        elif what == Say.DROP:
+        if what == MessageType.LEASE and number not in self._leases:
+            self._lease(secret, number)
+        elif what == MessageType.DROP:
             self._drop(number)
-        elif what == Say.FETCH:
+        elif what == MessageType.FETCH:
             self._fetch(secret, number)
         else:
             self.close()
 
-    def _hold(self, secret: bytes, number: int) -> None:
+    def _lease(self, secret: bytes, number: int) -> None:
         entry = self._server.entries.get(secret)
         if entry is not None and entry.is_fresh():
             # Watch first, then look again: a close in between would announce itself to nobody.
             entry.watchers.add(self)
             self.watched[secret] = entry.watchers
             if secret in self._server.entries:
-                self._holds[number] = entry
-                self._server.strangers.pop(self, None)
-                return self.send(Say.GRANTED, secret, number)
-        return self.send(Say.STALE, secret, number)
+                self._leases[number] = entry
+                self._server.unauthenticated.pop(self, None)
+                return self.send(MessageType.GRANTED, secret, number)
+        return self.send(MessageType.STALE, secret, number)
 
     def _drop(self, number: int) -> None:
-        if number in self._holds:
-            if self._holds[number]._secret in self._server.entries:
-                del self._holds[number]
+        if number in self._leases:
+            if self._leases[number]._secret in self._server.entries:
+                del self._leases[number]
             else:
-                _let_go([self._holds.pop(number)])
+                _release_in_background([self._leases.pop(number)])
 
     def _fetch(self, secret: bytes, index: int) -> None:
         entry = self._server.entries.get(secret)
         if entry is None or entry.produce is None:
-            return self.send(Say.STALE, secret, index)
+            return self.send(MessageType.STALE, secret, index)
         try:
             fd = entry.produce(index)
         except StaleError:
-            return self.send(Say.STALE, secret, index)
+            return self.send(MessageType.STALE, secret, index)
         except Exception as error:
-            return self.send(Say.FAILED, secret, index, str(error).encode(errors="replace"))
+            return self.send(MessageType.FAILED, secret, index, str(error).encode(errors="replace"))
         try:
             # socket.send_fds would do this, but on Python 3.11 it ignores its flags.
             self._socket.sendmsg(
-                [sockets.MESSAGE.pack(Say.GRANTED, secret, index)],
+                [sockets.MESSAGE.pack(MessageType.GRANTED, secret, index)],
                 [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", fd))],
                 socket.MSG_NOSIGNAL,
             )
@@ -133,19 +133,19 @@ class _Visitor(Channel):
 
     def close(self) -> None:
         super().close()
-        self._server.strangers.pop(self, None)
+        self._server.unauthenticated.pop(self, None)
         while self.watched:
             self.watched.popitem()[1].discard(self)
-        if self._holds:
-            _let_go([self._holds.pop(number) for number in list(self._holds)])
+        if self._leases:
+            _release_in_background([self._leases.pop(number) for number in list(self._leases)])
 
 
 class _Server:
     def __init__(self) -> None:
-        self.station = station.current()
+        self.loop = event_loop.current()
         self.entries: dict[bytes, Entry] = {}
         # Connections that hold nothing yet, oldest first. They may not stay, nor pile up.
-        self.strangers: dict[_Visitor, None] = {}
+        self.unauthenticated: dict[_ClientConnection, None] = {}
         self._listeners: dict[bytes, socket.socket] = {}
         self._lock = threading.RLock()
         atexit.register(self._remove_files)
@@ -156,11 +156,11 @@ class _Server:
         with self._lock:
             if folder not in self._listeners:
                 self._listeners[folder] = listener = sockets.listen(folder)
-                self.station.call(lambda: self._welcome(listener))
+                self.loop.call_soon_threadsafe(lambda: self._start_accepting(listener))
         return folder
 
-    def _welcome(self, listener: socket.socket) -> None:
-        self.station.watch(listener.fileno(), select.POLLIN, lambda: self._accept(listener))
+    def _start_accepting(self, listener: socket.socket) -> None:
+        self.loop.register(listener.fileno(), select.POLLIN, lambda: self._accept(listener))
 
     def _accept(self, listener: socket.socket) -> None:
         try:
@@ -169,21 +169,21 @@ class _Server:
             return
         except OSError:
             # Out of descriptors. The listener stays readable, so watching it would spin.
-            self.station.forget(listener.fileno())
-            self.station.after(0.05, lambda: self._welcome(listener))
+            self.loop.unregister(listener.fileno())
+            self.loop.call_later(0.05, lambda: self._start_accepting(listener))
             return
         if sockets.peer_user(connection) != os.geteuid():
             connection.close()
             return
-        if len(self.strangers) >= _MOST_STRANGERS:
-            next(iter(self.strangers)).close()
-        visitor = _Visitor(self, connection)
-        self.strangers[visitor] = None
-        self.station.after(2 * sockets.TIMEOUT, functools.partial(self._dismiss, visitor))
+        if len(self.unauthenticated) >= _MOST_UNAUTHENTICATED:
+            next(iter(self.unauthenticated)).close()
+        client = _ClientConnection(self, connection)
+        self.unauthenticated[client] = None
+        self.loop.call_later(2 * sockets.TIMEOUT, functools.partial(self._time_out, client))
 
-    def _dismiss(self, visitor: _Visitor) -> None:
-        if visitor in self.strangers:
-            visitor.close()
+    def _time_out(self, client: _ClientConnection) -> None:
+        if client in self.unauthenticated:
+            client.close()
 
     def _remove_files(self) -> None:
         if self is _current.existing:

@@ -23,8 +23,8 @@ _WIDEST_GAP = (2 << 20) - 1
 class Segmenter:
     """Groups views into segments, and keeps what it registered or found for that."""
 
-    def __init__(self, holder: core.Holder | None) -> None:
-        self._holder = holder
+    def __init__(self, registration: core.NativeRegistration | None) -> None:
+        self._registration = registration
         self.registrations: list[RegistrationSet] = []
         self.allocations: list[object] = []
         self.written: dict[tuple[MemoryDomain, int], Span] = {}  # where work may be queued
@@ -76,8 +76,8 @@ class Segmenter:
                 self.allocations.append(memory)
                 return memory._domain, Region(memory.address, memory.length, memory.handle)
             if pinner is None:
-                pinner, holder = self._pin(view, views, only_type)
-                regions.extend(sorted(holder.regions(pinner), key=_address))
+                pinner, registration = self._pin(view, views, only_type)
+                regions.extend(sorted(registration.regions(pinner), key=_address))
             if region := _around(regions, view):
                 return pinner, region
             raise UnsupportedError(
@@ -94,17 +94,19 @@ class Segmenter:
             needed = MdFlag.REG | MdFlag.RKEY_PTR
             return needed in attr.flags and view.mem_type in attr.reg_mem_types
 
-        holder: Any = self._holder
-        chosen = (each for each in (holder._domains if holder else ()) if fits(each.attr))
+        registration: Any = self._registration
+        chosen = (
+            each for each in (registration._domains if registration else ()) if fits(each.attr)
+        )
         domain = next(chosen, None) or discovery.first(fits)
         if domain is None:
             raise _unshareable(view)
-        if holder and only_type:
-            holder._add(domain)
+        if registration and only_type:
+            registration._add(domain)
         else:
-            holder = context.default().register_many(views, domains=[domain])
-            self.registrations.append(holder)
-        return domain, holder
+            registration = context.default().register_many(views, domains=[domain])
+            self.registrations.append(registration)
+        return domain, registration
 
 
 _address = operator.attrgetter("address")

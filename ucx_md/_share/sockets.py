@@ -23,8 +23,8 @@ _PREFIX = b"ucx_md-"
 _CREDENTIALS = struct.Struct("iII")
 
 
-class Say(enum.IntEnum):
-    HOLD = 1  # keep the offer's memory alive, under this number
+class MessageType(enum.IntEnum):
+    LEASE = 1  # keep the offer's memory alive, under this number
     DROP = 2  # end that hold
     FETCH = 3  # send the descriptor with this index
     GRANTED = 4

@@ -80,7 +80,7 @@ def element_type(view: core.View, code: int, bits: int) -> dtypes.DType:
 
 
 def query(buffer: object) -> MemInfo:
-    """Say what a buffer is, and which allocation (for host memory, base array) it lies in."""
+    """MessageType what a buffer is, and which allocation (for host memory, base array) it lies in."""
     view = core.inspect(buffer)
     if view.mem_type is not MemoryType.HOST and view.length:
         found = detection.identify(view.address, view.length)

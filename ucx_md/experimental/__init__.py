@@ -3,3 +3,4 @@
 from ucx_md.experimental._multicast import Multicast, multicast
 
 __all__ = ["Multicast", "multicast"]
+Multicast.__module__ = multicast.__module__ = __name__

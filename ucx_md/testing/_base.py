@@ -14,8 +14,8 @@ import pytest
 import ucx_md
 from ucx_md import MdFlag, MemoryDomain, MemoryType, Span
 from ucx_md._base.errors import BrokenPluginError
+from ucx_md.testing._buffers import Memory, read, write
 from ucx_md.testing._ledger import Ledger
-from ucx_md.testing._memory import Memory, read, write
 
 KIB, MIB = 1 << 10, 1 << 20
 

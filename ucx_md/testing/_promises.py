@@ -14,8 +14,8 @@ import pytest
 import ucx_md
 from ucx_md import Access, Context, MdAttr, MdFlag, MemoryDomain, MemoryType, Registration, Span
 from ucx_md.testing._base import Base, fill, in_child, reg_types, require, rounds
+from ucx_md.testing._buffers import Memory, part, read
 from ucx_md.testing._ledger import Ledger
-from ucx_md.testing._memory import Memory, part, read
 
 # Offsets and lengths, in eighths of a page.
 _LAYOUTS = {

@@ -27,7 +27,7 @@ from ucx_md.testing._base import (
     require_host,
     rounds,
 )
-from ucx_md.testing._memory import Memory, part, read
+from ucx_md.testing._buffers import Memory, part, read
 
 _ALL = ~Access(0)
 

@@ -24,7 +24,7 @@ enum { MD_HOST, MD_CUDA, MD_CUDA_MANAGED, MD_ROCM, MD_ZE_DEVICE = 7, MD_TYPE_COU
     F(memory_types) F(Access) F(InvalidParamError) F(OutOfMemoryError) F(StaleError)           \
     F(UnsupportedError) F(log) F(check_cuda) F(open_domains) F(buffer_id) F(kind_of)           \
     F(inspect_slowly) F(element_type) F(Registration) F(RegistrationSet) F(pin_request)        \
-    F(start_watcher) F(start_janitor) F(cannot_register) F(base_too_large) F(too_few_rights)   \
+    F(start_watcher) F(start_progress) F(cannot_register) F(base_too_large) F(too_few_rights)   \
     F(nested) F(overflows)
 
 /* Attribute names that are read often enough to be worth interning. */

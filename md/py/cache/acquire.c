@@ -7,38 +7,38 @@
 #include <unistd.h>
 
 typedef struct {
-    md_holder *holder;
+    md_registration *registration;
     md_domain *domain;
-    md_hold *holds;      /* newest first; the holder gets them if all goes well */
+    md_region_ref *refs;      /* newest first; the holder gets them if all goes well */
     md_region **pending; /* for one call of pin_many, or NULL to pin at once */
     PyObject *requests;  /* that call's argument */
     unsigned generation;
     bool missed;
 } acquisition;
 
-static md_hold *new_hold(acquisition *work, const md_run *run)
+static md_region_ref *new_ref(acquisition *work, const md_run *run)
 {
-    md_hold *hold = PyMem_Malloc(sizeof *hold);
-    if (!hold)
-        return (md_hold *)PyErr_NoMemory();
-    *hold = (md_hold){.next = work->holds, .holder = work->holder, .view = run->view};
-    return work->holds = hold;
+    md_region_ref *ref = PyMem_Malloc(sizeof *ref);
+    if (!ref)
+        return (md_region_ref *)PyErr_NoMemory();
+    *ref = (md_region_ref){.next = work->refs, .registration = work->registration, .view = run->view};
+    return work->refs = ref;
 }
 
 /* 1 for a hit, 0 for a miss, -1. */
-static int find(const md_request *request, md_hold *hold)
+static int find(const md_request *request, md_region_ref *ref)
 {
     for (;;) {
-        const md_region *region = md_cache_find(request, hold);
+        const md_region *region = md_cache_find(request, ref);
         if (!region)
             return 0;
         bool by_id = region->proof == MD_BY_ID;
-        int current = hold->elder ? md_check_elder(hold, region) : 1;
+        int current = ref->oldest_ref ? md_verify_first_owner(ref, region) : 1;
         if (current > 0 && by_id)
-            current = md_check_ids(hold, request->used_start, request->used_end);
+            current = md_check_ids(ref, request->used_start, request->used_end);
         if (current)
             return current;
-        md_cache_release(hold);
+        md_cache_release(ref);
     }
 }
 
@@ -78,7 +78,7 @@ static void prove(const acquisition *work, md_region *region)
         Py_END_ALLOW_THREADS
     }
     /* A close that came before the region was in the table could not mark it. */
-    bool closed = work->domain->closed || work->holder->context->closed;
+    bool closed = work->domain->closed || work->registration->context->closed;
     md_cache_prove(region, region->ids ? MD_BY_ID : watch ? MD_BY_WATCHER : MD_BY_OWNER,
                    !closed && (region->ids || watch == MD_WATCHED_PRIVATE));
 }
@@ -93,7 +93,7 @@ static PyObject *pin_request(const md_region *region, const md_run *run, unsigne
 static PyObject *call_hook(acquisition *work, const char *name, PyObject *args)
 {
     PyObject *hook = args ? PyObject_GetAttrString((PyObject *)work->domain, name) : NULL;
-    PyObject *result = hook ? md_call_with_room(hook, args, work->domain) : NULL;
+    PyObject *result = hook ? md_retry_after_eviction(hook, args, work->domain) : NULL;
     Py_XDECREF(hook);
     Py_XDECREF(args);
     return result && forked(work) ? NULL : result;
@@ -117,7 +117,7 @@ static bool may_try_less(const acquisition *work)
     return retry;
 }
 
-static md_region *insert(acquisition *work, const md_request *request, md_hold *hold, bool merge)
+static md_region *insert(acquisition *work, const md_request *request, md_region_ref *ref, bool merge)
 {
     md_region *region = md_region_new(work->domain, request->cache);
     if (!region)
@@ -136,19 +136,19 @@ static md_region *insert(acquisition *work, const md_request *request, md_hold *
         const md_owner *owner = &request->owner;
         uintptr_t start = owner->object ? owner->start : request->used_start;
         uintptr_t end = owner->object ? owner->end : request->used_end;
-        region->proved_start = md_most(start & ~mask, request->start);
-        region->proved_end = md_least((end - 1) | mask, request->end - 1) + 1;
+        region->proved_start = md_max(start & ~mask, request->start);
+        region->proved_end = md_min((end - 1) | mask, request->end - 1) + 1;
     }
-    md_cache_insert(request, region, hold, merge);
+    md_cache_insert(request, region, ref, merge);
     prove(work, region);
     return region;
 }
 
 static int pin_shared(acquisition *work, const md_run *run, const md_request *request,
-                      md_hold *hold)
+                      md_region_ref *ref)
 {
     for (bool merge = !work->pending;; merge = false) {
-        md_region *region = insert(work, request, hold, merge);
+        md_region *region = insert(work, request, ref, merge);
         if (!region)
             return -1;
         if (work->pending) {
@@ -182,17 +182,17 @@ static int clear_way(const md_request *request)
 
 /* A range over `max_reg` is served in pieces. */
 static int serve_shared(acquisition *work, const md_run *run, const md_request *whole,
-                        md_hold *hold)
+                        md_region_ref *ref)
 {
-    for (uintptr_t cursor = whole->start; cursor < whole->end; hold = NULL) {
+    for (uintptr_t cursor = whole->start; cursor < whole->end; ref = NULL) {
         md_request piece = *whole;
         piece.start = cursor;
-        piece.end = cursor += md_least(whole->end - cursor, piece.max_length);
-        piece.used_start = md_most(piece.start, whole->used_start);
-        piece.used_end = md_least(piece.end, whole->used_end);
-        int found = hold || (hold = new_hold(work, run)) ? find(&piece, hold) : -1;
+        piece.end = cursor += md_min(whole->end - cursor, piece.max_length);
+        piece.used_start = md_max(piece.start, whole->used_start);
+        piece.used_end = md_min(piece.end, whole->used_end);
+        int found = ref || (ref = new_ref(work, run)) ? find(&piece, ref) : -1;
         work->missed |= !found;
-        if (found < 0 || (!found && (clear_way(&piece) || pin_shared(work, run, &piece, hold))))
+        if (found < 0 || (!found && (clear_way(&piece) || pin_shared(work, run, &piece, ref))))
             return -1;
     }
     return 0;
@@ -205,11 +205,11 @@ static int pin_gap(acquisition *work, const md_run *run, const md_request *reque
     uintptr_t start = region->node.start, end = region->node.end;
     md_mapped mapped;
     if (request->mem_type != MD_HOST) {
-        if (md_find_ids(region, request->mem_type, md_most(start, run->start),
-                        md_least(end, run->end)))
+        if (md_find_ids(region, request->mem_type, md_max(start, run->start),
+                        md_min(end, run->end)))
             return -1;
         region->indivisible = md_count_ids(region) > 1;
-    } else if (md_transits_keep(region)) {
+    } else if (md_in_flight_ref_pin(region)) {
         return -1;
     }
     prove(work, region);
@@ -231,14 +231,14 @@ static int refuse(PyObject *refusal, const acquisition *work, const md_run *run)
 }
 
 /* Pins whose owners have let go must leave before any gap is measured, or each leaves a seam. */
-static int check_elders(const md_request *request, md_hold *hold)
+static int verify_first_owners(const md_request *request, md_region_ref *ref)
 {
     const md_region *region;
     for (uintptr_t cursor = request->start;
-         cursor < request->end && (region = md_cache_keep(cursor, request->end, NULL, hold));) {
+         cursor < request->end && (region = md_cache_ref_exclusive(cursor, request->end, NULL, ref));) {
         cursor = region->node.end;
-        int status = md_check_elder(hold, region);
-        md_cache_release(hold);
+        int status = md_verify_first_owner(ref, region);
+        md_cache_release(ref);
         if (status < 0)
             return -1;
     }
@@ -247,17 +247,17 @@ static int check_elders(const md_request *request, md_hold *hold)
 
 /* Holds what is there, and pins the gaps one by one: it never waits while it has a pending one. */
 static int serve_exclusive(acquisition *work, const md_run *run, const md_request *request,
-                           md_hold *hold)
+                           md_region_ref *ref)
 {
-    if (check_elders(request, hold))
+    if (verify_first_owners(request, ref))
         return -1;
     for (uintptr_t cursor = request->start; cursor < request->end;) {
         md_region *held = NULL;
-        hold = hold ? hold : new_hold(work, run);
-        md_region *spare = hold ? md_region_new(work->domain, request->cache) : NULL;
+        ref = ref ? ref : new_ref(work, run);
+        md_region *spare = ref ? md_region_new(work->domain, request->cache) : NULL;
         if (!spare)
             return -1;
-        md_outcome outcome = md_cache_claim(request, cursor, spare, hold, &held);
+        md_outcome outcome = md_cache_claim(request, cursor, spare, ref, &held);
         uintptr_t end = held ? held->node.end : cursor;
         int served = outcome == MD_NEW || outcome == MD_HIT;
         if (outcome != MD_NEW)
@@ -272,7 +272,7 @@ static int serve_exclusive(acquisition *work, const md_run *run, const md_reques
             }
             break;
         case MD_HIT:
-            if ((served = md_check_ids(hold, 0, UINTPTR_MAX)) < 0)
+            if ((served = md_check_ids(ref, 0, UINTPTR_MAX)) < 0)
                 return -1;
             break;
         case MD_BUSY:
@@ -281,7 +281,7 @@ static int serve_exclusive(acquisition *work, const md_run *run, const md_reques
                              "interpreter exits", work->domain->name);
                 return -1;
             }
-            if (md_cache_has_dead() ? md_reap_now() : md_pause())
+            if (md_cache_has_queued() ? md_drain_unpins_now() : md_pause())
                 return -1;
             break;
         case MD_NESTED:
@@ -291,7 +291,7 @@ static int serve_exclusive(acquisition *work, const md_run *run, const md_reques
         }
         if (served) {
             cursor = end;
-            hold = NULL;
+            ref = NULL;
         }
     }
     return 0;
@@ -303,8 +303,8 @@ static int serve(acquisition *work, const md_run *run, md_cache *cache)
     int mem_type = run->view->mem_type;
     uintptr_t mask = domain->alignment - 1;
     /* A key must stop working when its registration is closed, so its region is its own. */
-    const md_holder *holder = work->holder;
-    bool shareable = !holder->private && (!(run->access & MD_REMOTE) || domain->cache_remote);
+    const md_registration *registration = work->registration;
+    bool shareable = !registration->private && (!(run->access & MD_REMOTE) || domain->cache_remote);
     md_request request = {
         .cache = cache,
         .key = domain->key,
@@ -317,19 +317,19 @@ static int serve(acquisition *work, const md_run *run, md_cache *cache)
         .access = (uint8_t)run->access,
         .mem_type = (uint8_t)mem_type,
         .findable = shareable || domain->exclusive,
-        .keepable = shareable && holder->context->keep && domain->cache_types >> mem_type & 1,
+        .cacheable = shareable && registration->context->cache_enabled && domain->cache_types >> mem_type & 1,
         .exclusive = domain->exclusive,
     };
     if (request.end <= request.start)
         return refuse(md_python.overflows, work, run);
-    md_hold *hold = new_hold(work, run);
-    int found = hold ? find(&request, hold) : -1;
+    md_region_ref *ref = new_ref(work, run);
+    int found = ref ? find(&request, ref) : -1;
     work->missed = false;
     if (!found) {
-        request.audited = true;
+        request.owners_verified = true;
         if ((mem_type == MD_HOST && start_watcher()) ||
-            (request.findable && md_audit(request.start, request.end, NULL, work->holder)) ||
-            (domain->exclusive ? serve_exclusive : serve_shared)(work, run, &request, hold))
+            (request.findable && md_verify_overlapping(request.start, request.end, NULL, work->registration)) ||
+            (domain->exclusive ? serve_exclusive : serve_shared)(work, run, &request, ref))
             found = -1;
     }
     if (found < 0)
@@ -390,10 +390,10 @@ static int serve_all(acquisition *work, const md_run *runs, Py_ssize_t count, md
     return status;
 }
 
-int md_acquire(md_holder *holder, md_cache *cache, md_domain *domain, md_view *const *views,
+int md_acquire(md_registration *registration, md_cache *cache, md_domain *domain, md_view *const *views,
                Py_ssize_t count)
 {
-    acquisition work = {.holder = holder, .domain = domain, .generation = md_generation};
+    acquisition work = {.registration = registration, .domain = domain, .generation = md_generation};
     if (domain->closed || !(domain->reg_types >> views[0]->mem_type & 1))
         return refuse(md_python.cannot_register, &work, &(md_run){.view = views[0]});
     md_run one, *runs = count == 1 ? &one : PyMem_Malloc((size_t)count * sizeof *runs);
@@ -401,25 +401,25 @@ int md_acquire(md_holder *holder, md_cache *cache, md_domain *domain, md_view *c
         PyErr_NoMemory();
         return -1;
     }
-    count = md_plan(holder, domain, views, count, runs);
+    count = md_choose_extents(registration, domain, views, count, runs);
     int status = count < 0 ? -1 : serve_all(&work, runs, count, cache);
     if (runs != &one)
         PyMem_Free(runs);
     /* Another thread may have closed the holder meanwhile. */
-    bool keep = !status && holder->views;
-    for (md_hold *hold = work.holds, *next; hold && work.generation == md_generation; hold = next) {
-        next = hold->next;
+    bool keep = !status && registration->views;
+    for (md_region_ref *ref = work.refs, *next; ref && work.generation == md_generation; ref = next) {
+        next = ref->next;
         if (keep) {
-            hold->next = holder->holds;
-            holder->holds = hold;
+            ref->next = registration->refs;
+            registration->refs = ref;
         } else {
-            md_cache_release(hold);
-            PyMem_Free(hold);
+            md_cache_release(ref);
+            PyMem_Free(ref);
         }
     }
     if (!status)
-        return md_reap();
+        return md_drain_unpins();
     md_raised raised = md_set_aside();
-    md_reap();
+    md_drain_unpins();
     return md_raise_again(raised);
 }

@@ -10,7 +10,7 @@ static PyObject *set_up(md_context *context, PyObject *args)
     if (!PyArg_ParseTuple(args, "pKK", &keep, &max_regions, &max_bytes) ||
         !(context->cache = md_cache_new(max_regions, max_bytes)))
         return NULL;
-    context->keep = (char)keep;
+    context->cache_enabled = (char)keep;
     context->generation = md_generation;
     Py_RETURN_NONE;
 }
@@ -18,7 +18,7 @@ static PyObject *set_up(md_context *context, PyObject *args)
 static PyObject *get_stats(md_context *context, PyObject *Py_UNUSED(args))
 {
     md_cache *cache = md_context_own_cache(context);
-    if (!cache || md_reap())
+    if (!cache || md_drain_unpins())
         return NULL;
     md_stats stats = md_cache_stats(cache);
     return Py_BuildValue("kkkkkk", stats.hits, stats.misses, stats.evictions, stats.invalidations,
@@ -57,7 +57,7 @@ static PyObject *list_regions(md_context *context, PyObject *Py_UNUSED(args))
         const md_region *region = &found.copies[i];
         PyObject *item = Py_BuildValue("OkkiiI", region->domain, region->node.start,
                                        region->node.end - region->node.start, region->mem_type,
-                                       region->access, region->holders);
+                                       region->access, region->ref_count);
         if (!item || PyList_SetItem(list, (Py_ssize_t)i, item))
             Py_CLEAR(list);
     }
@@ -77,7 +77,7 @@ static void retire(md_context *context)
 {
     context->closed = true;
     if (context->cache && context->generation == md_generation)
-        md_cache_retire(context->cache, NULL);
+        md_cache_stop_keeping(context->cache, NULL);
     md_context_forget_defaults(context);
 }
 
@@ -91,7 +91,7 @@ static void finalize(md_context *context)
 {
     md_raised raised = md_set_aside();
     retire(context);
-    if (md_reap()) /* a finalizer waits for no other thread */
+    if (md_drain_unpins()) /* a finalizer waits for no other thread */
         PyErr_WriteUnraisable(NULL);
     md_raise_again(raised);
 }

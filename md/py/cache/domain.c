@@ -41,7 +41,7 @@ static PyObject *close_domain(md_domain *domain, PyObject *Py_UNUSED(args))
 {
     domain->closed = true;
     if (domain->users)
-        md_cache_retire(NULL, domain);
+        md_cache_stop_keeping(NULL, domain);
     md_shut_down_if_unused(domain);
     return md_finish_unpins() ? NULL : Py_NewRef(Py_None);
 }

@@ -1,7 +1,7 @@
 /* Making room: evicting idle regions for a call that ran out of memory, or from a range. */
 #include "region.h"
 
-PyObject *md_call_with_room(PyObject *function, PyObject *args, const md_domain *domain)
+PyObject *md_retry_after_eviction(PyObject *function, PyObject *args, const md_domain *domain)
 {
     /* Other threads may take the room that we make, but not for ever. */
     for (int attempt = 0;; attempt++) {
@@ -27,14 +27,14 @@ PyObject *md_call_with_room(PyObject *function, PyObject *args, const md_domain 
     }
 }
 
-static PyObject *with_room(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *retry_after_eviction(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *function = PyTuple_GetItem(args, 0);
     PyObject *rest = function ? PyTuple_GetSlice(args, 1, PY_SSIZE_T_MAX) : NULL;
-    PyObject *result = rest ? md_call_with_room(function, rest, NULL) : NULL;
+    PyObject *result = rest ? md_retry_after_eviction(function, rest, NULL) : NULL;
     Py_XDECREF(rest);
-    /* What finalizers left meanwhile is the janitor's: an interrupt here would lose the result. */
-    if (md_cache_has_dead())
+    /* What finalizers left meanwhile is the progress thread's: an interrupt here would lose the result. */
+    if (md_cache_has_queued())
         sem_post(&md_cache_wakeup);
     return result;
 }
@@ -45,13 +45,13 @@ static PyObject *evict(PyObject *Py_UNUSED(module), PyObject *args)
     if (!PyArg_ParseTuple(args, "kk", &start, &end))
         return NULL;
     md_cache_evict_range(start, end);
-    return md_reap() ? NULL : Py_NewRef(Py_None);
+    return md_drain_unpins() ? NULL : Py_NewRef(Py_None);
 }
 
 int md_evict_init(PyObject *module)
 {
     static PyMethodDef functions[] = {
-        {"with_room", with_room, METH_VARARGS, NULL},
+        {"retry_after_eviction", retry_after_eviction, METH_VARARGS, NULL},
         {"evict", evict, METH_VARARGS, NULL},
         {0},
     };

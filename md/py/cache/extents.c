@@ -8,9 +8,9 @@
 static const uintptr_t UNASKED_LIMIT = 1 << 30; /* of a base array that `auto` pins for a view */
 static const uintptr_t BRIDGE_FLOOR = 64 << 10;
 
-static int rights(const md_holder *holder, const md_view *view, unsigned *access)
+static int rights(const md_registration *registration, const md_view *view, unsigned *access)
 {
-    *access = holder->access ? holder->access : view->readonly ? MD_READ : MD_READ | MD_WRITE;
+    *access = registration->access ? registration->access : view->readonly ? MD_READ : MD_READ | MD_WRITE;
     if (!(*access & MD_WRITE && view->readonly))
         return 0;
     PyErr_Format(md_python.InvalidParamError,
@@ -27,7 +27,7 @@ static bool in_one_allocation(const md_run *run, const md_view *next)
            !md_cuda_pointer(next->address, &found) && found.known && found.start <= run->start;
 }
 
-static bool joins(const md_holder *holder, const md_domain *domain, const md_run *run,
+static bool joins(const md_registration *registration, const md_domain *domain, const md_run *run,
                   const md_run *next)
 {
     const md_view *view = next->view;
@@ -48,7 +48,7 @@ static bool joins(const md_holder *holder, const md_domain *domain, const md_run
     if ((next->start & ~mask) > ((run->end + mask) & ~mask)) {
         /* A gap inside one array is pinned too if it is small, and exposes nothing to a peer. */
         uintptr_t gap = next->start - run->end;
-        return same_base && holder->extent == MD_AUTO && !domain->exclusive &&
+        return same_base && registration->extent == MD_AUTO && !domain->exclusive &&
                (!(next->access & MD_REMOTE) || domain->cache_remote) &&
                (gap <= BRIDGE_FLOOR || gap / 3 <= view->length);
     }
@@ -71,13 +71,13 @@ static void limit(md_run *run, uintptr_t asked, uintptr_t views_end)
     }
 }
 
-Py_ssize_t md_plan(const md_holder *holder, const md_domain *domain, md_view *const *views,
+Py_ssize_t md_choose_extents(const md_registration *registration, const md_domain *domain, md_view *const *views,
                    Py_ssize_t count, md_run *runs)
 {
     /* Other libraries' copies fail where they leave an exclusive pin, so it covers the base. */
     bool automatic =
-        holder->extent == MD_AUTO && domain->exclusive && views[0]->mem_type == MD_HOST;
-    bool whole = automatic || holder->extent == MD_OWNER;
+        registration->extent == MD_AUTO && domain->exclusive && views[0]->mem_type == MD_HOST;
+    bool whole = automatic || registration->extent == MD_OWNER;
     uintptr_t asked = 0, views_end = 0;
     Py_ssize_t made = 0;
     for (Py_ssize_t i = 0; i < count; i++) {
@@ -87,10 +87,10 @@ Py_ssize_t md_plan(const md_holder *holder, const md_domain *domain, md_view *co
         md_run next = {.view = view, .start = whole ? owner.start : view->address,
                        .end = whole ? owner.end : end, .owner = owner};
         md_run *run = runs + made - !!made;
-        if (rights(holder, view, &next.access))
+        if (rights(registration, view, &next.access))
             return -1;
-        if (made && joins(holder, domain, run, &next)) {
-            run->end = md_most(next.end, run->end);
+        if (made && joins(registration, domain, run, &next)) {
+            run->end = md_max(next.end, run->end);
             run->access |= next.access;
             if (memcmp(&run->owner, &owner, sizeof owner))
                 run->owner = (md_owner){0};
@@ -101,7 +101,7 @@ Py_ssize_t md_plan(const md_holder *holder, const md_domain *domain, md_view *co
             asked = views_end = 0;
         }
         if (end > views_end) {
-            asked += end - md_most(view->address, views_end);
+            asked += end - md_max(view->address, views_end);
             views_end = end;
         }
     }

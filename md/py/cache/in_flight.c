@@ -1,62 +1,62 @@
-/* Transit: keeps a copy's buffers alive, and the exclusive pins under them in place. */
+/* InFlightCopy: keeps a copy's buffers alive, and the exclusive pins under them in place. */
 #include "registration.h"
 
 typedef struct {
     PyObject_HEAD
     PyObject *views; /* NULL once closed */
-    md_hold *holds;
+    md_region_ref *refs;
     md_link link;
     unsigned generation;
-} transit;
+} in_flight_copy;
 
 /* Guarded by the GIL. A pin that is made under one of these must last as long as it does: the
  * copy may find that pin, and would lose its pages in the middle of a DMA. */
-static md_link under_way = {&under_way, &under_way};
+static md_link in_flight = {&in_flight, &in_flight};
 
-void md_transits_after_fork(void) { md_list_init(&under_way); }
+void md_in_flight_after_fork(void) { md_list_init(&in_flight); }
 
 /* The view if it has host bytes, else NULL. */
-static const md_view *host_view(const transit *self, Py_ssize_t index)
+static const md_view *host_view(const in_flight_copy *self, Py_ssize_t index)
 {
     const md_view *view = (md_view *)PyTuple_GetItem(self->views, index);
     return view->mem_type == MD_HOST && view->length ? view : NULL;
 }
 
-static md_hold *spare_hold(transit *self)
+static md_region_ref *spare_ref(in_flight_copy *self)
 {
-    if (self->holds && !md_hold_region(self->holds))
-        return self->holds;
-    md_hold *hold = PyMem_Calloc(1, sizeof *hold);
-    if (!hold)
-        return (md_hold *)PyErr_NoMemory();
-    hold->next = self->holds;
-    return self->holds = hold;
+    if (self->refs && !md_ref_region(self->refs))
+        return self->refs;
+    md_region_ref *ref = PyMem_Calloc(1, sizeof *ref);
+    if (!ref)
+        return (md_region_ref *)PyErr_NoMemory();
+    ref->next = self->refs;
+    return self->refs = ref;
 }
 
-int md_transits_keep(md_region *region)
+int md_in_flight_ref_pin(md_region *region)
 {
-    for (md_link *link = under_way.next; link != &under_way; link = link->next) {
-        transit *self = MD_CONTAINER(link, transit, link);
+    for (md_link *link = in_flight.next; link != &in_flight; link = link->next) {
+        in_flight_copy *self = MD_CONTAINER(link, in_flight_copy, link);
         for (Py_ssize_t i = 0, count = PyTuple_Size(self->views); i < count; i++) {
             const md_view *view = host_view(self, i);
             uintptr_t start = view ? view->address : 0, end = view ? start + view->length : 0;
             if (end <= region->node.start || region->node.end <= start)
                 continue;
-            md_hold *hold = spare_hold(self);
-            if (!hold)
+            md_region_ref *ref = spare_ref(self);
+            if (!ref)
                 return -1;
-            md_cache_keep_pending(region, start, end, hold);
+            md_cache_ref_pending(region, start, end, ref);
             break;
         }
     }
     return 0;
 }
 
-static int keep_pins(transit *self, const md_view *view)
+static int ref_pins(in_flight_copy *self, const md_view *view)
 {
     const md_region *last = NULL;
-    for (md_hold *hold; (hold = spare_hold(self));)
-        if (!(last = md_cache_keep(view->address, view->address + view->length, last, hold)))
+    for (md_region_ref *ref; (ref = spare_ref(self));)
+        if (!(last = md_cache_ref_exclusive(view->address, view->address + view->length, last, ref)))
             return 0;
     return -1;
 }
@@ -84,27 +84,27 @@ static int drop_stale_pins(const md_view *view)
         if (md_pause())
             return -1;
     md_owner owner = {view->owner, view->base, view->base + view->base_length};
-    if (md_audit(start, end, view->owner ? &owner : NULL, NULL))
+    if (md_verify_overlapping(start, end, view->owner ? &owner : NULL, NULL))
         return -1;
     return md_await_unpins(start, end, is_exclusive_and_leaving, NULL);
 }
 
-static PyObject *new_transit(PyTypeObject *type, PyObject *views, PyObject *Py_UNUSED(keywords))
+static PyObject *new_copy(PyTypeObject *type, PyObject *views, PyObject *Py_UNUSED(keywords))
 {
     Py_ssize_t count = PyTuple_Size(views);
     for (Py_ssize_t i = 0; i < count; i++)
         if (!Py_IS_TYPE(PyTuple_GetItem(views, i), md_view_type))
-            return PyErr_Format(PyExc_TypeError, "Transit takes Views");
-    transit *self = (transit *)PyType_GenericAlloc(type, 0);
+            return PyErr_Format(PyExc_TypeError, "InFlightCopy takes Views");
+    in_flight_copy *self = (in_flight_copy *)PyType_GenericAlloc(type, 0);
     if (!self)
         return NULL;
     self->views = Py_NewRef(views);
     self->generation = md_generation;
-    md_list_append(&under_way, &self->link);
+    md_list_append(&in_flight, &self->link);
     /* Every hold first, as the second step lets other threads run. */
     int status = 0;
     for (Py_ssize_t i = 0; i < count && !status; i++)
-        status = host_view(self, i) ? keep_pins(self, host_view(self, i)) : 0;
+        status = host_view(self, i) ? ref_pins(self, host_view(self, i)) : 0;
     for (Py_ssize_t i = 0; i < count && !status; i++)
         status = host_view(self, i) ? drop_stale_pins(host_view(self, i)) : 0;
     if (status)
@@ -112,27 +112,27 @@ static PyObject *new_transit(PyTypeObject *type, PyObject *views, PyObject *Py_U
     return (PyObject *)self;
 }
 
-static PyObject *close_transit(transit *self, PyObject *Py_UNUSED(args))
+static PyObject *close_copy(in_flight_copy *self, PyObject *Py_UNUSED(args))
 {
     PyObject *views = self->views;
     self->views = NULL;
     if (self->generation == md_generation)
         md_list_remove(&self->link);
-    for (md_hold *hold; self->generation == md_generation && (hold = self->holds);) {
-        self->holds = hold->next;
-        md_cache_release(hold);
-        PyMem_Free(hold);
+    for (md_region_ref *ref; self->generation == md_generation && (ref = self->refs);) {
+        self->refs = ref->next;
+        md_cache_release(ref);
+        PyMem_Free(ref);
     }
-    int status = views ? md_reap() : 0;
+    int status = views ? md_drain_unpins() : 0;
     md_raised raised = md_set_aside();
     Py_XDECREF(views);
     return md_raise_again(raised) || status ? NULL : Py_NewRef(Py_None);
 }
 
-static void dealloc(transit *self)
+static void dealloc(in_flight_copy *self)
 {
     md_raised raised = md_set_aside();
-    PyObject *result = close_transit(self, NULL);
+    PyObject *result = close_copy(self, NULL);
     if (!result)
         PyErr_WriteUnraisable(NULL);
     Py_XDECREF(result);
@@ -140,12 +140,12 @@ static void dealloc(transit *self)
     md_free_object((PyObject *)self);
 }
 
-int md_transit_init(PyObject *module)
+int md_in_flight_init(PyObject *module)
 {
-    static PyMethodDef methods[] = {{"close", (PyCFunction)close_transit, METH_NOARGS, NULL}, {0}};
+    static PyMethodDef methods[] = {{"close", (PyCFunction)close_copy, METH_NOARGS, NULL}, {0}};
     static PyType_Slot slots[] = {
-        {Py_tp_new, new_transit}, {Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {0},
+        {Py_tp_new, new_copy}, {Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {0},
     };
-    static PyType_Spec spec = {"ucx_md._native.core.Transit", sizeof(transit), 0, 0, slots};
+    static PyType_Spec spec = {"ucx_md._native.core.InFlightCopy", sizeof(in_flight_copy), 0, 0, slots};
     return md_add_type(module, &spec) ? 0 : -1;
 }

@@ -1,14 +1,14 @@
-/* The native side of the janitor thread: waking it, and its rounds. */
+/* The native side of the progress thread thread: waking it, and its rounds. */
 #include "registration.h"
 
 static bool started, parked;
-static bool poked; /* since the janitor last lay down: its round may be out of date */
+static bool work_arrived; /* since the progress thread last lay down: its round may be out of date */
 
-void md_janitor_after_fork(void) { started = parked = false; }
+void md_progress_after_fork(void) { started = parked = false; }
 
-int md_janitor_poke(void)
+int md_progress_ensure_running(void)
 {
-    poked = true;
+    work_arrived = true;
     if (parked) {
         parked = false;
         sem_post(&md_cache_wakeup);
@@ -16,7 +16,7 @@ int md_janitor_poke(void)
     if (started || !Py_IsInitialized())
         return 0;
     started = true;
-    PyObject *result = PyObject_CallNoArgs(md_python.start_janitor);
+    PyObject *result = PyObject_CallNoArgs(md_python.start_progress);
     started = result == Py_True;
     Py_XDECREF(result);
     return result ? 0 : -1;
@@ -26,35 +26,35 @@ static PyObject *wake(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
     if (!parked)
         sem_post(&md_cache_wakeup);
-    return md_janitor_poke() ? NULL : Py_NewRef(Py_None);
+    return md_progress_ensure_running() ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *sweep(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
     enum { BUDGET = 256 }; /* between two chances for other threads to take the GIL */
-    static bool holders_done, any;
-    int done = holders_done ? md_check_idle_ids(BUDGET, &any) : md_check_holders(BUDGET, &any);
-    if (done < 0 || md_reap())
+    static bool registrations_done, any;
+    int done = registrations_done ? md_check_idle_ids(BUDGET, &any) : md_check_registrations(BUDGET, &any);
+    if (done < 0 || md_drain_unpins())
         return NULL;
-    if (!done || (holders_done = !holders_done))
+    if (!done || (registrations_done = !registrations_done))
         Py_RETURN_NONE;
     bool worth_another = any;
     any = false;
     return PyBool_FromLong(worth_another);
 }
 
-static PyObject *rest(PyObject *Py_UNUSED(module), PyObject *seconds)
+static PyObject *wait_for_work(PyObject *Py_UNUSED(module), PyObject *seconds)
 {
     struct timespec until;
     bool timed = seconds != Py_None;
     double span = timed ? PyFloat_AsDouble(seconds) : 0;
     if (PyErr_Occurred())
         return NULL;
-    if (!timed && poked) {
+    if (!timed && work_arrived) {
         timed = true;
         span = 0.1;
     }
-    poked = false;
+    work_arrived = false;
     clock_gettime(CLOCK_REALTIME, &until);
     long nanoseconds = until.tv_nsec + (long)(span * 1e9);
     until = (struct timespec){until.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
@@ -68,7 +68,7 @@ static PyObject *rest(PyObject *Py_UNUSED(module), PyObject *seconds)
         continue;
     Py_END_ALLOW_THREADS
     parked = false;
-    return md_reap() ? NULL : Py_NewRef(Py_None);
+    return md_drain_unpins() ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *start_watcher(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
@@ -76,12 +76,12 @@ static PyObject *start_watcher(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
     return Py_BuildValue("z", md_cache_start_watcher());
 }
 
-int md_janitor_init(PyObject *module)
+int md_progress_init(PyObject *module)
 {
     static PyMethodDef functions[] = {
-        {"wake_janitor", wake, METH_NOARGS, NULL},
+        {"wake_progress", wake, METH_NOARGS, NULL},
         {"sweep", sweep, METH_NOARGS, NULL},
-        {"rest", rest, METH_O, NULL},
+        {"wait_for_work", wait_for_work, METH_O, NULL},
         {"start_watcher", start_watcher, METH_NOARGS, NULL},
         {0},
     };

@@ -95,9 +95,9 @@ static int is_current(PyObject *prober, chunk expected)
     return same;
 }
 
-int md_check_ids(const md_hold *hold, uintptr_t start, uintptr_t end)
+int md_check_ids(const md_region_ref *ref, uintptr_t start, uintptr_t end)
 {
-    md_region *region = md_hold_region(hold);
+    md_region *region = md_ref_region(ref);
     for (size_t i = 0; region && region->ids && i < ((id_list *)region->ids)->count; i++) {
         const id_list *ids = region->ids;
         chunk expected = ids->chunks[i];
@@ -108,7 +108,7 @@ int md_check_ids(const md_hold *hold, uintptr_t start, uintptr_t end)
         if (current < 0)
             return -1;
         if (ran_python)
-            region = md_hold_region(hold);
+            region = md_ref_region(ref);
         if (region && !current) {
             md_cache_expire(region, expected.start, expected.end);
             return 0;
@@ -128,7 +128,7 @@ static bool is_next(md_node *node, void *argument)
     const cursor *last = argument;
     const md_region *region = (md_region *)node;
     return region->proof == MD_BY_ID && region->state == MD_LIVE &&
-           (last->key ? region->key == last->key : !region->holders) &&
+           (last->key ? region->key == last->key : !region->ref_count) &&
            md_tree_follows(node, last->start, last->region);
 }
 
@@ -142,7 +142,7 @@ static bool is_still_there(md_node *node, void *argument)
  * 1 if there was a region, 0, or -1. */
 static int check_next(cursor *last, uintptr_t start, uintptr_t end)
 {
-    md_region *region = md_cache_walk(md_most(start, last->start), end, is_next, last);
+    md_region *region = md_cache_walk(md_max(start, last->start), end, is_next, last);
     if (!region)
         return 0;
     uintptr_t at = last->start = region->node.start;

@@ -36,14 +36,14 @@ void md_region_free(md_region *region);
 void md_cache_drop(md_cache *cache);
 
 /* Unpins what is dead, unless this thread is in a hook. -1 only for an interrupt. */
-int md_reap(void);
-int md_reap_now(void);
-/* Like md_reap, and waits for the unpins that other threads have begun. */
+int md_drain_unpins(void);
+int md_drain_unpins_now(void);
+/* Like md_drain_unpins, and waits for the unpins that other threads have begun. */
 int md_finish_unpins(void);
 /* The same, but waits only for those of a request's domain and range. */
 int md_finish_overlapping_unpins(const md_request *request);
 /* Calls; while that runs out of memory and idle regions can be released, again. */
-PyObject *md_call_with_room(PyObject *function, PyObject *args, const md_domain *domain);
+PyObject *md_retry_after_eviction(PyObject *function, PyObject *args, const md_domain *domain);
 /* Returns once the regions in a range that `leaving` picks have gone. */
 int md_await_unpins(uintptr_t start, uintptr_t end, md_visitor *leaving, void *argument);
 /* Whether this very thread is pinning or unpinning a region, and so must not wait for it. */
@@ -57,7 +57,7 @@ int md_find_ids(md_region *region, int mem_type, uintptr_t start, uintptr_t end)
 void md_free_ids(void *ids);
 size_t md_count_ids(const md_region *region);
 /* Checks the ids behind a hold and expires what has changed. 1 if the hold stands, 0, or -1. */
-int md_check_ids(const md_hold *hold, uintptr_t start, uintptr_t end);
+int md_check_ids(const md_region_ref *ref, uintptr_t start, uintptr_t end);
 /* Expires the regions of a request's domain whose device memory in its range is gone. 0 or -1. */
 int md_check_overlapping_ids(const md_request *request);
 /* Expires those of the next few idle regions whose device memory is gone, and sets `any` if it

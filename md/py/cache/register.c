@@ -87,34 +87,34 @@ static PyObject *resolve(md_context *context, PyObject *domains, int mem_type)
 }
 
 /* Takes the reference to `domains`. */
-static int note_domains(md_holder *holder, PyObject *domains)
+static int note_domains(md_registration *registration, PyObject *domains)
 {
-    PyObject *before = holder->domains;
-    holder->domains = before ? PySequence_Concat(before, domains) : Py_NewRef(domains);
+    PyObject *before = registration->domains;
+    registration->domains = before ? PySequence_Concat(before, domains) : Py_NewRef(domains);
     Py_DECREF(domains);
-    if (!holder->domains) {
-        holder->domains = before;
+    if (!registration->domains) {
+        registration->domains = before;
         return -1;
     }
     Py_XDECREF(before);
     return 0;
 }
 
-static int enrol_type(md_holder *holder, PyObject *asked, md_view *const *views, Py_ssize_t count)
+static int register_type(md_registration *registration, PyObject *asked, md_view *const *views, Py_ssize_t count)
 {
-    PyObject *domains = resolve(holder->context, asked, count ? views[0]->mem_type : MD_HOST);
+    PyObject *domains = resolve(registration->context, asked, count ? views[0]->mem_type : MD_HOST);
     if (!domains)
         return -1;
     for (Py_ssize_t i = 0; count && views[0]->length && i < PyTuple_Size(domains); i++) {
         /* Look the cache up for each domain: the last one's hook may have closed it, or forked. */
-        md_cache *cache = cache_if_open(holder->context);
+        md_cache *cache = cache_if_open(registration->context);
         md_domain *domain = (md_domain *)PyTuple_GetItem(domains, i);
-        if (!cache || md_acquire(holder, cache, domain, views, count)) {
+        if (!cache || md_acquire(registration, cache, domain, views, count)) {
             Py_DECREF(domains);
             return -1;
         }
     }
-    return note_domains(holder, domains);
+    return note_domains(registration, domains);
 }
 
 static int by_place(const void *left, const void *right)
@@ -125,7 +125,7 @@ static int by_place(const void *left, const void *right)
     return (a->address > b->address) - (a->address < b->address);
 }
 
-static int enrol_many(md_holder *holder, PyObject *domains, PyObject *all)
+static int register_by_type(md_registration *registration, PyObject *domains, PyObject *all)
 {
     Py_ssize_t count = 0, size = PyTuple_Size(all);
     md_view **views = PyMem_Malloc((size_t)size * sizeof *views);
@@ -141,25 +141,25 @@ static int enrol_many(md_holder *holder, PyObject *domains, PyObject *all)
     }
     if (!sorted)
         qsort(views, (size_t)count, sizeof *views, by_place);
-    int status = count ? 0 : enrol_type(holder, domains, views, 0);
+    int status = count ? 0 : register_type(registration, domains, views, 0);
     for (Py_ssize_t first = 0, last = 0; first < count && !status; first = last) {
         while (last < count && views[last]->mem_type == views[first]->mem_type)
             last++;
-        status = enrol_type(holder, domains, views + first, last - first);
+        status = register_type(registration, domains, views + first, last - first);
     }
     PyMem_Free(views);
     return status;
 }
 
-static int enrol(md_holder *holder, PyObject *domains)
+static int register_in_domains(md_registration *registration, PyObject *domains)
 {
-    if (!holder->views || holder->generation != md_generation) {
+    if (!registration->views || registration->generation != md_generation) {
         PyErr_SetString(md_python.InvalidParamError, "the registration is closed");
         return -1;
     }
-    PyObject *views = Py_NewRef(holder->views);
+    PyObject *views = Py_NewRef(registration->views);
     md_view *only = PyTuple_Size(views) == 1 ? (md_view *)PyTuple_GetItem(views, 0) : NULL;
-    int status = only ? enrol_type(holder, domains, &only, 1) : enrol_many(holder, domains, views);
+    int status = only ? register_type(registration, domains, &only, 1) : register_by_type(registration, domains, views);
     Py_DECREF(views);
     return status;
 }
@@ -205,7 +205,7 @@ static PyObject *inspect_all(PyObject *buffers)
 }
 
 /* A domain that the user made detects memory only once its attributes have been read. */
-static int introduce(PyObject *domain)
+static int load_attributes(PyObject *domain)
 {
     if (!PyObject_TypeCheck(domain, md_domain_type) || ((md_domain *)domain)->name)
         return 0;
@@ -216,19 +216,19 @@ static int introduce(PyObject *domain)
     return attr ? 0 : -1;
 }
 
-static int introduce_all(PyObject *domains)
+static int load_all_attributes(PyObject *domains)
 {
     bool is_list = PyList_CheckExact(domains);
     if (!is_list && !PyTuple_CheckExact(domains))
-        return introduce(domains);
+        return load_attributes(domains);
     for (Py_ssize_t i = 0; i < Py_SIZE(domains); i++)
-        if (introduce(is_list ? PyList_GetItem(domains, i) : PyTuple_GetItem(domains, i)))
+        if (load_attributes(is_list ? PyList_GetItem(domains, i) : PyTuple_GetItem(domains, i)))
             return -1;
     return 0;
 }
 
 /* Arguments: a buffer or a tuple of them, domains, access, extent. */
-static PyObject *make_holder(md_context *context, PyObject *const *args, Py_ssize_t count,
+static PyObject *make_registration(md_context *context, PyObject *const *args, Py_ssize_t count,
                              PyObject *type, bool private)
 {
     unsigned access;
@@ -236,54 +236,54 @@ static PyObject *make_holder(md_context *context, PyObject *const *args, Py_ssiz
     if (count != 4)
         return PyErr_Format(PyExc_TypeError, "expected 4 arguments");
     if (!cache_if_open(context) || parse_access(args[2], &access) ||
-        parse_extent(args[3], &extent) || (args[1] != Py_None && introduce_all(args[1])))
+        parse_extent(args[3], &extent) || (args[1] != Py_None && load_all_attributes(args[1])))
         return NULL;
     bool many = type == md_python.RegistrationSet;
     md_view *view = many ? NULL : md_inspect(args[0]);
     PyObject *views = many ? inspect_all(args[0]) : view ? PyTuple_Pack(1, view) : NULL;
     Py_XDECREF((PyObject *)view);
-    md_holder *holder = views ? md_holder_new((PyTypeObject *)type, context, views) : NULL;
-    if (!holder)
+    md_registration *registration = views ? md_registration_new((PyTypeObject *)type, context, views) : NULL;
+    if (!registration)
         return NULL;
-    holder->access = access;
-    holder->extent = extent;
-    holder->private = private;
+    registration->access = access;
+    registration->extent = extent;
+    registration->private = private;
     if (view) {
-        holder->address = view->address;
-        holder->length = view->length;
-        holder->mem_type = view->mem_type;
-        holder->device = view->device;
+        registration->address = view->address;
+        registration->length = view->length;
+        registration->mem_type = view->mem_type;
+        registration->device = view->device;
     }
-    if (!enrol(holder, args[1]) && !md_janitor_poke())
-        return (PyObject *)holder;
+    if (!register_in_domains(registration, args[1]) && !md_progress_ensure_running())
+        return (PyObject *)registration;
     md_raised raised = md_set_aside();
-    md_holder_close(holder);
-    Py_DECREF((PyObject *)holder);
+    md_registration_close(registration);
+    Py_DECREF((PyObject *)registration);
     md_raise_again(raised);
     return NULL;
 }
 
 PyObject *md_register_one(md_context *context, PyObject *const *args, Py_ssize_t count)
 {
-    return make_holder(context, args, count, md_python.Registration, false);
+    return make_registration(context, args, count, md_python.Registration, false);
 }
 
 PyObject *md_register_private(md_context *context, PyObject *const *args, Py_ssize_t count)
 {
-    return make_holder(context, args, count, md_python.Registration, true);
+    return make_registration(context, args, count, md_python.Registration, true);
 }
 
 PyObject *md_register_many(md_context *context, PyObject *const *args, Py_ssize_t count)
 {
-    return make_holder(context, args, count, md_python.RegistrationSet, false);
+    return make_registration(context, args, count, md_python.RegistrationSet, false);
 }
 
 PyObject *md_add_domains(md_context *Py_UNUSED(context), PyObject *args)
 {
-    md_holder *holder;
+    md_registration *registration;
     PyObject *domains;
-    if (!PyArg_ParseTuple(args, "O!O", md_holder_type, &holder, &domains))
+    if (!PyArg_ParseTuple(args, "O!O", md_registration_type, &registration, &domains))
         return NULL;
-    holder->audits_as = 0;
-    return enrol(holder, domains) ? NULL : Py_NewRef(Py_None);
+    registration->own_stamp = 0;
+    return register_in_domains(registration, domains) ? NULL : Py_NewRef(Py_None);
 }

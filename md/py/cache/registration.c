@@ -1,57 +1,57 @@
-/* Holder, the base of Registration and RegistrationSet: views, and holds on their regions. */
+/* NativeRegistration, the base of Registration and RegistrationSet: views, and holds on their regions. */
 #include "registration.h"
 
-PyTypeObject *md_holder_type;
+PyTypeObject *md_registration_type;
 
-static md_link open_holders = {&open_holders, &open_holders};
+static md_link open_registrations = {&open_registrations, &open_registrations};
 static size_t open_count;
 
-void md_holders_after_fork(void)
+void md_registrations_after_fork(void)
 {
-    md_list_init(&open_holders);
+    md_list_init(&open_registrations);
     open_count = 0;
 }
 
-static bool is_open(const md_holder *holder)
+static bool is_open(const md_registration *registration)
 {
-    return holder->views && holder->generation == md_generation;
+    return registration->views && registration->generation == md_generation;
 }
 
 /* Deep in a nest of containers, CPython puts off the finalizer of an object that has lost its
  * last reference. Taking another one meanwhile would have it freed twice. */
-static bool is_dying(md_holder *holder) { return !Py_REFCNT((PyObject *)holder); }
+static bool is_dying(md_registration *registration) { return !Py_REFCNT((PyObject *)registration); }
 
-md_holder *md_holder_new(PyTypeObject *type, md_context *context, PyObject *views)
+md_registration *md_registration_new(PyTypeObject *type, md_context *context, PyObject *views)
 {
-    md_holder *holder = (md_holder *)PyType_GenericAlloc(type, 0);
-    if (!holder) {
+    md_registration *registration = (md_registration *)PyType_GenericAlloc(type, 0);
+    if (!registration) {
         Py_DECREF(views);
         return NULL;
     }
-    holder->views = views;
-    holder->context = (md_context *)Py_NewRef((PyObject *)context);
-    holder->generation = md_generation;
-    md_list_append(&open_holders, &holder->link);
+    registration->views = views;
+    registration->context = (md_context *)Py_NewRef((PyObject *)context);
+    registration->generation = md_generation;
+    md_list_append(&open_registrations, &registration->link);
     open_count++;
-    return holder;
+    return registration;
 }
 
-int md_holder_close(md_holder *holder)
+int md_registration_close(md_registration *registration)
 {
-    bool ours = is_open(holder);
-    PyObject *views = holder->views, *on_close = holder->on_close;
-    holder->views = holder->on_close = NULL;
+    bool ours = is_open(registration);
+    PyObject *views = registration->views, *on_close = registration->on_close;
+    registration->views = registration->on_close = NULL;
     md_raised raised = {0};
     if (ours) {
-        md_list_remove(&holder->link);
+        md_list_remove(&registration->link);
         open_count--;
         if (on_close && on_close != Py_None && Py_IsInitialized()) {
             Py_XDECREF(PyObject_CallNoArgs(on_close));
             raised = md_set_aside();
         }
-        for (md_hold *hold = holder->holds; hold; hold = hold->next)
-            md_cache_release(hold);
-        if (md_reap() && !raised.type)
+        for (md_region_ref *ref = registration->refs; ref; ref = ref->next)
+            md_cache_release(ref);
+        if (md_drain_unpins() && !raised.type)
             raised = md_set_aside();
         PyErr_Clear();
     }
@@ -62,80 +62,80 @@ int md_holder_close(md_holder *holder)
 }
 
 /* The owner has let go of a view's memory. */
-static void abandon(md_holder *holder, const md_view *view)
+static void abandon(md_registration *registration, const md_view *view)
 {
     uintptr_t start = view->address, end = start + view->length;
-    holder->stale = true;
-    for (md_hold *hold = holder->holds; hold; hold = hold->next)
-        if (hold->start < end && start < hold->end)
-            md_cache_abandon(hold, start, end);
+    registration->stale = true;
+    for (md_region_ref *ref = registration->refs; ref; ref = ref->next)
+        if (ref->start < end && start < ref->end)
+            md_cache_abandon(ref, start, end);
 }
 
-int md_holder_verify(md_holder *holder)
+int md_registration_verify(md_registration *registration)
 {
-    if (!is_open(holder))
+    if (!is_open(registration))
         return 0;
-    PyObject *views = Py_NewRef(holder->views);
+    PyObject *views = Py_NewRef(registration->views);
     const md_view *last = NULL;
-    bool anchored = true;
+    bool current = true;
     for (Py_ssize_t i = 0, count = PyTuple_Size(views); i < count; i++) {
         const md_view *view = (md_view *)PyTuple_GetItem(views, i);
         if (!view->length)
             continue;
         if (!last || view->owner != last->owner || view->base != last->base ||
             view->base_length != last->base_length)
-            anchored = md_view_anchored(last = view);
-        if (!anchored && is_open(holder))
-            abandon(holder, view);
+            current = md_view_is_current(last = view);
+        if (!current && is_open(registration))
+            abandon(registration, view);
     }
     int status = 0;
-    for (md_hold *hold = holder->holds; hold && status >= 0 && is_open(holder); hold = hold->next)
-        if (!(status = md_check_ids(hold, hold->start, hold->end)) && is_open(holder))
-            holder->stale = true;
+    for (md_region_ref *ref = registration->refs; ref && status >= 0 && is_open(registration); ref = ref->next)
+        if (!(status = md_check_ids(ref, ref->start, ref->end)) && is_open(registration))
+            registration->stale = true;
     Py_DECREF(views);
-    return status < 0 || md_reap() ? -1 : is_open(holder) && !holder->stale;
+    return status < 0 || md_drain_unpins() ? -1 : is_open(registration) && !registration->stale;
 }
 
 typedef struct {
     const md_owner *owner;
-    const md_holder *self;
-    md_holder *found[32];
+    const md_registration *self;
+    md_registration *found[32];
     size_t count;
     unsigned stamp;
-} suspects;
+} to_verify;
 
 static bool gather(md_node *node, void *argument)
 {
-    suspects *list = argument;
+    to_verify *list = argument;
     md_region *region = (md_region *)node;
     if (region->proof != MD_BY_OWNER)
         return false;
-    for (md_link *link = region->holds.next; link != &region->holds; link = link->next) {
-        const md_hold *hold = MD_CONTAINER(link, md_hold, link);
-        md_holder *holder = hold->holder;
-        if (!holder || holder == list->self || holder->audit == list->stamp || is_dying(holder) ||
-            (list->owner && !memcmp(&hold->owner, list->owner, sizeof hold->owner)))
+    for (md_link *link = region->refs.next; link != &region->refs; link = link->next) {
+        const md_region_ref *ref = MD_CONTAINER(link, md_region_ref, link);
+        md_registration *registration = ref->registration;
+        if (!registration || registration == list->self || registration->verified_stamp == list->stamp || is_dying(registration) ||
+            (list->owner && !memcmp(&ref->owner, list->owner, sizeof ref->owner)))
             continue;
-        holder->audit = list->stamp;
-        list->found[list->count++] = (md_holder *)Py_NewRef((PyObject *)holder);
+        registration->verified_stamp = list->stamp;
+        list->found[list->count++] = (md_registration *)Py_NewRef((PyObject *)registration);
         if (list->count == MD_LENGTH(list->found))
             return true;
     }
     return false;
 }
 
-int md_audit(uintptr_t start, uintptr_t end, const md_owner *owner, md_holder *self)
+int md_verify_overlapping(uintptr_t start, uintptr_t end, const md_owner *owner, md_registration *self)
 {
     static unsigned stamps;
     /* One registration verifies each holder once, however many of its runs meet that holder. */
-    if (self && !self->audits_as)
-        self->audits_as = ++stamps;
-    suspects list = {.owner = owner, .self = self, .stamp = self ? self->audits_as : ++stamps};
+    if (self && !self->own_stamp)
+        self->own_stamp = ++stamps;
+    to_verify list = {.owner = owner, .self = self, .stamp = self ? self->own_stamp : ++stamps};
     int status = 0;
     for (bool more = true; more && !status; list.count = 0) {
         more = md_cache_walk(start, end, gather, &list);
         for (size_t i = 0; i < list.count; i++) {
-            if (!status && md_holder_verify(list.found[i]) < 0)
+            if (!status && md_registration_verify(list.found[i]) < 0)
                 status = -1;
             Py_DECREF((PyObject *)list.found[i]);
         }
@@ -145,42 +145,42 @@ int md_audit(uintptr_t start, uintptr_t end, const md_owner *owner, md_holder *s
 
 /* An exclusive pin whose owner has let go must not gain holders. It would last as long as they
  * do, over strangers' bytes, and the loss of those would end it under them. */
-int md_check_elder(md_hold *hold, const md_region *region)
+int md_verify_first_owner(md_region_ref *ref, const md_region *region)
 {
-    const md_hold *elder = hold->elder;
-    if (!elder || !elder->view || !region->exclusive ||
+    const md_region_ref *oldest_ref = ref->oldest_ref;
+    if (!oldest_ref || !oldest_ref->view || !region->exclusive ||
         (region->mem_type != MD_HOST && !region->indivisible))
         return 1;
-    md_holder *holder = elder->holder;
-    if (holder == hold->holder || holder->stale || !is_open(holder) || is_dying(holder))
+    md_registration *registration = oldest_ref->registration;
+    if (registration == ref->registration || registration->stale || !is_open(registration) || is_dying(registration))
         return 1;
-    Py_INCREF((PyObject *)holder);
-    PyObject *view = Py_NewRef((PyObject *)elder->view);
-    int status = md_view_anchored((md_view *)view);
+    Py_INCREF((PyObject *)registration);
+    PyObject *view = Py_NewRef((PyObject *)oldest_ref->view);
+    int status = md_view_is_current((md_view *)view);
     if (!status) {
-        md_cache_release(hold);
-        if (is_open(holder))
-            abandon(holder, (md_view *)view);
-        status = md_reap();
+        md_cache_release(ref);
+        if (is_open(registration))
+            abandon(registration, (md_view *)view);
+        status = md_drain_unpins();
     }
     Py_DECREF(view);
-    Py_DECREF((PyObject *)holder);
+    Py_DECREF((PyObject *)registration);
     return status;
 }
 
-int md_check_holders(size_t budget, bool *any)
+int md_check_registrations(size_t budget, bool *any)
 {
     static size_t left;
     left = left ? left : open_count;
     for (; budget && left && open_count; budget--, left--) {
-        md_holder *holder = MD_CONTAINER(open_holders.next, md_holder, link);
-        md_list_remove(&holder->link);
-        md_list_append(&open_holders, &holder->link);
-        if (is_dying(holder))
+        md_registration *registration = MD_CONTAINER(open_registrations.next, md_registration, link);
+        md_list_remove(&registration->link);
+        md_list_append(&open_registrations, &registration->link);
+        if (is_dying(registration))
             continue;
-        Py_INCREF((PyObject *)holder);
-        int status = md_holder_verify(holder);
-        Py_DECREF((PyObject *)holder);
+        Py_INCREF((PyObject *)registration);
+        int status = md_registration_verify(registration);
+        Py_DECREF((PyObject *)registration);
         if (status < 0)
             return -1;
     }
@@ -189,64 +189,64 @@ int md_check_holders(size_t budget, bool *any)
     return !left;
 }
 
-static void finalize(md_holder *holder)
+static void finalize(md_registration *registration)
 {
-    if (!holder->views)
+    if (!registration->views)
         return;
     md_raised raised = md_set_aside();
-    if (md_holder_close(holder))
+    if (md_registration_close(registration))
         PyErr_WriteUnraisable(NULL);
     md_raise_again(raised);
 }
 
-static int traverse(md_holder *holder, visitproc visit, void *arg)
+static int traverse(md_registration *registration, visitproc visit, void *arg)
 {
-    Py_VISIT(Py_TYPE((PyObject *)holder));
-    Py_VISIT(holder->views);
-    Py_VISIT(holder->domains);
-    Py_VISIT(holder->names);
-    Py_VISIT(holder->on_close);
-    Py_VISIT(holder->context);
+    Py_VISIT(Py_TYPE((PyObject *)registration));
+    Py_VISIT(registration->views);
+    Py_VISIT(registration->domains);
+    Py_VISIT(registration->names);
+    Py_VISIT(registration->on_close);
+    Py_VISIT(registration->context);
     return 0;
 }
 
-static void dealloc(md_holder *holder)
+static void dealloc(md_registration *registration)
 {
-    PyObject_GC_UnTrack(holder);
-    if (holder->weak_references)
-        PyObject_ClearWeakRefs((PyObject *)holder);
-    for (md_hold *hold = holder->holds, *next; hold; hold = next) {
-        next = hold->next;
-        PyMem_Free(hold);
+    PyObject_GC_UnTrack(registration);
+    if (registration->weak_references)
+        PyObject_ClearWeakRefs((PyObject *)registration);
+    for (md_region_ref *ref = registration->refs, *next; ref; ref = next) {
+        next = ref->next;
+        PyMem_Free(ref);
     }
-    Py_XDECREF(holder->domains);
-    Py_XDECREF(holder->names);
-    Py_XDECREF(holder->on_close);
-    Py_XDECREF((PyObject *)holder->context);
-    md_free_object((PyObject *)holder);
+    Py_XDECREF(registration->domains);
+    Py_XDECREF(registration->names);
+    Py_XDECREF(registration->on_close);
+    Py_XDECREF((PyObject *)registration->context);
+    md_free_object((PyObject *)registration);
 }
 
-static PyObject *close_holder(md_holder *holder, PyObject *Py_UNUSED(args))
+static PyObject *close_registration(md_registration *registration, PyObject *Py_UNUSED(args))
 {
-    return md_holder_close(holder) ? NULL : Py_NewRef(Py_None);
+    return md_registration_close(registration) ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *leave(md_holder *holder, PyObject *const *Py_UNUSED(args),
+static PyObject *leave(md_registration *registration, PyObject *const *Py_UNUSED(args),
                        Py_ssize_t Py_UNUSED(count))
 {
-    return close_holder(holder, NULL);
+    return close_registration(registration, NULL);
 }
 
-static PyObject *enter(PyObject *holder, PyObject *Py_UNUSED(args)) { return Py_NewRef(holder); }
+static PyObject *enter(PyObject *registration, PyObject *Py_UNUSED(args)) { return Py_NewRef(registration); }
 
-static PyObject *list_regions(md_holder *holder, PyObject *domain)
+static PyObject *list_regions(md_registration *registration, PyObject *domain)
 {
     if (!PyObject_TypeCheck(domain, md_domain_type))
         return PyErr_Format(PyExc_TypeError, "%R is no memory domain", domain);
     const void *key = ((md_domain *)domain)->key;
     PyObject *list = PyList_New(0);
-    for (md_hold *hold = holder->holds; list && hold && is_open(holder); hold = hold->next) {
-        const md_region *region = hold->key == key ? md_hold_region(hold) : NULL;
+    for (md_region_ref *ref = registration->refs; list && ref && is_open(registration); ref = ref->next) {
+        const md_region *region = ref->key == key ? md_ref_region(ref) : NULL;
         if (!region)
             continue;
         uintptr_t start = region->node.start, length = region->node.end - start;
@@ -258,27 +258,27 @@ static PyObject *list_regions(md_holder *holder, PyObject *domain)
     return list;
 }
 
-static PyObject *get_valid(md_holder *holder, void *Py_UNUSED(closure))
+static PyObject *get_valid(md_registration *registration, void *Py_UNUSED(closure))
 {
-    int valid = md_holder_verify(holder);
+    int valid = md_registration_verify(registration);
     return valid < 0 ? NULL : PyBool_FromLong(valid);
 }
 
-static PyObject *get_views(md_holder *holder, void *Py_UNUSED(closure))
+static PyObject *get_views(md_registration *registration, void *Py_UNUSED(closure))
 {
-    return holder->views ? Py_NewRef(holder->views) : PyTuple_New(0);
+    return registration->views ? Py_NewRef(registration->views) : PyTuple_New(0);
 }
 
-static PyObject *get_state(md_holder *holder, void *Py_UNUSED(closure))
+static PyObject *get_state(md_registration *registration, void *Py_UNUSED(closure))
 {
-    return PyUnicode_FromString(!holder->views ? "closed" : !is_open(holder) ? "inherited"
-                                : holder->stale ? "stale" : "open");
+    return PyUnicode_FromString(!registration->views ? "closed" : !is_open(registration) ? "inherited"
+                                : registration->stale ? "stale" : "open");
 }
 
-int md_holder_init(PyObject *module)
+int md_registration_init(PyObject *module)
 {
     static PyMethodDef methods[] = {
-        {"close", (PyCFunction)close_holder, METH_NOARGS,
+        {"close", (PyCFunction)close_registration, METH_NOARGS,
          "close($self, /)\n--\n\nRelease the registration and let go of its buffers.\n\n"
          "A region may stay pinned in the cache. Any thread may call this, any number of times;\n"
          "no stream is synchronised."},
@@ -288,16 +288,16 @@ int md_holder_init(PyObject *module)
         {0},
     };
     static PyMemberDef members[] = {
-        {"_address", T_ULONG, offsetof(md_holder, address), READONLY, NULL},
-        {"_length", T_ULONG, offsetof(md_holder, length), READONLY, NULL},
-        {"_type_code", T_INT, offsetof(md_holder, mem_type), READONLY, NULL},
-        {"_device", T_INT, offsetof(md_holder, device), READONLY, NULL},
-        {"_access", T_UINT, offsetof(md_holder, access), READONLY, NULL},
-        {"_domains", T_OBJECT, offsetof(md_holder, domains), READONLY, NULL},
-        {"_context", T_OBJECT, offsetof(md_holder, context), READONLY, NULL},
-        {"_names", T_OBJECT, offsetof(md_holder, names), 0, NULL},
-        {"_on_close", T_OBJECT, offsetof(md_holder, on_close), 0, NULL},
-        {"__weaklistoffset__", T_PYSSIZET, offsetof(md_holder, weak_references), READONLY, NULL},
+        {"_address", T_ULONG, offsetof(md_registration, address), READONLY, NULL},
+        {"_length", T_ULONG, offsetof(md_registration, length), READONLY, NULL},
+        {"_type_code", T_INT, offsetof(md_registration, mem_type), READONLY, NULL},
+        {"_device", T_INT, offsetof(md_registration, device), READONLY, NULL},
+        {"_access", T_UINT, offsetof(md_registration, access), READONLY, NULL},
+        {"_domains", T_OBJECT, offsetof(md_registration, domains), READONLY, NULL},
+        {"_context", T_OBJECT, offsetof(md_registration, context), READONLY, NULL},
+        {"_names", T_OBJECT, offsetof(md_registration, names), 0, NULL},
+        {"_on_close", T_OBJECT, offsetof(md_registration, on_close), 0, NULL},
+        {"__weaklistoffset__", T_PYSSIZET, offsetof(md_registration, weak_references), READONLY, NULL},
         {0},
     };
     static PyGetSetDef properties[] = {
@@ -314,7 +314,7 @@ int md_holder_init(PyObject *module)
         {0},
     };
     static PyType_Spec spec = {
-        "ucx_md._native.core.Holder", sizeof(md_holder), 0,
+        "ucx_md._native.core.NativeRegistration", sizeof(md_registration), 0,
         Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
-    return (md_holder_type = md_add_type(module, &spec)) ? 0 : -1;
+    return (md_registration_type = md_add_type(module, &spec)) ? 0 : -1;
 }

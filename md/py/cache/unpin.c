@@ -24,14 +24,14 @@ static void call_unpin(md_domain *domain, PyObject *name, PyObject *argument, md
 }
 
 /* Unpins the first region of `dead`, and with it all of its domain's if that takes batches. */
-static void unpin_first(md_link *dead, md_raised *interrupt)
+static void unpin_first(md_link *unpin_queue, md_raised *interrupt)
 {
-    md_region *first = MD_CONTAINER(dead->next, md_region, queue);
+    md_region *first = MD_CONTAINER(unpin_queue->next, md_region, queue);
     md_domain *domain = first->domain;
-    PyObject *handles = domain->unpins_many && dead->next != dead->prev ? PyList_New(0) : NULL;
+    PyObject *handles = domain->unpins_many && unpin_queue->next != unpin_queue->prev ? PyList_New(0) : NULL;
     md_link batch;
     md_list_init(&batch);
-    for (md_link *link = dead->next, *next; link != dead; link = next) {
+    for (md_link *link = unpin_queue->next, *next; link != unpin_queue; link = next) {
         md_region *region = MD_CONTAINER(link, md_region, queue);
         next = link->next;
         if (region->domain != domain)
@@ -60,52 +60,52 @@ static void unpin_first(md_link *dead, md_raised *interrupt)
     }
 }
 
-int md_reap_now(void)
+int md_drain_unpins_now(void)
 {
     md_raised interrupt = {0};
     unsigned generation = md_generation;
     /* At exit the plugins' modules are being torn down, and the kernel releases it all. */
-    while (md_cache_has_dead() && Py_IsInitialized() && generation == md_generation) {
-        md_link dead;
-        md_cache_take_dead(&dead);
-        while (!md_list_empty(&dead) && generation == md_generation)
-            unpin_first(&dead, &interrupt);
+    while (md_cache_has_queued() && Py_IsInitialized() && generation == md_generation) {
+        md_link unpin_queue;
+        md_cache_take_queued(&unpin_queue);
+        while (!md_list_empty(&unpin_queue) && generation == md_generation)
+            unpin_first(&unpin_queue, &interrupt);
     }
     return interrupt.type ? md_raise_again(interrupt) : 0;
 }
 
-int md_reap(void) { return md_cache_has_dead() && !md_hook_depth ? md_reap_now() : 0; }
+int md_drain_unpins(void) { return md_cache_has_queued() && !md_hook_depth ? md_drain_unpins_now() : 0; }
 
 bool md_is_on_this_thread(const md_region *region)
 {
-    return region->state != MD_DEAD && pthread_equal(region->thread, pthread_self());
+    return region->state != MD_QUEUED && pthread_equal(region->thread, pthread_self());
 }
 
 typedef struct {
     uint64_t latest; /* busy threads may never leave a moment without any, so later ones are out */
     const void *key; /* NULL for any domain */
-} deaths;
+} awaited_unpins;
 
 static bool is_among(md_node *node, void *argument)
 {
-    const deaths *awaited = argument;
+    const awaited_unpins *awaited = argument;
     const md_region *region = (md_region *)node;
-    return region->state > MD_LIVE && region->death <= awaited->latest &&
+    return region->state > MD_LIVE && region->unpin_seq <= awaited->latest &&
            (!awaited->key || region->key == awaited->key) && !md_is_on_this_thread(region);
 }
 
 int md_await_unpins(uintptr_t start, uintptr_t end, md_visitor *leaving, void *argument)
 {
     while (Py_IsInitialized() && md_cache_walk(start, end, leaving, argument))
-        if (md_cache_has_dead() ? md_reap_now() : md_pause())
+        if (md_cache_has_queued() ? md_drain_unpins_now() : md_pause())
             return -1;
     return 0;
 }
 
 static int finish_unpins(uintptr_t start, uintptr_t end, const void *key)
 {
-    deaths awaited = {md_cache_deaths(), key};
-    return md_reap() ? -1 : md_hook_depth ? 0 : md_await_unpins(start, end, is_among, &awaited);
+    awaited_unpins awaited = {md_cache_last_unpin_seq(), key};
+    return md_drain_unpins() ? -1 : md_hook_depth ? 0 : md_await_unpins(start, end, is_among, &awaited);
 }
 
 int md_finish_unpins(void) { return finish_unpins(0, UINTPTR_MAX, NULL); }

@@ -7,19 +7,19 @@ PyTypeObject *md_buffer_type;
 md_block *md_block_new(void) { return (md_block *)PyType_GenericAlloc(block_type, 0); }
 
 /* Moves the memory to a new block, which `on_release` keeps for as long as it needs. */
-static void bequeath(md_block *self)
+static void defer_release(md_block *self)
 {
     PyObject *type, *value, *traceback, *result = NULL;
     PyErr_Fetch(&type, &value, &traceback);
-    md_block *heir = md_block_new();
-    if (heir) {
-        heir->is = self->is;
-        result = PyObject_CallFunctionObjArgs(self->on_release, heir, NULL);
+    md_block *deferred = md_block_new();
+    if (deferred) {
+        deferred->state = self->state;
+        result = PyObject_CallFunctionObjArgs(self->on_release, deferred, NULL);
     }
     /* A Ctrl-C must neither free the memory early nor be lost. */
-    if (heir && !result) {
+    if (deferred && !result) {
         md_raised raised = md_set_aside();
-        result = PyObject_CallMethod(self->on_release, "later", "O", heir);
+        result = PyObject_CallMethod(self->on_release, "defer", "O", deferred);
         Py_CLEAR(result);
         md_raise_again(raised);
         if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
@@ -31,7 +31,7 @@ static void bequeath(md_block *self)
     if (!result)
         PyErr_WriteUnraisable(self->on_release);
     Py_XDECREF(result);
-    Py_XDECREF((PyObject *)heir);
+    Py_XDECREF((PyObject *)deferred);
     Py_DECREF(self->on_release);
     PyErr_Restore(type, value, traceback);
 }
@@ -40,11 +40,11 @@ static void block_dealloc(PyObject *object)
 {
     md_block *self = (md_block *)object;
     if (self->on_release) {
-        bequeath(self);
+        defer_release(self);
     } else {
-        if (self->is.give_back)
-            self->is.give_back(self);
-        Py_XDECREF(self->is.owner);
+        if (self->state.give_back)
+            self->state.give_back(self);
+        Py_XDECREF(self->state.owner);
     }
     md_free_object(object);
 }
@@ -68,15 +68,15 @@ md_buffer *md_buffer_new(PyTypeObject *type, int ndim)
 static void attach(md_buffer *self, md_block *block)
 {
     self->block = block;
-    self->mem_type = block->is.mem_type;
-    self->device = block->is.device;
+    self->mem_type = block->state.mem_type;
+    self->device = block->state.device;
 }
 
 void md_buffer_cover(md_buffer *self, md_block *block)
 {
     attach(self, block);
-    self->address = self->first = block->is.address;
-    self->shape[0] = self->length = block->is.length;
+    self->address = self->first = block->state.address;
+    self->shape[0] = self->length = block->state.length;
     self->strides[0] = 1;
     self->code = 1;
     self->bits = 8;
@@ -89,7 +89,7 @@ int md_buffer_check(md_buffer *self)
                      (size_t)self->length, (void *)self->address);
         return -1;
     }
-    if (self->block->is.inherited || self->block->is.generation == md_generation)
+    if (self->block->state.inherited || self->block->state.generation == md_generation)
         return 0;
     PyErr_Format(md_python.StaleError,
                  "the Buffer of %zu bytes at %p stayed in the parent process: a forked child "

@@ -3,11 +3,11 @@
 
 static PyObject *buffer_over(PyObject *type, PyObject *args)
 {
-    struct md_block_state is = {.generation = md_generation};
+    struct md_block_state state = {.generation = md_generation};
     unsigned long long address;
     Py_ssize_t length;
     int readonly, inherited;
-    if (!PyArg_ParseTuple(args, "OKniipp", &is.owner, &address, &length, &is.mem_type, &is.device,
+    if (!PyArg_ParseTuple(args, "OKniipp", &state.owner, &address, &length, &state.mem_type, &state.device,
                           &readonly, &inherited))
         return NULL;
     md_buffer *self = md_buffer_new((PyTypeObject *)type, 1);
@@ -16,11 +16,11 @@ static PyObject *buffer_over(PyObject *type, PyObject *args)
         Py_XDECREF((PyObject *)self);
         return NULL;
     }
-    is.keeper = Py_NewRef(is.owner);
-    is.address = address;
-    is.length = length;
-    is.inherited = inherited;
-    block->is = is;
+    state.allocation = Py_NewRef(state.owner);
+    state.address = address;
+    state.length = length;
+    state.inherited = inherited;
+    block->state = state;
     md_buffer_cover(self, block);
     self->readonly = readonly;
     return (PyObject *)self;
@@ -138,12 +138,12 @@ static PyObject *buffer_on_release(PyObject *object, PyObject *callback)
     return Py_NewRef(self->block->on_release);
 }
 
-static PyObject *get_keeper(PyObject *object, void *Py_UNUSED(closure))
+static PyObject *get_allocation(PyObject *object, void *Py_UNUSED(closure))
 {
     md_buffer *self = (md_buffer *)object;
     if (md_buffer_check(self))
         return NULL;
-    return Py_NewRef(self->block->is.keeper);
+    return Py_NewRef(self->block->state.allocation);
 }
 
 static PyObject *get_mem_type(PyObject *self, void *Py_UNUSED(closure))
@@ -230,7 +230,7 @@ static PyGetSetDef buffer_getters[] = {
     {"strides", get_dims, NULL, "In bytes.", "strides"},
     {"_contiguous", get_contiguous, NULL, NULL, NULL},
     {"_dlpack_dtype", get_dtype, NULL, NULL, NULL},
-    {"_keeper", get_keeper, NULL, NULL, NULL},
+    {"_allocation", get_allocation, NULL, NULL, NULL},
     {0},
 };
 

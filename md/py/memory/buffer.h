@@ -11,14 +11,14 @@ typedef struct md_block {
     PyObject_HEAD
     struct md_block_state {
         PyObject *owner; /* the keeper, or the Pool */
-        PyObject *keeper; /* the whole allocation's; `owner` keeps it alive */
+        PyObject *allocation; /* the whole allocation's; `owner` keeps it alive */
         void (*give_back)(struct md_block *); /* set for a block of a Pool */
         uintptr_t address, length;
         size_t piece; /* which part of the Pool it came from */
         int mem_type, device;
         unsigned generation;
         bool inherited; /* whether a forked child has this memory too */
-    } is;
+    } state;
     /* If set, called at the end with an object that keeps the memory; if that raises, its
      * `later` is. */
     PyObject *on_release;

@@ -32,11 +32,11 @@ static uint64_t units(const pool *self, uint64_t nbytes)
 
 static void give_back(md_block *block)
 {
-    pool *self = (pool *)block->is.owner;
-    uint64_t count = units(self, block->is.length);
+    pool *self = (pool *)block->state.owner;
+    uint64_t count = units(self, block->state.length);
     if (count)
-        md_buddy_give(self->pieces[block->is.piece], block->is.address >> self->shift, count);
-    self->requested -= block->is.length;
+        md_buddy_give(self->pieces[block->state.piece], block->state.address >> self->shift, count);
+    self->requested -= block->state.length;
     self->used -= count << self->shift;
     if (!--self->blocks && !self->open)
         release_region(self);
@@ -44,7 +44,7 @@ static void give_back(md_block *block)
 
 static bool usable(const pool *self)
 {
-    return self->open && self->region->is.generation == md_generation;
+    return self->open && self->region->state.generation == md_generation;
 }
 
 static int carve(pool *self, md_block *block, uint64_t nbytes, uint64_t alignment)
@@ -60,12 +60,12 @@ static int carve(pool *self, md_block *block, uint64_t nbytes, uint64_t alignmen
         if (status != MD_BUDDY_FULL)
             return status;
     }
-    block->is = self->region->is;
-    block->is.owner = Py_NewRef((PyObject *)self);
-    block->is.give_back = give_back;
-    block->is.address = start << self->shift;
-    block->is.length = nbytes;
-    block->is.piece = piece;
+    block->state = self->region->state;
+    block->state.owner = Py_NewRef((PyObject *)self);
+    block->state.give_back = give_back;
+    block->state.address = start << self->shift;
+    block->state.length = nbytes;
+    block->state.piece = piece;
     self->requested += nbytes;
     self->used += count << self->shift;
     self->blocks++;

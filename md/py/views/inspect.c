@@ -7,7 +7,7 @@ static int read_buffer(md_view *view, md_buffer *buffer)
 {
     if (md_buffer_check(buffer) || md_view_dimensions(view, buffer->ndim))
         return -1;
-    const struct md_block_state *memory = &buffer->block->is;
+    const struct md_block_state *memory = &buffer->block->state;
     view->owner = Py_NewRef(memory->give_back ? (PyObject *)buffer->block : memory->owner);
     view->first = buffer->first;
     view->mem_type = buffer->mem_type;
@@ -82,7 +82,7 @@ static PyObject *view_of_capsule(PyObject *Py_UNUSED(module), PyObject *args)
     if (!view)
         return NULL;
     /* The capsule stays unconsumed, so its own destructor releases the export. */
-    view->guard = Py_NewRef(capsule);
+    view->capsule = Py_NewRef(capsule);
     view->owner = Py_NewRef(object);
     view->readonly = (char)readonly;
     if (md_read_dlpack(view, tensor) || set_stream(view, stream))
@@ -125,8 +125,8 @@ static PyObject *view_of_fields(PyObject *Py_UNUSED(module), PyObject *args)
         status = md_own_by_storage(view, owner, NULL);
     } else if (!status) {
         bool parent = Py_IS_TYPE(owner, md_view_type);
-        view->anchor = strcmp(check, "span") ? MD_ANCHOR_NONE : MD_ANCHOR_SPAN;
-        view->guard = Py_NewRef(parent ? owner : Py_None);
+        view->owner_check = strcmp(check, "span") ? MD_CHECK_NOTHING : MD_CHECK_SPAN;
+        view->parent = parent ? Py_NewRef(owner) : NULL;
         if (owner != Py_None)
             view->owner = Py_XNewRef(parent ? ((md_view *)owner)->owner : owner);
     }

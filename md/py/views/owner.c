@@ -11,7 +11,7 @@ bool md_lies_in(const md_view *view, uintptr_t base, uintptr_t length)
            (base <= view->address && view->address + view->length <= base + length);
 }
 
-int md_dangling(const md_view *view)
+int md_raise_dangling(const md_view *view)
 {
     PyErr_Format(md_python.StaleError,
                  "this %S no longer has its memory: what it views was resized, freed or closed",
@@ -20,7 +20,7 @@ int md_dangling(const md_view *view)
 }
 
 /* Calls a method without arguments for an address or a size. */
-int md_ask(PyObject *object, PyObject *method, uintptr_t *value)
+int md_call_for_size(PyObject *object, PyObject *method, uintptr_t *value)
 {
     PyObject *answer = PyObject_CallMethodObjArgs(object, method, NULL);
     *value = answer ? PyLong_AsSize_t(answer) : (size_t)-1;
@@ -30,18 +30,18 @@ int md_ask(PyObject *object, PyObject *method, uintptr_t *value)
 
 static int storage_range(PyObject *storage, uintptr_t *base, uintptr_t *length)
 {
-    return md_ask(storage, md_names.data_ptr, base) || md_ask(storage, md_names.nbytes, length) ? -1 : 0;
+    return md_call_for_size(storage, md_names.data_ptr, base) || md_call_for_size(storage, md_names.nbytes, length) ? -1 : 0;
 }
 
 /* Takes an owner's range from the view before, if that has just asked the same owner. */
-bool md_inherit_owner(md_view *view, const md_view *previous, const PyObject *owner, md_anchor anchor)
+bool md_inherit_owner(md_view *view, const md_view *previous, const PyObject *owner, md_owner_check owner_check)
 {
-    if (!previous || previous->owner != owner || previous->anchor != anchor ||
+    if (!previous || previous->owner != owner || previous->owner_check != owner_check ||
         !md_lies_in(view, previous->base, previous->base_length))
         return false;
     view->base = previous->base;
     view->base_length = previous->base_length;
-    view->anchor = anchor;
+    view->owner_check = owner_check;
     return true;
 }
 
@@ -49,12 +49,12 @@ bool md_inherit_owner(md_view *view, const md_view *previous, const PyObject *ow
 int md_own_by_storage(md_view *view, PyObject *tensor, const md_view *previous)
 {
     view->owner = PyObject_CallMethodObjArgs(tensor, md_names.untyped_storage, NULL);
-    if (md_inherit_owner(view, previous, view->owner, MD_ANCHOR_STORAGE))
+    if (md_inherit_owner(view, previous, view->owner, MD_CHECK_STORAGE))
         return 0;
     if (!view->owner || storage_range(view->owner, &view->base, &view->base_length))
         return -1;
-    view->anchor = MD_ANCHOR_STORAGE;
-    return md_lies_in(view, view->base, view->base_length) ? 0 : md_dangling(view);
+    view->owner_check = MD_CHECK_STORAGE;
+    return md_lies_in(view, view->base, view->base_length) ? 0 : md_raise_dangling(view);
 }
 
 int md_defer_to_python(void)
@@ -65,25 +65,25 @@ int md_defer_to_python(void)
     return 1;
 }
 
-bool md_view_anchored(const md_view *view)
+bool md_view_is_current(const md_view *view)
 {
     uintptr_t base = 0, length = 0, page = (uintptr_t)getpagesize();
     Py_buffer export;
-    switch (view->length ? view->anchor : MD_ANCHOR_NONE) {
-    case MD_ANCHOR_NONE:
+    switch (view->length ? view->owner_check : MD_CHECK_NOTHING) {
+    case MD_CHECK_NOTHING:
         return true;
-    case MD_ANCHOR_SPAN:
-        if (view->guard != Py_None)
-            return md_view_anchored((md_view *)view->guard);
+    case MD_CHECK_SPAN:
+        if (view->parent)
+            return md_view_is_current((md_view *)view->parent);
         base = view->address & -page;
         return view->mem_type != MD_HOST ||
                !msync((void *)base, view->address + view->length - base, MS_ASYNC) ||
                errno != ENOMEM;
-    case MD_ANCHOR_STORAGE:
+    case MD_CHECK_STORAGE:
         if (storage_range(view->owner, &base, &length))
             length = 0;
         break;
-    case MD_ANCHOR_BUFFER:
+    case MD_CHECK_BUFFER:
         if (PyMemoryView_Check(view->owner))
             return true;
         if (!PyObject_GetBuffer(view->owner, &export, PyBUF_STRIDES)) {

@@ -41,9 +41,9 @@ int md_read_tensor(md_view *view, const dl_exchange *exchange, const md_view *pr
         return md_defer_to_python();
     /* A lazy conjugate or negation is not in the bytes. */
     uintptr_t lazy = 0;
-    if (tensor.code == COMPLEX && md_ask(view->object, md_names.is_conj, &lazy))
+    if (tensor.code == COMPLEX && md_call_for_size(view->object, md_names.is_conj, &lazy))
         return -1;
-    if (!lazy && !view->contiguous && md_ask(view->object, md_names.is_neg, &lazy))
+    if (!lazy && !view->contiguous && md_call_for_size(view->object, md_names.is_neg, &lazy))
         return -1;
     if (lazy || (view->length && !tensor.data))
         return 1;

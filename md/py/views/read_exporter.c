@@ -66,19 +66,19 @@ static int own_by_root(md_view *view, PyObject *root, kind root_kind, const md_v
         return md_own_by_storage(view, root, previous);
     /* An array is kept from resizing by references to it, and needs no export. */
     if (root_kind == NDARRAY && !PyMemoryView_Check(view->object) &&
-        md_inherit_owner(view, previous, root, MD_ANCHOR_BUFFER)) {
+        md_inherit_owner(view, previous, root, MD_CHECK_BUFFER)) {
         view->owner = Py_NewRef(root);
         return 0;
     }
     Py_buffer export;
     if (PyObject_GetBuffer(root, &export, PyBUF_STRIDES)) {
         bool closed = root_kind != NDARRAY && PyErr_ExceptionMatches(PyExc_ValueError);
-        return md_defer_to_python() < 0 ? -1 : closed ? md_dangling(view) : 0;
+        return md_defer_to_python() < 0 ? -1 : closed ? md_raise_dangling(view) : 0;
     }
     bool dense = is_dense(&export);
     if (!dense || !md_lies_in(view, (uintptr_t)export.buf, (uintptr_t)export.len)) {
         PyBuffer_Release(&export);
-        return dense && root_kind == NDARRAY ? md_dangling(view) : 0;
+        return dense && root_kind == NDARRAY ? md_raise_dangling(view) : 0;
     }
     /* Holding the root's export instead leaves the user free to release a memoryview. */
     PyBuffer_Release(&view->export);
@@ -86,7 +86,7 @@ static int own_by_root(md_view *view, PyObject *root, kind root_kind, const md_v
     view->base = (uintptr_t)export.buf;
     view->base_length = (uintptr_t)export.len;
     view->owner = Py_NewRef(root);
-    view->anchor = MD_ANCHOR_BUFFER;
+    view->owner_check = MD_CHECK_BUFFER;
     return 0;
 }
 
@@ -117,7 +117,7 @@ int md_read_exporter(md_view *view, known_type type, const md_view *previous)
     int objects = read_export(view, &view->export) ? -1 : holds_objects(view, type.kind);
     if (objects > 0)
         PyErr_SetString(PyExc_TypeError, "an array of Python objects is no buffer of bytes");
-    const PyObject *known_root = previous && previous->anchor == MD_ANCHOR_BUFFER
+    const PyObject *known_root = previous && previous->owner_check == MD_CHECK_BUFFER
                                      ? previous->owner : NULL;
     PyObject *root = objects ? NULL : find_root(view->object, &type, known_root);
     int status = root ? 0 : -1;
@@ -127,7 +127,7 @@ int md_read_exporter(md_view *view, known_type type, const md_view *previous)
     if (!status && !view->owner) {
         view->owner = Py_NewRef(view->object);
         if (is_dense(&view->export))
-            view->anchor = MD_ANCHOR_BUFFER;
+            view->owner_check = MD_CHECK_BUFFER;
     }
     return status;
 }

@@ -57,7 +57,8 @@ static int traverse(md_view *view, visitproc visit, void *arg)
     Py_VISIT(Py_TYPE((PyObject *)view));
     Py_VISIT(view->object);
     Py_VISIT(view->owner);
-    Py_VISIT(view->guard);
+    Py_VISIT(view->parent);
+    Py_VISIT(view->capsule);
     /* The collector cannot clear a memoryview that is exported, so it must not see that one. */
     if (view->export.obj && !PyMemoryView_Check(view->export.obj))
         Py_VISIT(view->export.obj);
@@ -69,7 +70,8 @@ static void dealloc(md_view *view)
     PyObject_GC_UnTrack(view);
     if (view->export.obj)
         PyBuffer_Release(&view->export);
-    Py_XDECREF(view->guard);
+    Py_XDECREF(view->parent);
+    Py_XDECREF(view->capsule);
     Py_XDECREF(view->owner);
     Py_XDECREF(view->object);
     if (view->shape != view->dimensions)
@@ -102,7 +104,7 @@ static PyObject *get_stream(md_view *view, void *Py_UNUSED(closure))
 {
     if (view->has_stream)
         return PyLong_FromSize_t(view->stream);
-    if (view->anchor != MD_ANCHOR_STORAGE || view->mem_type != MD_CUDA)
+    if (view->owner_check != MD_CHECK_STORAGE || view->mem_type != MD_CUDA)
         Py_RETURN_NONE;
     /* A torch tensor does not name a stream. Its work is on torch's current one. */
     known_type type;

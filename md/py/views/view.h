@@ -20,19 +20,21 @@ enum { MD_INLINE_DIMENSIONS = 4 };
 
 /* How to ask the owner whether it still has its memory. */
 typedef enum {
-    MD_ANCHOR_NONE,
-    MD_ANCHOR_BUFFER,
-    MD_ANCHOR_STORAGE,
-    MD_ANCHOR_SPAN, /* `guard` is a View of the owner, or None */
-} md_anchor;
+    MD_CHECK_NOTHING,
+    MD_CHECK_BUFFER,
+    MD_CHECK_STORAGE,
+    MD_CHECK_SPAN,
+} md_owner_check;
 
 typedef struct {
     PyObject_HEAD
-    PyObject *object, *owner, *guard;
+    PyObject *object, *owner;
+    PyObject *parent;  /* for a Span: a View of its owner, if that is a buffer */
+    PyObject *capsule; /* for DLPack: what keeps the export open */
     uintptr_t address, length, first, base, base_length;
     int mem_type, device;
     char readonly, contiguous, has_stream;
-    md_anchor anchor;
+    md_owner_check owner_check;
     int ndim, dtype_code, dtype_bits;
     int64_t itemsize, *shape, *strides;
     uintptr_t stream;
@@ -52,7 +54,7 @@ md_view *md_inspect(PyObject *object);
 /* The same, and faster if the object has the owner of `previous`, which was made just now. */
 md_view *md_inspect_next(PyObject *object, const md_view *previous);
 /* False if the owner has let go of the memory. Sets no error. */
-bool md_view_anchored(const md_view *view);
+bool md_view_is_current(const md_view *view);
 
 int md_view_init(PyObject *module);
 int md_inspect_init(PyObject *module);

@@ -36,7 +36,7 @@ static md_request random_request(uintptr_t block, bool exclusive)
         .cache = &cache, .key = exclusive ? &exclusive_domain : &shared_domain,
         .start = start, .end = end, .used_start = start, .used_end = end,
         .max_length = UINT64_MAX, .access = exclusive || random_below(2) ? MD_READ : MD_WRITE,
-        .findable = true, .keepable = true, .exclusive = exclusive,
+        .findable = true, .cacheable = true, .exclusive = exclusive,
     };
 }
 
@@ -59,10 +59,10 @@ static void pin(md_region *region, long number)
 
 static void reap(void)
 {
-    md_link dead;
-    md_cache_take_dead(&dead);
-    while (!md_list_empty(&dead)) {
-        md_region *region = MD_CONTAINER(dead.next, md_region, queue);
+    md_link unpin_queue;
+    md_cache_take_queued(&unpin_queue);
+    while (!md_list_empty(&unpin_queue)) {
+        md_region *region = MD_CONTAINER(unpin_queue.next, md_region, queue);
         md_list_remove(&region->queue);
         count_pins(region, -1);
         md_cache_forget(region);
@@ -70,23 +70,23 @@ static void reap(void)
     }
 }
 
-static void hold_shared(uintptr_t block, long number, md_hold *hold)
+static void hold_shared(uintptr_t block, long number, md_region_ref *ref)
 {
     md_request request = random_request(block, false);
-    md_region *region = md_cache_find(&request, hold);
+    md_region *region = md_cache_find(&request, ref);
     hits += region != NULL;
     if (!region) {
         CHECK(region = calloc(1, sizeof *region));
         region->proved_start = request.start;
         region->proved_end = request.end;
-        md_cache_insert(&request, region, hold, true);
+        md_cache_insert(&request, region, ref, true);
         pin(region, number);
     }
     CHECK(region->handle == (void *)number);
     CHECK(region->node.start <= request.start && request.end <= region->node.end);
     CHECK(!(request.access & ~region->access));
     /* Last, since ThreadSanitizer sees the order that the mutex makes, but not an unmap's. */
-    CHECK(md_hold_region(hold) == region);
+    CHECK(md_ref_region(ref) == region);
 }
 
 static void use_own_block(void)
@@ -94,11 +94,11 @@ static void use_own_block(void)
     uintptr_t block = map_block(0);
     for (int life = 0; life < 2; life++) {
         long number = ++blocks;
-        md_hold holds[4] = {0};
+        md_region_ref refs[4] = {0};
         for (int i = 0; i < 4; i++) {
-            hold_shared(block, number, &holds[i]);
+            hold_shared(block, number, &refs[i]);
             if (random_below(2))
-                md_cache_release(&holds[i]);
+                md_cache_release(&refs[i]);
         }
         if (life)
             CHECK(!munmap((void *)block, PAGES * page));
@@ -107,19 +107,19 @@ static void use_own_block(void)
         else
             CHECK(!madvise((void *)block, PAGES * page, MADV_DONTNEED));
         for (int i = 0; i < 4; i++)
-            md_cache_release(&holds[i]);
+            md_cache_release(&refs[i]);
     }
 }
 
 static void use_common_block(void)
 {
     md_request request = random_request(common, true);
-    md_hold holds[PAGES] = {0}, copy = {0};
+    md_region_ref refs[PAGES] = {0}, copy = {0};
     int count = 0;
     for (uintptr_t cursor = request.start; cursor < request.end;) {
         md_region *spare = calloc(1, sizeof *spare), *held = NULL;
         CHECK(spare);
-        md_outcome outcome = md_cache_claim(&request, cursor, spare, &holds[count], &held);
+        md_outcome outcome = md_cache_claim(&request, cursor, spare, &refs[count], &held);
         CHECK(outcome == MD_NEW || outcome == MD_HIT || outcome == MD_BUSY);
         if (outcome == MD_NEW)
             pin(spare, 0);
@@ -133,11 +133,11 @@ static void use_common_block(void)
             sched_yield();
         }
     }
-    CHECK(md_cache_keep(request.start, request.end, NULL, &copy) == holds[0].region);
+    CHECK(md_cache_ref_exclusive(request.start, request.end, NULL, &copy) == refs[0].region);
     for (uintptr_t at = request.start; at < request.end; at += page)
         CHECK(pins_of[(at - common) / page] == 1);
     while (count--)
-        md_cache_release(&holds[count]);
+        md_cache_release(&refs[count]);
     md_cache_release(&copy);
 }
 
@@ -148,7 +148,7 @@ static void work(void)
         use_common_block();
         if (!random_below(50))
             md_cache_evict(&cache, NULL);
-        if (md_cache_has_dead())
+        if (md_cache_has_queued())
             reap();
     }
 }

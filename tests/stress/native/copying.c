@@ -44,12 +44,12 @@ static void take_pieces(void *argument)
 static void hand_out_jobs(void)
 {
     for (int round = 0; round < 300; round++) {
-        if (!md_crew_take(round % 2))
+        if (!md_workers_take(round % 2))
             continue;
         job *work = calloc(1, sizeof *work);
         CHECK(work);
-        md_crew_run(take_pieces, work, 1 + (unsigned)random_below(8));
-        md_crew_return();
+        md_workers_run(take_pieces, work, 1 + (unsigned)random_below(8));
+        md_workers_return();
         for (int piece = 0; piece < PIECES; piece++)
             CHECK(work->done[piece][0] == 1 && work->done[piece][PIECE - 1] == 1);
         free(work);

@@ -15,7 +15,7 @@ static int check_shape(const md_node *node)
     int left = check_shape(node->child[0]), right = check_shape(node->child[1]);
     uintptr_t reach = node->end;
     for (int side = 0; side < 2; side++)
-        reach = node->child[side] ? md_most(reach, node->child[side]->reach) : reach;
+        reach = node->child[side] ? md_max(reach, node->child[side]->reach) : reach;
     CHECK(abs(left - right) <= 1 && node->height == 1 + (left > right ? left : right));
     CHECK(node->reach == reach);
     return node->height;
@@ -68,7 +68,7 @@ static uint64_t longest_free(const char *taken)
 {
     uint64_t longest = 0;
     for (uint64_t unit = FIRST_UNIT, run = 0; unit < UNITS; unit++)
-        longest = md_most(longest, run = taken[unit] ? 0 : run + 1);
+        longest = md_max(longest, run = taken[unit] ? 0 : run + 1);
     return longest;
 }
 

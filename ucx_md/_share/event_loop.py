@@ -23,8 +23,8 @@ def guarded(work: Callable[[], object]) -> None:
         sys.excepthook(type(error), error, error.__traceback__)
 
 
-class Station:
-    """Only `call` may be used from other threads."""
+class EventLoop:
+    """Only `call_soon_threadsafe` may be used from other threads."""
 
     def __init__(self) -> None:
         self._calls: collections.deque[Callable[[], object]] = collections.deque()
@@ -34,24 +34,24 @@ class Station:
         self._poll = select.poll()
         with sockets.naming_limits("sharing"):
             self._woken, self._wake = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
-        self.watch(self._woken, select.POLLIN, self._run_calls)
+        self.register(self._woken, select.POLLIN, self._run_calls)
         threading.Thread(target=self._run, name="ucx_md-peers", daemon=True).start()
 
-    def call(self, work: Callable[[], object]) -> None:
+    def call_soon_threadsafe(self, work: Callable[[], object]) -> None:
         """Run something on the station's thread, in order. It takes no lock: finalizers use it."""
         if self is current.existing:
             self._calls.append(work)
             with contextlib.suppress(BlockingIOError):
                 os.write(self._wake, b"!")
 
-    def after(self, seconds: float, work: Callable[[], object]) -> None:
+    def call_later(self, seconds: float, work: Callable[[], object]) -> None:
         heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), work))
 
-    def watch(self, fd: int, events: int, handler: Callable[[], object]) -> None:
+    def register(self, fd: int, events: int, handler: Callable[[], object]) -> None:
         self._poll.register(fd, events)
         self._handlers[fd] = handler
 
-    def forget(self, fd: int) -> None:
+    def unregister(self, fd: int) -> None:
         self._poll.unregister(fd)
         del self._handlers[fd]
 
@@ -70,4 +70,4 @@ class Station:
                 guarded(heapq.heappop(self._timers)[2])
 
 
-current = PerProcess(Station)
+current = PerProcess(EventLoop)
