@@ -50,3 +50,71 @@ def test_a_source_tree_that_hides_the_installed_package_says_so(tmp_path):
     program = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); from ucx_md import register"
     result = command.run(sys.executable, "-S", "-c", program, status=1)
     assert f"{tmp_path}/ucx_md is a source tree that has not been built" in result.stderr
+
+
+STARTING_CUDA = """
+import os, signal, sys, threading, time, ucx_md
+from ucx_md import cuda
+
+class SlowToFind:
+    def find_spec(self, name, *_):
+        if name == "cuda.bindings.driver":
+            begun.set()
+            time.sleep(0.3)
+
+begun = threading.Event()
+sys.meta_path.insert(0, SlowToFind())
+threading.Thread(target=cuda.driver).start()
+begun.wait()
+if not os.fork():
+    signal.alarm(30)
+    try:
+        cuda.driver()
+    except ucx_md.NoDeviceError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+def test_a_fork_waits_until_another_thread_has_started_cuda():
+    assert "before this process was forked" in command.python(STARTING_CUDA).stdout
+
+
+CHURN = """
+import gc, os, threading, time, ucx_md
+
+class Cycle:
+    def __init__(self):
+        self.me = self
+
+    def __del__(self):
+        time.sleep(1e-5)  # lets the other threads run on, and end
+
+def litter(depth=30):
+    if depth:
+        return litter(depth - 1)
+    Cycle()
+    time.sleep(1e-4)
+
+def come_and_go():
+    while True:
+        threads = [threading.Thread(target=litter) for _ in range(8)]
+        [each.start() for each in threads]
+        [each.join() for each in threads]
+
+gc.set_threshold(20)
+for _ in range(2):
+    threading.Thread(target=come_and_go, daemon=True).start()
+for _ in range(400):
+    pid = os.fork()
+    if not pid:
+        os._exit(0)
+    os.waitpid(pid, 0)
+os._exit(0)
+"""
+
+
+def test_forks_survive_threads_that_come_and_go_and_make_garbage():
+    """Reading other threads' frames in a fork hook crashes Python 3.11 here."""
+    command.python(CHURN)
