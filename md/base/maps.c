@@ -1,4 +1,6 @@
+/* Asks the kernel what this process has mapped: by ioctl if it can, otherwise through /proc. */
 #include "maps.h"
+#include "tree.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -41,7 +43,8 @@ void md_maps_after_fork(void)
         close(fd); /* it describes the parent */
 }
 
-/* Both return 1 with the mapping that holds `found->address`, 0 if there is none, else -1. */
+/* Returns 1 with the mapping that has `found->address`, 0 if there is none, or -1 if the kernel
+ * does not answer. */
 static int ask(vma *found)
 {
     if (!ioctl(descriptor(), QUERY, found))
@@ -51,6 +54,7 @@ static int ask(vma *found)
     return errno == ENOENT ? 0 : -1;
 }
 
+/* Gives the same answers as `ask`, by reading on in the text of /proc/self/maps. */
 static int scan(FILE *text, vma *found)
 {
     char rights[5];
@@ -76,8 +80,7 @@ int md_maps_query(uintptr_t start, uintptr_t end, md_mapped *mapped)
             status = scan(text, &found);
         if (status != 1)
             break;
-        if (found.start < mapped->start)
-            mapped->start = found.start;
+        mapped->start = md_min(mapped->start, found.start);
         mapped->end = found.end;
         mapped->readable &= !!(found.flags & READABLE);
         mapped->writable &= !!(found.flags & WRITABLE);
@@ -121,8 +124,7 @@ uintptr_t md_maps_absent(uintptr_t start, uintptr_t end)
     unsigned char resident[4096];
     uintptr_t page = (uintptr_t)getpagesize(), absent = 0;
     for (start &= -page; start < end; start += sizeof resident * page) {
-        uintptr_t pages = (end - start - 1) / page + 1;
-        pages = pages < sizeof resident ? pages : sizeof resident;
+        uintptr_t pages = md_min((end - start - 1) / page + 1, sizeof resident);
         if (mincore((void *)start, pages * page, resident))
             break;
         for (uintptr_t i = 0; i < pages; i++)

@@ -18,8 +18,10 @@ bool md_maps_exist(uintptr_t address);
 /* How many bytes of a range are not in RAM. Holes count as nothing. */
 uintptr_t md_maps_absent(uintptr_t start, uintptr_t end);
 
-/* How many mappings the process has (0 if /proc does not tell), and how many it may have. */
+/* Returns how many mappings the process has, or 0 if /proc does not tell. */
 long md_maps_count(void);
+/* Returns how many mappings the process may have (vm.max_map_count). */
 long md_maps_limit(void);
 
+/* Closes the descriptor that a forked child inherited, which describes the parent's memory. */
 void md_maps_after_fork(void);

@@ -1,4 +1,4 @@
-/* Threads of our own, and the clock. */
+/* Starts the library's own threads, and reads the clock. */
 #pragma once
 
 #include <pthread.h>
@@ -6,7 +6,8 @@
 #include <stdint.h>
 #include <time.h>
 
-/* Starts a named thread that takes no signal; detached if `thread` is NULL. 0 or an errno. */
+/* Starts a named thread that takes no signal, and detaches it if `thread` is NULL. Returns 0 or an
+ * errno. */
 static inline int md_thread_start(pthread_t *thread, const char *name, void *(*run)(void *),
                                   void *argument)
 {

@@ -1,3 +1,4 @@
+/* An AVL interval tree. It allocates nothing, so it can be changed under the table's mutex. */
 #include "tree.h"
 
 #include <stddef.h>

@@ -14,8 +14,8 @@ typedef struct md_node {
 static inline uintptr_t md_min(uintptr_t a, uintptr_t b) { return a < b ? a : b; }
 static inline uintptr_t md_max(uintptr_t a, uintptr_t b) { return a > b ? a : b; }
 
-/* Whether a node comes after the place of one that has, or had, this start and address. Equal
- * starts are ordered by the nodes' own addresses, so that each has one place. */
+/* Whether `node` sorts after a node with this start and this address, which may have been removed
+ * since. Equal starts are ordered by the nodes' own addresses, so that the order is total. */
 static inline bool md_tree_follows(const md_node *node, uintptr_t start, uintptr_t address)
 {
     return node->start != start ? node->start > start : (uintptr_t)node > address;

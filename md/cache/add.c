@@ -1,4 +1,4 @@
-/* Misses: entering a region, merged with its neighbours or in the gap between them. */
+/* Misses: adding a region to the table, merged with its neighbours or in the gap between them. */
 #include "table.h"
 
 /* A merged region is at most this many times the request, so that a window that slides over a
@@ -26,7 +26,7 @@ typedef struct {
     md_region *region;
 } merger;
 
-static bool take_in(md_node *node, void *argument)
+static bool merge_neighbour(md_node *node, void *argument)
 {
     const md_request *request = ((merger *)argument)->request;
     md_region *merged = ((merger *)argument)->region;
@@ -34,7 +34,7 @@ static bool take_in(md_node *node, void *argument)
     uintptr_t start = md_min(merged->node.start, node->start);
     uintptr_t end = md_max(merged->node.end, node->end);
     uint64_t bound = md_max((request->end - request->start) * MERGE_FACTOR, MERGE_FLOOR);
-    /* Device memory is proved for one allocation, which merging must not leave. */
+    /* Buffer ids prove one allocation, so device regions merge only within the same allocation. */
     bool joins = other->proof == MD_BY_WATCHER
         ? other->proved_start < merged->proved_end && merged->proved_start < other->proved_end
         : other->proved_start == merged->proved_start && other->proved_end == merged->proved_end;
@@ -55,23 +55,24 @@ void md_cache_insert(const md_request *request, md_region *region, md_region_ref
     region->node.start = request->start;
     region->node.end = request->end;
     region->access = request->access;
-    LOCKED {
-        /* An event that is still on its way would be taken for the loss of this region. */
-        bool settled = request->mem_type || md_table_settle();
-        region->findable = request->findable && settled;
-        region->proof = !request->mem_type && settled ? MD_BY_WATCHER : MD_BY_OWNER;
-        merger merging = {request, region};
-        if (merge && region->findable && request->cacheable)
-            md_tree_walk(md_table.tree, request->start, request->end, take_in, &merging);
-        add(request, region, ref);
-    }
+    LOCK_UNTIL_RETURN;
+    /* Wait for unmaps in progress first. The event of an earlier unmap at these addresses would
+     * otherwise arrive later, and be mistaken for the loss of this region. */
+    bool settled = request->mem_type || md_table_settle();
+    region->findable = request->findable && settled;
+    region->proof = !request->mem_type && settled ? MD_BY_WATCHER : MD_BY_OWNER;
+    merger merging = {request, region};
+    if (merge && region->findable && request->cacheable)
+        md_tree_walk(md_table.tree, request->start, request->end, merge_neighbour, &merging);
+    add(request, region, ref);
 }
 
 static bool has_key(md_node *node, void *key) { return REGION(node)->key == key; }
 
-static md_outcome claim(const md_request *request, uintptr_t cursor, md_region *spare,
-                        md_region_ref *ref, md_region **held)
+md_outcome md_cache_claim(const md_request *request, uintptr_t cursor, md_region *spare,
+                          md_region_ref *ref, md_region **found)
 {
+    LOCK_UNTIL_RETURN;
     if (!request->mem_type && !md_table_settle())
         return MD_BUSY;
     void *key = (void *)request->key;
@@ -89,7 +90,7 @@ static md_outcome claim(const md_request *request, uintptr_t cursor, md_region *
     if (next && next->node.start <= cursor) {
         if (request->access & ~next->access)
             return MD_DENIED;
-        md_table_attach(request, *held = next, ref);
+        md_table_attach(request, *found = next, ref);
         return MD_HIT;
     }
     uintptr_t end = next ? next->node.start : request->end;
@@ -98,26 +99,19 @@ static md_outcome claim(const md_request *request, uintptr_t cursor, md_region *
     spare->access = request->access;
     spare->findable = true;
     spare->proof = request->mem_type ? MD_BY_OWNER : MD_BY_WATCHER;
-    add(request, *held = spare, ref);
+    add(request, *found = spare, ref);
     return MD_NEW;
-}
-
-md_outcome md_cache_claim(const md_request *request, uintptr_t cursor, md_region *spare,
-                          md_region_ref *ref, md_region **held)
-{
-    md_outcome outcome = MD_BUSY;
-    LOCKED outcome = claim(request, cursor, spare, ref, held);
-    return outcome;
 }
 
 void md_cache_prove(md_region *region, md_proof proof, bool cacheable)
 {
-    LOCKED {
-        region->proof = proof;
-        region->cacheable &= cacheable;
-    }
+    LOCK_UNTIL_RETURN;
+    region->proof = proof;
+    region->cacheable &= cacheable;
 }
 
+/* Hides an older region that the new one makes redundant, and queues it for unpinning if it is
+ * idle. */
 static bool supersede(md_node *node, void *argument)
 {
     const md_region *region = argument;
@@ -136,29 +130,27 @@ static bool supersede(md_node *node, void *argument)
 
 void md_cache_commit(md_region *region, unsigned access)
 {
-    LOCKED {
-        region->state = MD_LIVE;
-        region->access = (uint8_t)access;
-        region->cache->stats.regions++;
-        region->cache->stats.bytes += length(region);
-        if (md_table_fits(region)) {
-            md_tree_walk(md_table.tree, region->node.start, region->node.end, supersede, region);
-            md_table_make_room(region);
-        }
-        if (!region->ref_count)
-            md_table_set_idle(region);
+    LOCK_UNTIL_RETURN;
+    region->state = MD_LIVE;
+    region->access = (uint8_t)access;
+    region->cache->stats.regions++;
+    region->cache->stats.bytes += length(region);
+    if (md_table_fits(region)) {
+        md_tree_walk(md_table.tree, region->node.start, region->node.end, supersede, region);
+        md_table_make_room(region);
     }
+    if (!region->ref_count)
+        md_table_set_idle(region);
 }
 
 void md_cache_forget(md_region *region)
 {
-    LOCKED {
-        while (!md_list_empty(&region->refs))
-            md_table_detach(MD_CONTAINER(region->refs.next, md_region_ref, link));
-        md_tree_remove(&md_table.tree, &region->node);
-        md_region **place = bucket(region->node.start);
-        while (*place != region)
-            place = &(*place)->same_hash;
-        *place = region->same_hash;
-    }
+    LOCK_UNTIL_RETURN;
+    while (!md_list_empty(&region->refs))
+        md_table_detach(MD_CONTAINER(region->refs.next, md_region_ref, link));
+    md_tree_remove(&md_table.tree, &region->node);
+    md_region **link = bucket(region->node.start);
+    while (*link != region)
+        link = &(*link)->same_hash;
+    *link = region->same_hash;
 }

@@ -1,8 +1,8 @@
-/* The region table: every pin of every domain and context, who holds it, and what is idle.
+/* The region table: the pins of every domain and context, and the references to them.
  *
  * One mutex guards it. Nothing allocates, frees, pins or waits under that mutex, because the
  * watcher needs it, and any thread's munmap waits for the watcher. So callers bring the memory
- * for regions and holds, and they do the pinning:
+ * for regions and references, and they do the pinning:
  *
  *   insert or claim -> PENDING -> commit -> LIVE -> QUEUED -> take_queued -> UNPINNING -> forget
  */
@@ -20,7 +20,8 @@ typedef struct {
     uint64_t hits, misses, evictions, invalidations, regions, bytes;
 } md_stats;
 
-/* A context's share of the table. The limits bound its idle regions. */
+/* A context's share of the table. A region is idle when it is pinned but has no references, and the
+ * limits apply to idle regions only. */
 typedef struct {
     md_link idle; /* longest idle first */
     uint64_t idle_regions, idle_bytes, max_regions, max_bytes;
@@ -28,9 +29,9 @@ typedef struct {
     unsigned users; /* its context and regions; the caller counts them */
 } md_cache;
 
-/* What shows that a region still has the pages at its addresses. */
+/* A region's proof: what shows that the pages it pinned are still the ones at its addresses. */
 typedef enum {
-    MD_BY_OWNER,   /* only an open hold's owner */
+    MD_BY_OWNER,   /* only the owner of a reference, which keeps the memory mapped */
     MD_BY_WATCHER,
     MD_BY_ID,      /* buffer ids, which the caller checks after a hit */
 } md_proof;
@@ -46,11 +47,17 @@ typedef struct md_region {
     md_link refs, queue;
     uint32_t ref_count;
     uint8_t state, proof, access, mem_type;
+    /* A findable region may serve hits, and a cacheable one may stay pinned while it is idle. An
+     * exclusive region belongs to a domain in which no two pins may overlap. A stale region has
+     * lost some of its pages. */
     bool findable, cacheable, exclusive, stale;
-    bool indivisible; /* when idle it serves no smaller request, whose hold its rest could end */
-    pthread_t thread; /* the one that pins or unpins it */
-    uint64_t unpin_seq;   /* its number among the regions that have become QUEUED */
-    void *domain, *handle, *ids; /* the caller's */
+    /* This exclusive pin spans several VMM chunks, and freeing any of them invalidates all of it.
+     * So while it is idle, do not reuse it for a smaller request: that registration would go stale
+     * when an unrelated chunk is freed. */
+    bool indivisible;
+    pthread_t thread; /* the thread that pins or unpins the region */
+    uint64_t unpin_seq;   /* its sequence number in the unpin queue */
+    void *domain, *handle, *ids; /* for the caller; the table only compares `domain` */
 } md_region;
 
 /* An object that keeps memory mapped, with the range that it was last seen to have. */
@@ -59,17 +66,19 @@ typedef struct {
     uintptr_t start, end;
 } md_owner;
 
+/* A reference to a region, which keeps the region pinned. */
 typedef struct md_region_ref {
     md_link link;
     md_region *region;    /* NULL once released or stale; read it with md_ref_region */
-    uintptr_t start, end; /* the bytes that it is held for */
+    uintptr_t start, end; /* the bytes that the reference is for */
     md_owner owner;
     const void *key;
-    /* The region's oldest hold when this one was made, if that has another owner. */
+    /* The region's oldest reference at the time this one was made, or NULL if the two have the same
+     * owner. */
     const struct md_region_ref *oldest_ref;
-    struct md_region_ref *next; /* the caller's */
-    void *registration;         /* likewise */
-    const void *view;     /* likewise: one of that owner's */
+    struct md_region_ref *next; /* for the caller: the next in its own list */
+    void *registration;         /* for the caller: the registration that has this reference */
+    const void *view;     /* for the caller: one of the owner's views */
 } md_region_ref;
 
 typedef struct {
@@ -81,68 +90,84 @@ typedef struct {
     uint64_t max_length;
     uint8_t access, mem_type;
     bool findable, cacheable, exclusive;
-    bool owners_verified; /* the owners of overlapping holds were just checked */
+    bool owners_verified; /* the owners of overlapping references were just checked */
 } md_request;
 
 typedef enum {
     MD_HIT,
     MD_NEW,     /* the region is PENDING */
-    MD_BUSY,    /* something is in the way: unpin what is dead, wait and ask again */
+    MD_BUSY,    /* a region is in the way: drain the unpin queue, wait and ask again */
     MD_NESTED,  /* this very thread is pinning or unpinning what is in the way */
-    MD_DENIED,  /* an open region with fewer rights is in the way */
+    MD_DENIED,  /* a region in use, with fewer rights, is in the way */
 } md_outcome;
 
-/* Posted when the watcher leaves a region to unpin. */
+/* This is posted when the watcher has queued a region for unpinning, to wake the progress
+ * thread. */
 extern sem_t md_cache_wakeup;
 
 /* Empties the table without touching what was in it: at start, and in a forked child. */
 void md_cache_reset(void);
+/* Starts the watcher. Returns NULL, or the reason why there can be none. */
 const char *md_cache_start_watcher(void);
 void md_cache_init(md_cache *cache, uint64_t max_regions, uint64_t max_bytes);
 md_stats md_cache_stats(const md_cache *cache);
 
-/* Holds one region that serves the whole request, if there is one. */
+/* Takes a reference to one region that serves the whole request and returns the region, or returns
+ * NULL if there is none. */
 md_region *md_cache_find(const md_request *request, md_region_ref *ref);
 
-/* Adds a region, zeroed but for its proved range, and holds it. With `merge` it also takes in
- * the overlapping regions, within bounds. */
+/* Adds a PENDING region, which must be zeroed but for its proved range, and takes a reference to
+ * it. With `merge`, the region grows to cover the regions that it overlaps, within bounds. */
 void md_cache_insert(const md_request *request, md_region *region, md_region_ref *ref, bool merge);
 
-/* For an exclusive domain: holds whatever covers `cursor`, or `spare` for the gap there. */
+/* For an exclusive domain: takes a reference to the region that covers `cursor`, or adds `spare` to
+ * fill the gap there. Sets `*found` to whichever it referenced. */
 md_outcome md_cache_claim(const md_request *request, uintptr_t cursor, md_region *spare,
-                          md_region_ref *ref, md_region **held);
+                          md_region_ref *ref, md_region **found);
 
-/* Records a PENDING region's proof. Get it before pinning, so that no change is missed. New host
- * regions start as MD_BY_WATCHER, to hear of events from the moment that they are watched. */
+/* Records a PENDING region's proof. Get the proof before pinning, so that no change is missed. A
+ * new host region starts as MD_BY_WATCHER, so that it receives events from the moment that its
+ * pages are watched. */
 void md_cache_prove(md_region *region, md_proof proof, bool cacheable);
+/* Makes a PENDING region LIVE, now that it is pinned with the rights in `access`. */
 void md_cache_commit(md_region *region, unsigned access);
-/* Takes a region out of the table, with any holds: after its unpin, or its failed pin. */
+/* Removes a region from the table and detaches its references. Call it after the region's unpin, or
+ * after its pin has failed. */
 void md_cache_forget(md_region *region);
 
-/* Holds the next sound exclusive region over a range, PENDING ones too, and returns it.
- * `last` is NULL, or what the call before returned. */
-md_region *md_cache_ref_exclusive(uintptr_t start, uintptr_t end, const md_region *last, md_region_ref *ref);
-/* Holds part of a region that is PENDING on this thread. */
+/* Takes a reference to the next exclusive region in a range that is PENDING or LIVE and not stale,
+ * and returns the region. `last` is NULL, or what the previous call returned. */
+md_region *md_cache_ref_exclusive(uintptr_t start, uintptr_t end, const md_region *last,
+                                  md_region_ref *ref);
+/* Takes a reference to part of a region that this thread is pinning, unless the region is stale. */
 void md_cache_ref_pending(md_region *region, uintptr_t start, uintptr_t end, md_region_ref *ref);
 
+/* Returns the reference's region, or NULL once the reference is released or stale. */
 md_region *md_ref_region(const md_region_ref *ref);
+/* Releases a reference. Releasing it again does nothing. */
 void md_cache_release(md_region_ref *ref);
-/* Releases a hold whose owner has let go of a range. Its region does not stay idle. */
+/* Releases a reference whose owner has given up the memory in a range. The region is not kept once
+ * it is idle. */
 void md_cache_abandon(md_region_ref *ref, uintptr_t start, uintptr_t end);
-/* The region's pages in a range are gone: nothing finds it again, and holds there are stale. */
+/* Records that the region's pages in a range are gone. No lookup finds the region again, and the
+ * references to that range become stale. */
 void md_cache_expire(md_region *region, uintptr_t start, uintptr_t end);
 /* Evicts the idle regions of a cache and a domain; NULL means any. Returns how many. */
 size_t md_cache_evict(const md_cache *cache, const void *domain);
+/* Evicts the idle regions that overlap a range. */
 void md_cache_evict_range(uintptr_t start, uintptr_t end);
-/* Keeps nothing idle from now on, for those same regions. */
+/* Evicts as md_cache_evict does, and marks the matching regions that are in use, so that they are
+ * unpinned as soon as they become idle. */
 void md_cache_stop_keeping(md_cache *cache, const void *domain);
 
+/* Whether any region is QUEUED. This takes no lock. */
 bool md_cache_has_queued(void);
-/* The latest `death`. */
+/* Returns the `unpin_seq` of the region that was queued last. */
 uint64_t md_cache_last_unpin_seq(void);
 /* Moves every QUEUED region to `list`, for this thread to unpin. */
 void md_cache_take_queued(md_link *list);
-/* Returns once every unmap begun so far has been heard of; false if that takes too long. */
+/* Waits until the watcher has handled every unmap begun so far. Returns false if that takes too
+ * long. */
 bool md_cache_settle(void);
 /* Calls `visit` under the mutex for each region that overlaps a range. */
 md_region *md_cache_walk(uintptr_t start, uintptr_t end, md_visitor *visit, void *argument);

@@ -3,14 +3,16 @@
 
 #include <string.h>
 
-enum { OWNERS_SEARCHED = 8 }; /* how many holds a hit looks through for its own owner */
+enum { OWNERS_SEARCHED = 8 }; /* how many references a hit searches for its own owner */
 
-/* An owner that is registered and has not moved cannot have been unmapped by a thread that is
- * still on its way, so it spares the question to the kernel. */
+/* If an open registration has the same owner at the same address and size, that owner keeps the
+ * pages mapped. The lookup can then skip the system call that asks whether an munmap is in
+ * progress. */
 static bool has_live_owner(const md_request *request, const md_region *region)
 {
     const md_link *link = region->refs.next;
-    for (int i = 0; link != &region->refs && (i < OWNERS_SEARCHED || request->owners_verified); i++) {
+    for (int i = 0; link != &region->refs && (i < OWNERS_SEARCHED || request->owners_verified);
+         i++) {
         const md_region_ref *ref = MD_CONTAINER(link, md_region_ref, link);
         if (ref->owner.object && !memcmp(&ref->owner, &request->owner, sizeof ref->owner))
             return true;
@@ -59,20 +61,19 @@ md_region *md_cache_find(const md_request *request, md_region_ref *ref)
     if (!request->findable)
         return NULL;
     search state = {request, false, false};
-    md_region *region = NULL;
-    LOCKED {
-        region = lookup(&state);
-        if (region) { /* its idle neighbours arrive while the kernel is asked */
-            __builtin_prefetch(region->queue.prev, 1);
-            __builtin_prefetch(region->queue.next, 1);
-        }
-        if (region && state.needs_settling && md_watcher_busy()) {
-            state.settled = md_table_settle();
-            region = state.settled ? lookup(&state) : NULL;
-        }
-        if (region)
-            md_table_attach(request, region, ref);
+    LOCK_UNTIL_RETURN;
+    md_region *region = lookup(&state);
+    /* Prefetch its neighbours in the idle list, so that they load during the system call below. */
+    if (region) {
+        __builtin_prefetch(region->queue.prev, 1);
+        __builtin_prefetch(region->queue.next, 1);
     }
+    if (region && state.needs_settling && md_watcher_busy()) {
+        state.settled = md_table_settle();
+        region = state.settled ? lookup(&state) : NULL;
+    }
+    if (region)
+        md_table_attach(request, region, ref);
     return region;
 }
 
@@ -83,20 +84,21 @@ static bool is_next_exclusive(md_node *node, void *argument)
            (!last || md_tree_follows(node, last->node.start, (uintptr_t)last));
 }
 
-md_region *md_cache_ref_exclusive(uintptr_t start, uintptr_t end, const md_region *last, md_region_ref *ref)
+md_region *md_cache_ref_exclusive(uintptr_t start, uintptr_t end, const md_region *last,
+                                  md_region_ref *ref)
 {
     uintptr_t from = last ? md_max(start, last->node.start) : start;
-    md_region *region = NULL;
-    LOCKED {
-        region = REGION(md_tree_walk(md_table.tree, from, end, is_next_exclusive, (void *)last));
-        if (region)
-            md_table_attach(&(md_request){.used_start = start, .used_end = end}, region, ref);
-    }
+    LOCK_UNTIL_RETURN;
+    md_region *region =
+        REGION(md_tree_walk(md_table.tree, from, end, is_next_exclusive, (void *)last));
+    if (region)
+        md_table_attach(&(md_request){.used_start = start, .used_end = end}, region, ref);
     return region;
 }
 
 void md_cache_ref_pending(md_region *region, uintptr_t start, uintptr_t end, md_region_ref *ref)
 {
-    LOCKED if (!region->stale)
+    LOCK_UNTIL_RETURN;
+    if (!region->stale)
         md_table_attach(&(md_request){.used_start = start, .used_end = end}, region, ref);
 }

@@ -1,11 +1,10 @@
-/* Letting go: of holds, of stale regions and of idle ones. */
+/* Releasing references, expiring stale regions and evicting idle ones. */
 #include "table.h"
 
 md_region *md_ref_region(const md_region_ref *ref)
 {
-    md_region *region = NULL;
-    LOCKED region = ref->region;
-    return region;
+    LOCK_UNTIL_RETURN;
+    return ref->region;
 }
 
 static void release(md_region_ref *ref)
@@ -18,28 +17,30 @@ static void release(md_region_ref *ref)
 
 void md_cache_release(md_region_ref *ref)
 {
-    LOCKED if (ref->region)
+    LOCK_UNTIL_RETURN;
+    if (ref->region)
         release(ref);
 }
 
 void md_cache_abandon(md_region_ref *ref, uintptr_t start, uintptr_t end)
 {
-    LOCKED {
-        md_region *region = ref->region;
-        if (region && region->proof == MD_BY_OWNER) {
-            md_table_expire(region, start, end);
-        } else if (region) {
-            /* With another proof, the pages may well be there still, and have a new user. */
-            region->cache->stats.invalidations++;
-            region->cacheable = false;
-            release(ref);
-        }
+    LOCK_UNTIL_RETURN;
+    md_region *region = ref->region;
+    if (region && region->proof == MD_BY_OWNER) {
+        md_table_expire(region, start, end);
+    } else if (region) {
+        /* The region has a proof besides its owner, so its pages may still be there and have a new
+         * user. Release only this reference. */
+        region->cache->stats.invalidations++;
+        region->cacheable = false;
+        release(ref);
     }
 }
 
 void md_cache_expire(md_region *region, uintptr_t start, uintptr_t end)
 {
-    LOCKED md_table_expire(region, start, end);
+    LOCK_UNTIL_RETURN;
+    md_table_expire(region, start, end);
 }
 
 typedef struct {

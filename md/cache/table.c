@@ -1,4 +1,5 @@
-/* The table itself: a region's life, and what the watcher's events do to it. */
+/* The region table's state: how a region moves through its states, and what the watcher's events do
+ * to it. */
 #include "table.h"
 
 #include "base/thread.h"
@@ -20,7 +21,7 @@ void md_cache_reset(void)
 {
     pthread_mutex_init(&md_table.lock, NULL);
     sem_init(&md_cache_wakeup, 0, 0);
-    /* Reading first spares a forked child the copy of pages that hold nothing. */
+    /* Write only to buckets that are in use, so that a forked child does not copy empty pages. */
     for (size_t i = 0; md_table.tree && i < 1 << MD_HASH_BITS; i++)
         if (md_table.by_start[i])
             md_table.by_start[i] = NULL;
@@ -37,9 +38,8 @@ void md_cache_init(md_cache *cache, uint64_t max_regions, uint64_t max_bytes)
 
 md_stats md_cache_stats(const md_cache *cache)
 {
-    md_stats stats = {0};
-    LOCKED stats = cache->stats;
-    return stats;
+    LOCK_UNTIL_RETURN;
+    return cache->stats;
 }
 
 static void leave_idle(md_region *region)
@@ -125,7 +125,8 @@ void md_table_expire(md_region *region, uintptr_t start, uintptr_t end)
     for (md_link *link = region->refs.next; link != &region->refs;) {
         md_region_ref *ref = MD_CONTAINER(link, md_region_ref, link);
         link = link->next;
-        /* An exclusive pin must go as a whole, or it would catch whatever is mapped there next. */
+        /* An exclusive region loses all its references, so that it is unpinned at once. While the
+         * pin lasts, it would catch the copies of whatever is mapped at those addresses next. */
         if (region->exclusive || (ref->start < end && start < ref->end))
             md_table_detach(ref);
     }
@@ -167,9 +168,8 @@ bool md_table_settle(void)
 
 bool md_cache_settle(void)
 {
-    bool settled = false;
-    LOCKED settled = md_table_settle();
-    return settled;
+    LOCK_UNTIL_RETURN;
+    return md_table_settle();
 }
 
 bool md_cache_has_queued(void) { return has_queued; }
@@ -179,21 +179,19 @@ uint64_t md_cache_last_unpin_seq(void) { return last_unpin_seq; }
 void md_cache_take_queued(md_link *list)
 {
     md_list_init(list);
-    LOCKED {
-        while (!md_list_empty(&unpin_queue)) {
-            md_region *region = MD_CONTAINER(unpin_queue.next, md_region, queue);
-            md_list_remove(&region->queue);
-            md_list_append(list, &region->queue);
-            region->state = MD_UNPINNING;
-            region->thread = pthread_self();
-        }
-        has_queued = false;
+    LOCK_UNTIL_RETURN;
+    while (!md_list_empty(&unpin_queue)) {
+        md_region *region = MD_CONTAINER(unpin_queue.next, md_region, queue);
+        md_list_remove(&region->queue);
+        md_list_append(list, &region->queue);
+        region->state = MD_UNPINNING;
+        region->thread = pthread_self();
     }
+    has_queued = false;
 }
 
 md_region *md_cache_walk(uintptr_t start, uintptr_t end, md_visitor *visit, void *argument)
 {
-    md_node *found = NULL;
-    LOCKED found = md_tree_walk(md_table.tree, start, end, visit, argument);
-    return REGION(found);
+    LOCK_UNTIL_RETURN;
+    return REGION(md_tree_walk(md_table.tree, start, end, visit, argument));
 }

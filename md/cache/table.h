@@ -1,5 +1,5 @@
-/* What the parts of the cache share: table.c has a region's life, and cache_*.c the calls of
- * cache.h. All of these functions need the mutex. */
+/* What table.c shares with add.c, find.c and release.c, which implement the calls of cache.h. Call
+ * the functions here only with the table's mutex locked. */
 #pragma once
 
 #include "cache.h"
@@ -14,9 +14,13 @@ extern struct md_table {
 } md_table;
 
 #define REGION(node) ((md_region *)(node))
-#define LOCKED                                                                                 \
-    for (bool once = !pthread_mutex_lock(&md_table.lock); once;                                \
-         once = pthread_mutex_unlock(&md_table.lock))
+
+static inline void unlock(pthread_mutex_t **lock) { pthread_mutex_unlock(*lock); }
+
+/* Takes the table's mutex, and releases it when the function returns. */
+#define LOCK_UNTIL_RETURN                                                                          \
+    __attribute__((cleanup(unlock))) pthread_mutex_t *locked = &md_table.lock;                     \
+    pthread_mutex_lock(locked)
 
 static inline uint64_t length(const md_region *region)
 {
@@ -33,6 +37,8 @@ static inline bool is_idle(const md_region *region)
     return region->state == MD_LIVE && !region->ref_count;
 }
 
+/* Whether a region may serve this request's domain and context. Contexts share an exclusive region
+ * while it is in use, because its pages cannot be pinned twice. */
 static inline bool is_ours(const md_request *request, const md_region *region)
 {
     return region->key == request->key && region->state == MD_LIVE && region->findable &&
@@ -40,19 +46,25 @@ static inline bool is_ours(const md_request *request, const md_region *region)
            (region->cache == request->cache || (region->exclusive && region->ref_count));
 }
 
+/* Makes `ref` a reference to the region, for the request's bytes and owner. */
 void md_table_attach(const md_request *request, md_region *region, md_region_ref *ref);
+/* Takes a reference off its region. The caller deals with a region that this leaves idle. */
 void md_table_detach(md_region_ref *ref);
 
-/* Whether a region may stay once it is idle; if so, the other evicts until it has a place. */
+/* Whether this region may stay pinned while idle, given its flags and the cache's limits. */
 bool md_table_fits(const md_region *region);
+/* Evicts the oldest idle regions until this one fits. */
 void md_table_make_room(const md_region *region);
-/* For a region that has lost its last hold: keeps it or buries it. */
+/* Puts a region that has lost its last reference on the idle list if it fits, and otherwise queues
+ * it for unpinning. */
 void md_table_set_idle(md_region *region);
 
-/* Makes an idle region QUEUED. The second also counts it. */
+/* Queues an idle region for unpinning. */
 void md_table_queue_unpin(md_region *region);
+/* Queues an idle region for unpinning, and counts an eviction. */
 void md_table_evict(md_region *region);
+/* Does the work of md_cache_expire. */
 void md_table_expire(md_region *region, uintptr_t start, uintptr_t end);
 
-/* As md_cache_settle. It lets go of the mutex while it waits. */
+/* Does the work of md_cache_settle. It unlocks the mutex while it waits. */
 bool md_table_settle(void);

@@ -1,3 +1,4 @@
+/* The watcher: a thread that reads userfaultfd's events for the pages of pinned regions. */
 #include "watcher.h"
 
 #include "base/maps.h"
@@ -23,28 +24,29 @@ static atomic_int watcher_fd = -1;
 static pthread_mutex_t *event_lock;
 static void (*on_gone)(uintptr_t, uintptr_t);
 
-/* Write-protect mode, with nothing ever protected, gives the events and traps no fault. */
+/* Registers a range in write-protect mode. No page is ever protected, so the kernel sends the
+ * events but traps no fault. */
 static bool subscribe(int fd, uintptr_t start, uintptr_t end)
 {
     struct uffdio_register request = {{start, end - start}, UFFDIO_REGISTER_MODE_WP, 0};
     return !ioctl(fd, UFFDIO_REGISTER, &request);
 }
 
-/* The kernel looks for unmaps in progress before it looks at this empty range. */
+/* Returns EAGAIN while an unmap is in progress: the kernel checks for that before it rejects this
+ * empty range. */
 static int probe(int fd)
 {
     struct uffdio_writeprotect nothing = {{0, 0}, 0};
     return ioctl(fd, UFFDIO_WRITEPROTECT, &nothing) ? errno : 0;
 }
 
-static bool busy(int fd) { return probe(fd) == EAGAIN; }
-
 bool md_watcher_busy(void)
 {
     int fd = watcher_fd, answer = fd < 0 ? 0 : probe(fd);
     if (answer != EBADF && answer != ENOTTY)
         return answer == EAGAIN;
-    /* The program closed our descriptor, and may have its number now: nothing is proved. */
+    /* The program has closed our descriptor, and may have reused its number. Events may have been
+     * lost, so every watched region is now stale. */
     watcher_fd = -1;
     on_gone(0, UINTPTR_MAX);
     return true;
@@ -55,7 +57,8 @@ static void *listen_for_events(void *unused)
     for (int fd = watcher_fd;;) {
         struct pollfd ready = {fd, POLLIN, 0};
         struct uffd_msg events[32];
-        /* A poll keeps a closed descriptor alive, with every unmap waiting, until it returns. */
+        /* Poll with a timeout. If the program closes the descriptor, the poll keeps it open, and
+         * every unmap waits until the poll returns. */
         poll(&ready, 1, 1000);
         pthread_mutex_lock(event_lock);
         md_watcher_busy(); /* for its check that the descriptor is still ours */
@@ -89,7 +92,8 @@ static void *unmap_page(void *page)
     return NULL;
 }
 
-/* Freshness rests on `busy`, which no kernel promises: see it work once. */
+/* Checks once that `probe` reveals an unmap in progress. The freshness of hits depends on that, and
+ * no kernel promises it. */
 static const char *try_out(int fd)
 {
     size_t size = (size_t)getpagesize();
@@ -112,13 +116,14 @@ static const char *try_out(int fd)
     struct uffd_msg event;
     while (poll(&ready, 1, 10000) < 0 && errno == EINTR)
         continue;
-    bool seen = busy(fd);
+    bool seen = probe(fd) == EAGAIN;
     if (read(fd, &event, sizeof event) != sizeof event) {
         pthread_detach(thread);
         return "this kernel's userfaultfd does not report unmaps";
     }
     pthread_join(thread, NULL);
-    return seen && !busy(fd) ? NULL : "this kernel's userfaultfd hides unmaps in progress";
+    return seen && probe(fd) != EAGAIN ? NULL
+                                       : "this kernel's userfaultfd hides unmaps in progress";
 }
 
 const char *md_watcher_start(pthread_mutex_t *lock, void (*gone)(uintptr_t, uintptr_t))
@@ -148,8 +153,9 @@ const char *md_watcher_start(pthread_mutex_t *lock, void (*gone)(uintptr_t, uint
     return problem;
 }
 
-/* A watched mapping does not merge with later neighbours, nor a watched heap with its growth, so
- * each watch may cost the process a mapping. Watching stops at half of what it may have. */
+/* Whether the process has used half of the mappings that it may have, at which point watching
+ * stops. Each watch may cost a mapping, because a watched mapping does not merge with later
+ * neighbours, nor a watched heap with its growth. */
 static bool is_crowded(void)
 {
     static atomic_long watches_left;

@@ -13,16 +13,20 @@ typedef enum {
     MD_WATCHED_PRIVATE,
 } md_watch;
 
-/* `gone` runs under `lock`, which is taken before the event is read: reading it is what lets
- * the unmapping thread go on. Returns NULL, or why there is no watcher. One caller at a time. */
+/* Starts the watcher, and returns NULL or the reason why there can be none. Only one thread may
+ * call this at a time. `gone` runs under `lock`. The lock is taken before an event is read, because
+ * reading the event lets the unmapping thread continue. */
 const char *md_watcher_start(pthread_mutex_t *lock, void (*gone)(uintptr_t, uintptr_t));
 
 /* Watches the whole mappings around a range. Watching a part would split them, which makes the
  * program's own mremap fail, and uses up vm.max_map_count. */
 md_watch md_watcher_add(uintptr_t start, uintptr_t end);
 
-/* Whether some thread has freed watched addresses, which anyone may already have mapped anew,
- * and its event may be unread. If not, the caller, who holds the lock, has seen every event. */
+/* Whether some thread has unmapped watched addresses, and the event may still be unread. Another
+ * thread may already have mapped those addresses again. The caller must hold the lock; if the
+ * answer is false, every event has been handled. */
 bool md_watcher_busy(void);
 
+/* Closes the descriptors that a forked child inherited. The child has no watcher until it starts
+ * one. */
 void md_watcher_after_fork(void);

@@ -1,10 +1,11 @@
+/* What the copy engine keeps for each CUDA context: the kernel and its descriptor buffers. */
 #include "copy.h"
 
 #include <stdlib.h>
 
 enum {
-    LISTS_AT_ONCE = 16,
-    MAX_LISTS = 1024, /* 64 MiB; with this many launches queued the driver blocks too */
+    BUFFERS_AT_ONCE = 16,
+    MAX_BUFFERS = 1024, /* 64 MiB; with this many launches queued the driver blocks too */
     /* As in copy_blocks.cu: a warp moves one tile at a time. */
     TILE = 4096,
     WARP = 32,
@@ -16,7 +17,8 @@ enum {
 
 _Atomic(const char *) md_kernel_text;
 
-/* A forked child never comes here: it has no CUDA if its parent had. */
+/* These locks need no reset after a fork: if the parent used CUDA, the child cannot, and so never
+ * takes them. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER, loading = PTHREAD_MUTEX_INITIALIZER;
 static md_context_state *states;
 
@@ -32,7 +34,7 @@ int md_context_state_find(md_handle context, md_context_state **state)
     if (!*state && (*state = calloc(1, sizeof **state))) {
         (*state)->id = id;
         (*state)->next = states;
-        md_list_init(&(*state)->lists);
+        md_list_init(&(*state)->buffers);
         states = *state;
     }
     pthread_mutex_unlock(&lock);
@@ -54,8 +56,8 @@ bool md_kernel_available(md_context_state *state)
     return loaded;
 }
 
-int md_kernel_launch(const md_context_state *state, const md_item *items, uint64_t count, uint64_t length,
-                   bool over_link, md_handle stream)
+int md_kernel_launch(const md_context_state *state, const md_item *items, uint64_t count,
+                     uint64_t length, bool over_link, md_handle stream)
 {
     uint64_t blocks = (count * ((length + TILE - 1) / TILE) + WARPS - 1) / WARPS;
     uint64_t limit = over_link ? BLOCKS_OVER_LINK : BLOCKS_WITHIN_GPU;
@@ -64,61 +66,66 @@ int md_kernel_launch(const md_context_state *state, const md_item *items, uint64
                           WARPS * WARP, 1, 1, 0, stream, arguments, NULL);
 }
 
-/* They are never freed, because freeing pinned memory waits for the whole GPU. */
-static int add_lists(md_context_state *state)
+/* Adds descriptor buffers. They are never freed, because freeing pinned memory waits for the whole
+ * GPU. */
+static int add_buffers(md_context_state *state)
 {
-    md_descriptors *lists = calloc(LISTS_AT_ONCE, sizeof *lists);
+    md_descriptors *buffers = calloc(BUFFERS_AT_ONCE, sizeof *buffers);
     void *memory;
-    if (!lists)
+    if (!buffers)
         return MD_NO_MEMORY;
-    int status = md_cuda.host_alloc(&memory, LISTS_AT_ONCE * MD_MAX_DESCRIPTORS * sizeof(md_item),
+    int status = md_cuda.host_alloc(&memory, BUFFERS_AT_ONCE * MD_MAX_DESCRIPTORS * sizeof(md_item),
                                     MD_CUDA_PORTABLE_AND_MAPPED);
     if (status) {
-        free(lists);
+        free(buffers);
         return status == MD_CUDA_OUT_OF_MEMORY ? MD_NO_STAGING : status;
     }
     pthread_mutex_lock(&lock);
-    for (int i = 0; i < LISTS_AT_ONCE; i++) {
-        lists[i].items = (md_item *)memory + i * MD_MAX_DESCRIPTORS;
-        md_list_append(state->lists.next, &lists[i].link);
+    for (int i = 0; i < BUFFERS_AT_ONCE; i++) {
+        buffers[i].items = (md_item *)memory + i * MD_MAX_DESCRIPTORS;
+        md_list_append(state->buffers.next, &buffers[i].link);
     }
-    state->list_count += LISTS_AT_ONCE;
+    state->buffer_count += BUFFERS_AT_ONCE;
     pthread_mutex_unlock(&lock);
     return 0;
 }
 
-int md_descriptors_take(md_context_state *state, md_descriptors **list)
+static void put_back(md_context_state *state, md_descriptors *batch)
+{
+    pthread_mutex_lock(&lock);
+    md_list_append(&state->buffers, &batch->link);
+    pthread_mutex_unlock(&lock);
+}
+
+int md_descriptors_take(md_context_state *state, md_descriptors **batch)
 {
     for (;;) {
         pthread_mutex_lock(&lock);
-        *list = md_list_empty(&state->lists) ? NULL : MD_CONTAINER(state->lists.next, md_descriptors, link);
-        bool take = *list && (!(*list)->event || state->list_count >= MAX_LISTS ||
-                              md_cuda.event_query((*list)->event) != MD_CUDA_NOT_READY);
+        *batch = md_list_empty(&state->buffers)
+                     ? NULL
+                     : MD_CONTAINER(state->buffers.next, md_descriptors, link);
+        bool take = *batch && (!(*batch)->event || state->buffer_count >= MAX_BUFFERS ||
+                               md_cuda.event_query((*batch)->event) != MD_CUDA_NOT_READY);
         if (take)
-            md_list_remove(&(*list)->link);
+            md_list_remove(&(*batch)->link);
         pthread_mutex_unlock(&lock);
-        int status = !take            ? add_lists(state)
-                     : (*list)->event ? md_cuda.event_finish((*list)->event)
-                                      : md_cuda.event_create(&(*list)->event, MD_CUDA_NO_TIMING);
-        if (take && status) {
-            pthread_mutex_lock(&lock);
-            md_list_append(&state->lists, &(*list)->link);
-            pthread_mutex_unlock(&lock);
-        }
+        int status = !take             ? add_buffers(state)
+                     : (*batch)->event ? md_cuda.event_finish((*batch)->event)
+                                       : md_cuda.event_create(&(*batch)->event, MD_CUDA_NO_TIMING);
+        if (take && status)
+            put_back(state, *batch);
         if (status)
-            *list = NULL;
+            *batch = NULL;
         if (take || status)
             return status;
     }
 }
 
-int md_descriptors_return(md_context_state *state, md_descriptors *list, md_handle stream)
+int md_descriptors_return(md_context_state *state, md_descriptors *batch, md_handle stream)
 {
-    int status = md_cuda.event_record(list->event, stream);
+    int status = md_cuda.event_record(batch->event, stream);
     if (status)
         md_cuda.stream_finish(stream);
-    pthread_mutex_lock(&lock);
-    md_list_append(&state->lists, &list->link);
-    pthread_mutex_unlock(&lock);
+    put_back(state, batch);
     return status;
 }

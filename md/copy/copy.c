@@ -1,4 +1,5 @@
-/* Choosing each pair's path, and keeping the stream's order on all of them. */
+/* Chooses the path of each pair of buffers (kernel, CPU or copy engine), and keeps the stream's
+ * order on every path. */
 #include "copy.h"
 
 #include <stdlib.h>
@@ -16,8 +17,8 @@ typedef struct {
     md_handle stream;
     md_scope scope;
     md_context_state *state;
-    md_descriptors *list; /* being filled */
-    uint64_t listed, length;
+    md_descriptors *batch; /* the descriptor buffer that is being filled */
+    uint64_t batched, length;
     bool over_link;
 } copier;
 
@@ -37,16 +38,16 @@ static int need_state(copier *self)
 
 /* The kernel. */
 
-static int launch_listed(copier *self, int status)
+static int launch_batch(copier *self, int status)
 {
-    md_descriptors *list = self->list;
-    if (!list)
+    md_descriptors *batch = self->batch;
+    if (!batch)
         return status;
-    self->list = NULL;
+    self->batch = NULL;
     if (!status)
-        status = md_kernel_launch(self->state, list->items, self->listed, self->length,
-                                self->over_link, self->stream);
-    int returned = md_descriptors_return(self->state, list, self->stream);
+        status = md_kernel_launch(self->state, batch->items, self->batched, self->length,
+                                  self->over_link, self->stream);
+    int returned = md_descriptors_return(self->state, batch, self->stream);
     return status ? status : returned;
 }
 
@@ -56,20 +57,20 @@ static int by_kernel(copier *self, const md_pair *pair)
     self->request->paths |= MD_KERNEL;
     for (uint64_t i = 0; i < pair->count;) {
         int status = 0;
-        if (self->listed == MD_MAX_DESCRIPTORS || self->length != pair->length ||
+        if (self->batched == MD_MAX_DESCRIPTORS || self->length != pair->length ||
             self->over_link != over_link)
-            status = launch_listed(self, 0);
-        if (!status && !self->list) {
-            status = md_descriptors_take(self->state, &self->list);
+            status = launch_batch(self, 0);
+        if (!status && !self->batch) {
+            status = md_descriptors_take(self->state, &self->batch);
             self->request->staging = 1 << 20;
-            self->listed = 0;
+            self->batched = 0;
         }
         if (status)
             return status;
         self->length = pair->length;
         self->over_link = over_link;
-        for (; i < pair->count && self->listed < MD_MAX_DESCRIPTORS; i++)
-            self->list->items[self->listed++] =
+        for (; i < pair->count && self->batched < MD_MAX_DESCRIPTORS; i++)
+            self->batch->items[self->batched++] =
                 (md_item){md_block_address(&pair->dst, i), md_block_address(&pair->src, i)};
     }
     return 0;
@@ -80,7 +81,7 @@ typedef struct {
     bool pinned, reachable;
 } placement;
 
-static placement place(const copier *self, const md_pair *pair, const md_side *side)
+static placement locate(const copier *self, const md_pair *pair, const md_side *side)
 {
     uintptr_t start, end;
     md_pointer found;
@@ -106,12 +107,13 @@ static int by_pipeline(copier *self, const md_pair *pair, bool kernel)
     if (!status)
         status = md_cuda.stream_finish(self->stream);
     self->request->paths |= MD_STAGED;
-    return status ? status : md_stage(pair, self->state, self->scope.context, kernel, self->request);
+    return status ? status
+                  : md_stage(pair, self->state, self->scope.context, kernel, self->request);
 }
 
 static void run_on_host(void *pair)
 {
-    /* The job that has the threads may be queued behind this very call. */
+    /* Do not wait for the workers: the job that has them may be waiting for this very callback. */
     md_copy_on_host(pair, false);
     free(pair);
 }
@@ -119,23 +121,24 @@ static void run_on_host(void *pair)
 static int by_cpu(copier *self, const md_pair *pair)
 {
     self->request->paths |= MD_MEMMOVE;
-    if (!self->request->queued || !place(self, pair, &pair->dst).pinned ||
-        !place(self, pair, &pair->src).pinned) {
+    if (!self->request->queued || !locate(self, pair, &pair->dst).pinned ||
+        !locate(self, pair, &pair->src).pinned) {
         int status = md_cuda.stream_finish(self->stream);
         if (!status)
             md_copy_on_host(pair, true);
         return status;
     }
-    /* The driver's own copy between two pinned ranges would block the caller. */
-    size_t list = pair->dst.blocks || pair->src.blocks ? pair->count * sizeof(int64_t) : 0;
-    md_pair *kept = malloc(sizeof *kept + 2 * list);
+    /* Queue the copy as a host function, because the driver's own copy between two pinned ranges
+     * would block the caller. */
+    size_t index_bytes = pair->dst.blocks || pair->src.blocks ? pair->count * sizeof(int64_t) : 0;
+    md_pair *kept = malloc(sizeof *kept + 2 * index_bytes);
     if (!kept)
         return MD_NO_MEMORY;
     *kept = *pair;
     if (pair->dst.blocks)
-        kept->dst.blocks = memcpy(kept + 1, pair->dst.blocks, list);
+        kept->dst.blocks = memcpy(kept + 1, pair->dst.blocks, index_bytes);
     if (pair->src.blocks)
-        kept->src.blocks = memcpy((char *)(kept + 1) + list, pair->src.blocks, list);
+        kept->src.blocks = memcpy((char *)(kept + 1) + index_bytes, pair->src.blocks, index_bytes);
     int status = md_cuda.host_function(self->stream, run_on_host, kept);
     if (status)
         free(kept);
@@ -157,18 +160,20 @@ static int context_of(const md_pointer *memory, md_handle *context)
 /* Without peer access, only the peer call reaches another GPU's VMM or pool memory. */
 static int issue(const copier *self, uintptr_t dst, uintptr_t src, uint64_t length)
 {
-    md_pointer to, from;
-    if (!self->request->several_gpus || md_cuda_pointer(dst, &to) || md_cuda_pointer(src, &from) ||
-        !to.on_device || !from.on_device || to.managed || from.managed || to.device == from.device)
+    md_pointer dst_memory, src_memory;
+    if (!self->request->several_gpus || md_cuda_pointer(dst, &dst_memory) ||
+        md_cuda_pointer(src, &src_memory) || !dst_memory.on_device || !src_memory.on_device ||
+        dst_memory.managed || src_memory.managed || dst_memory.device == src_memory.device)
         return md_cuda.copy(dst, src, length, self->stream);
-    md_handle to_context, from_context;
-    int status = context_of(&to, &to_context);
-    if (status || (status = context_of(&from, &from_context)))
+    md_handle dst_context, src_context;
+    int status = context_of(&dst_memory, &dst_context);
+    if (status || (status = context_of(&src_memory, &src_context)))
         return status;
-    return md_cuda.copy_peer(dst, to_context, src, from_context, length, self->stream);
+    return md_cuda.copy_peer(dst, dst_context, src, src_context, length, self->stream);
 }
 
-/* The driver refuses a copy that starts in a pin and runs past its end. */
+/* Copies one run, in steps that end where a host pin ends. The driver refuses a copy that starts in
+ * a pin and runs past its end. */
 static int by_engine(copier *self, const md_pair *pair, uintptr_t dst, uintptr_t src,
                      uint64_t length)
 {
@@ -186,12 +191,14 @@ static int by_engine(copier *self, const md_pair *pair, uintptr_t dst, uintptr_t
             /* The driver may read pageable memory at once, whatever is queued before it. */
             if (pageable && self->request->queued)
                 status = md_cuda.stream_finish(self->stream);
-            /* The link slows when its writes straddle cache lines, so the head goes apart. */
+            /* Copy the bytes up to the next boundary separately, because the link slows down when
+             * its writes straddle cache lines. */
             if (pair->dst.host && step >= ALIGNING_FLOOR && host % BOUNDARY)
                 step = -host % BOUNDARY;
             if (!status)
                 status = issue(self, dst, src, step);
-            /* Another thread has moved a pin's edge since we asked. */
+            /* Another thread has pinned or unpinned part of the range since we asked, so retry
+             * through staging. */
             if (status == MD_CUDA_INVALID_VALUE && host) {
                 retried = true;
                 continue;
@@ -234,31 +241,33 @@ static int copy_pair(copier *self, const md_pair *pair)
     bool scattered = !has_long_runs(pair);
     int status = scattered ? need_state(self) : 0;
     if (scattered && !status) {
-        placement dst = place(self, pair, &pair->dst), src = place(self, pair, &pair->src);
+        placement dst = locate(self, pair, &pair->dst), src = locate(self, pair, &pair->src);
         if (!dst.pinned || !src.pinned)
-            return by_pipeline(self, pair,
-                               (dst.reachable || src.reachable) && md_kernel_available(self->state));
+            return by_pipeline(
+                self, pair, (dst.reachable || src.reachable) && md_kernel_available(self->state));
         if (dst.reachable && src.reachable && md_kernel_available(self->state))
             return by_kernel(self, pair);
     }
     for (uint64_t i = 0, run; i < pair->count && !status; i += run) {
         run = run_from(pair, i);
-        status = by_engine(self, pair, md_block_address(&pair->dst, i), md_block_address(&pair->src, i),
-                           run * pair->length);
+        status = by_engine(self, pair, md_block_address(&pair->dst, i),
+                           md_block_address(&pair->src, i), run * pair->length);
     }
     return status;
 }
 
 /* Streams. */
 
-/* Enters a stream's context. The default streams, 0 to 2, belong to that of `device_address`. */
+/* Enters a stream's context. The default streams, 0 to 2, are taken to be those of the context that
+ * owns `device_address`. */
 static int enter(md_handle stream, uintptr_t device_address, md_scope *scope)
 {
     md_pointer found = {0};
     md_handle context = NULL;
-    int status = (uintptr_t)stream > MD_CUDA_PER_THREAD_STREAM ? md_cuda.stream_context(stream, &context)
-                 : device_address               ? md_cuda_pointer(device_address, &found)
-                                       : 0;
+    int status = (uintptr_t)stream > MD_CUDA_PER_THREAD_STREAM
+                     ? md_cuda.stream_context(stream, &context)
+                 : device_address ? md_cuda_pointer(device_address, &found)
+                                  : 0;
     if (status || (status = md_cuda_enter(found.on_device ? found.device : -1,
                                           context ? context : (md_handle)found.context, scope)))
         return status;
@@ -291,7 +300,8 @@ static int mark_end(copier *self)
     return md_cuda.event_record(event, self->stream);
 }
 
-/* Between host buffers CUDA matters only if one is pinned, so that a stream may be using it. */
+/* Whether a copy must be ordered with a stream. Between host buffers that is so only if one of them
+ * is pinned, because a stream may then be using it. */
 static bool involves_cuda(const md_pair *pairs, uint64_t count, const md_copy_request *request)
 {
     md_pointer dst, src;
@@ -304,14 +314,17 @@ static bool involves_cuda(const md_pair *pairs, uint64_t count, const md_copy_re
     return false;
 }
 
-/* Each pair goes on its own GPU, whose memory another's engines and kernel may not reach. */
+/* Copies each pair on its own GPU, because one GPU's engines and kernel may not reach the memory of
+ * another. */
 static int copy_apart(const md_pair *pairs, uint64_t count, md_copy_request *request)
 {
     int status = md_stream_finish(request->stream, request->device_address);
     md_copy_request own = *request;
     own.stream = 0;
     for (const md_pair *pair = pairs; pair < pairs + count && !status; pair++) {
-        own.device_address = !pair->src.host ? pair->src.base : !pair->dst.host ? pair->dst.base : 0;
+        own.device_address = !pair->src.host   ? pair->src.base
+                             : !pair->dst.host ? pair->dst.base
+                                               : 0;
         status = md_copy(pair, 1, &own);
     }
     request->paths = own.paths;
@@ -335,7 +348,7 @@ int md_copy(const md_pair *pairs, uint64_t count, md_copy_request *request)
         return status;
     for (uint64_t i = 0; i < count && !status; i++)
         status = copy_pair(&self, &pairs[i]);
-    status = launch_listed(&self, status);
+    status = launch_batch(&self, status);
     if (!status && request->queued)
         status = mark_end(&self);
     if (status || !request->queued) {

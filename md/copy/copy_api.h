@@ -22,25 +22,26 @@ typedef struct {
 
 typedef struct {
     uintptr_t stream;
-    bool queued;              /* the caller's stream: return when the work is queued, not done */
-    uintptr_t device_address;          /* an address on the GPU whose default stream is meant, or 0 */
-    bool several_gpus;        /* the pairs are not all on one */
+    bool queued;              /* return when the work is queued on `stream`, not done */
+    uintptr_t device_address; /* an address on the GPU whose default stream is meant, or 0 */
+    bool several_gpus;        /* the pairs are not all on one GPU */
     bool may_stage;           /* there is room to allocate staging, should there be none yet */
-    unsigned paths;           /* out: those that were taken */
-    uint64_t staging;         /* out: what could not be allocated */
+    unsigned paths;           /* out: the paths that were taken */
+    uint64_t staging;         /* out: the bytes of staging that could not be allocated */
     uintptr_t context, event; /* out, if queued */
 } md_copy_request;
 
-/* `kernel` is PTX. */
+/* Sets the kernel's PTX, which only the first call does, and the limit on copy threads. */
 void md_copy_configure(const char *kernel, unsigned threads);
-/* Leaves nothing in flight if it fails, and may then be repeated. */
+/* Copies the pairs. If it fails it leaves nothing in flight, so the call may be repeated. */
 int md_copy(const md_pair *pairs, uint64_t count, md_copy_request *request);
 /* Waits for a stream's work so far. */
 int md_stream_finish(uintptr_t stream, uintptr_t device_address);
-/* 0 once the work is done; 600 if it is not, and `wait` is false. */
+/* Returns 0 once a queued copy is done, or MD_CUDA_NOT_READY if it is not and `wait` is false. */
 int md_copy_request_poll(const md_copy_request *request, bool wait);
+/* Destroys the request's event, if it has one. */
 void md_copy_request_free(md_copy_request *request);
 
 enum { MD_DISJOINT, MD_READS_WRITTEN, MD_WRITES_TWICE };
-/* The worst way in which the blocks overlap, or MD_NO_MEMORY. */
+/* Returns the worst way in which the blocks overlap, or MD_NO_MEMORY. */
 int md_find_overlap(const md_pair *pairs, uint64_t count);

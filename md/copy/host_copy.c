@@ -18,12 +18,13 @@ typedef struct {
 } job;
 
 bool md_next_part(const md_pair *pair, uint64_t *cursor, uint64_t end, md_item *part,
-                      uint64_t *length)
+                  uint64_t *length)
 {
     if (*cursor >= end)
         return false;
     uint64_t block = *cursor / pair->length, offset = *cursor % pair->length;
-    *part = (md_item){md_block_address(&pair->dst, block) + offset, md_block_address(&pair->src, block) + offset};
+    *part = (md_item){md_block_address(&pair->dst, block) + offset,
+                      md_block_address(&pair->src, block) + offset};
     *cursor += *length = md_min(pair->length - offset, end - *cursor);
     return true;
 }

@@ -1,4 +1,4 @@
-/* Whether a copy writes a byte twice, or reads one that it writes. */
+/* Finds out whether a copy writes a byte twice, or reads a byte that it writes. */
 #include "copy.h"
 
 #include <stdlib.h>
@@ -28,7 +28,8 @@ static int by_start(const void *a, const void *b)
     return (left > right) - (left < right);
 }
 
-/* The usual interleaved layout: one stride, and each side in its own part of it. */
+/* Whether two sides have the same stride and each keeps to its own part of it, so that their blocks
+ * cannot meet. This is the usual interleaved layout. */
 static bool interleave(const extent *low, const extent *high)
 {
     uint64_t stride = low->side->stride;
@@ -38,7 +39,7 @@ static bool interleave(const extent *low, const extent *high)
     return phase >= low->pair->length && phase + high->pair->length <= stride;
 }
 
-/* 1 if any block of one meets any of the other, else 0 or MD_NO_MEMORY. */
+/* Returns 1 if a block of `first` overlaps a block of `second`, 0 if none does, or MD_NO_MEMORY. */
 static int blocks_meet(const extent *first, const extent *second)
 {
     const extent *both[] = {first, second};

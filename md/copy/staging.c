@@ -9,8 +9,8 @@
 #include <sched.h>
 
 enum {
-    /* The GPU writes at half the rate to lines that are still in a core's cache from the last
-     * time round. So the ring is larger than those caches, and each job goes on from the last. */
+    /* The ring is larger than the cores' caches, and each job starts where the last one ended. The
+     * GPU writes at half the rate to lines that are still in a cache from their previous use. */
     RING_BYTES = 64 << 20,
     LONGEST_CHUNK = 4 << 20,
     SHORTEST_CHUNK = 512 << 10, /* a transfer costs about as much as 256 KiB more would */
@@ -19,8 +19,8 @@ enum {
     SLICE = 64 << 10,
     SHARE = 512 << 10, /* the least that repays waking a thread */
     WINDOW = MD_CHUNKS_IN_FLIGHT,
-    LIST_BYTES = MD_MAX_DESCRIPTORS * sizeof(md_item),
-    STAGING = RING_BYTES + WINDOW * LIST_BYTES,
+    DESCRIPTOR_BYTES = MD_MAX_DESCRIPTORS * sizeof(md_item),
+    STAGING = RING_BYTES + WINDOW * DESCRIPTOR_BYTES,
 };
 
 typedef struct {
@@ -35,13 +35,13 @@ typedef struct {
     uint64_t chunk, chunks, slices_per_chunk;
     uint64_t pitch, first; /* of the chunks in the ring, and where this job starts */
     atomic_int status;
-    atomic_flag pumping;
-    uint64_t issued;                    /* chunks handed to the link; the pump's */
-    atomic_uint_fast64_t landed;        /* those that it has finished */
-    atomic_uint_fast64_t moved[WINDOW]; /* bytes that the CPU has done of each */
+    atomic_flag feeding;
+    uint64_t issued;                    /* chunks handed to the link; guarded by `feeding` */
+    atomic_uint_fast64_t completed;        /* chunks that the link has finished */
+    atomic_uint_fast64_t moved[WINDOW]; /* bytes of each chunk that the CPU has copied */
 } job;
 
-/* One job has it at a time, as it has the threads. */
+/* The staging ring. Only the job that has reserved the workers may use it. */
 static struct {
     uintptr_t memory;
     uint64_t id, cursor;
@@ -50,7 +50,7 @@ static struct {
 static int prepare(md_context_state *state, bool may_allocate)
 {
     int status = 0;
-    /* It dies with the context that it was allocated in. */
+    /* The ring is freed with the context that it was allocated in, so check its buffer id. */
     if (!staging.memory || md_cuda_buffer_id(staging.memory) != staging.id) {
         void *memory;
         if (!may_allocate)
@@ -82,7 +82,8 @@ static uint64_t size_of(const job *work, uint64_t chunk)
 static int issue(const job *work, uint64_t chunk)
 {
     md_handle stream = work->state->stream;
-    md_item part, *items = (md_item *)(staging.memory + RING_BYTES + chunk % WINDOW * LIST_BYTES);
+    md_item part,
+        *items = (md_item *)(staging.memory + RING_BYTES + chunk % WINDOW * DESCRIPTOR_BYTES);
     uintptr_t buffer = buffer_of(work, chunk);
     uint64_t start = chunk * work->chunk, end = start + size_of(work, chunk), length, count = 0;
     int status = 0;
@@ -98,30 +99,32 @@ static int issue(const job *work, uint64_t chunk)
     return status ? status : md_cuda.event_record(work->state->events[chunk % WINDOW], stream);
 }
 
-/* Whether the CPU has filled a chunk, or has emptied the one that had its place before. */
+/* Whether the link may have a chunk. For an upload the CPU must have filled it; for a download the
+ * CPU must have emptied the chunk that last used its slot in the window. */
 static bool can_issue(const job *work, uint64_t chunk)
 {
     uint64_t moved = work->moved[chunk % WINDOW];
     return work->upload ? moved == size_of(work, chunk) : chunk < WINDOW || moved == work->chunk;
 }
 
-/* Hands the link what is ready, and with `poll` notes what it has finished. */
-static void pump(job *work, bool poll)
+/* Issues the chunks that are ready and, with `poll`, counts those that have completed. It returns
+ * at once if another thread is doing the same. */
+static void feed_link(job *work, bool poll)
 {
-    if (atomic_flag_test_and_set(&work->pumping))
+    if (atomic_flag_test_and_set(&work->feeding))
         return;
     int status = work->status;
-    while (!status && work->issued < work->chunks && work->issued < work->landed + WINDOW &&
+    while (!status && work->issued < work->chunks && work->issued < work->completed + WINDOW &&
            can_issue(work, work->issued)) {
         work->moved[work->issued % WINDOW] = 0;
         status = issue(work, work->issued++);
     }
-    while (!status && poll && work->landed < work->issued &&
-           !(status = md_cuda.event_query(work->state->events[work->landed % WINDOW])))
-        work->landed++;
+    while (!status && poll && work->completed < work->issued &&
+           !(status = md_cuda.event_query(work->state->events[work->completed % WINDOW])))
+        work->completed++;
     if (status && status != MD_CUDA_NOT_READY)
         work->status = status;
-    atomic_flag_clear(&work->pumping);
+    atomic_flag_clear(&work->feeding);
 }
 
 static void move_slices(job *work)
@@ -131,12 +134,12 @@ static void move_slices(job *work)
         uint64_t offset = slice % work->slices_per_chunk * SLICE, size = size_of(work, chunk);
         if (offset >= size)
             return;
-        for (int tries = 0; chunk >= work->landed + (work->upload ? WINDOW : 0); tries++) {
+        for (int tries = 0; chunk >= work->completed + (work->upload ? WINDOW : 0); tries++) {
             if (work->status)
                 return;
             if (tries)
                 sched_yield();
-            pump(work, true);
+            feed_link(work, true);
         }
         uintptr_t buffer = buffer_of(work, chunk) + offset;
         uint64_t start = chunk * work->chunk + offset, bytes = md_min(SLICE, size - offset),
@@ -144,9 +147,10 @@ static void move_slices(job *work)
         md_item part;
         for (uint64_t end = start + bytes; md_next_part(work->pair, &start, end, &part, &length);
              buffer += length)
-            md_move(work->move, work->upload ? buffer : part.dst, work->upload ? part.src : buffer, length);
+            md_move(work->move, work->upload ? buffer : part.dst, work->upload ? part.src : buffer,
+                    length);
         if ((work->moved[chunk % WINDOW] += bytes) == size)
-            pump(work, false);
+            feed_link(work, false);
     }
 }
 
@@ -178,7 +182,8 @@ static void divide(job *work)
     work->slices_per_chunk = (work->chunk + SLICE - 1) / SLICE;
 }
 
-int md_stage(const md_pair *pair, md_context_state *state, md_handle context, bool kernel, md_copy_request *request)
+int md_stage(const md_pair *pair, md_context_state *state, md_handle context, bool kernel,
+             md_copy_request *request)
 {
     job work = {.pair = pair,
                 .total = pair->length * pair->count,
@@ -186,7 +191,7 @@ int md_stage(const md_pair *pair, md_context_state *state, md_handle context, bo
                 .context = context,
                 .upload = pair->src.host,
                 .kernel = kernel,
-                .pumping = ATOMIC_FLAG_INIT};
+                .feeding = ATOMIC_FLAG_INIT};
     work.move = md_movers()[0];
     divide(&work);
     request->staging = STAGING;
@@ -196,11 +201,13 @@ int md_stage(const md_pair *pair, md_context_state *state, md_handle context, bo
         work.first = (staging.cursor + work.pitch - 1) / work.pitch * work.pitch;
         staging.cursor = (work.first + work.chunks * work.pitch) % RING_BYTES;
         if (!work.upload)
-            pump(&work, false);
-        md_workers_run(work_staged, &work, (unsigned)md_min(work.total / SHARE + 1, MD_MAX_THREADS));
-        /* A thread that filled the last chunks may have found another at the pump. */
+            feed_link(&work, false);
+        md_workers_run(work_staged, &work,
+                       (unsigned)md_min(work.total / SHARE + 1, MD_MAX_THREADS));
+        /* Issue what is left: the thread that filled the last chunks may have found another thread
+         * in feed_link, and so issued nothing. */
         while (!work.status && work.issued < work.chunks)
-            pump(&work, true);
+            feed_link(&work, true);
         status = work.upload || work.status ? md_cuda.stream_finish(state->stream) : 0;
         status = work.status ? work.status : status;
     }

@@ -1,5 +1,6 @@
-/* Large copies whose destination the CPU will not read next: ordinary stores would first fetch
- * each line, and spend a third of the memory traffic on it. */
+/* Copy functions with streaming stores, for large copies whose destination the CPU will not read
+ * next. Ordinary stores would first fetch each line, and spend a third of the memory traffic on
+ * it. */
 #include "copy.h"
 
 #include <string.h>
@@ -29,18 +30,15 @@ STREAMING(with_avx512, "avx512f", __m512i, _mm512_loadu_si512, _mm512_stream_si5
 STREAMING(with_avx, "avx", __m256i, _mm256_loadu_si256, _mm256_stream_si256)
 STREAMING(with_sse2, "sse2", __m128i, _mm_loadu_si128, _mm_stream_si128)
 
+#endif
+
 md_mover *const *md_movers(void)
 {
+#ifdef __x86_64__
     static md_mover *const all[] = {with_avx512, with_avx, with_sse2, portable, NULL};
     return all + (__builtin_cpu_supports("avx512f") ? 0 : __builtin_cpu_supports("avx") ? 1 : 2);
-}
-
 #else
-
-md_mover *const *md_movers(void)
-{
     static md_mover *const all[] = {portable, NULL};
     return all;
-}
-
 #endif
+}

@@ -1,3 +1,4 @@
+/* The workers: a pool of threads that share one copy job at a time. */
 #include "copy.h"
 #include "base/thread.h"
 
@@ -5,30 +6,19 @@
 
 atomic_uint md_thread_limit = 1;
 
+#define NO_WORKERS                                                                                 \
+    {.job_lock = PTHREAD_MUTEX_INITIALIZER, .lock = PTHREAD_MUTEX_INITIALIZER,                     \
+     .work_ready = PTHREAD_COND_INITIALIZER, .finished = PTHREAD_COND_INITIALIZER}
+
 static struct workers {
     pthread_mutex_t job_lock, lock;
     pthread_cond_t work_ready, finished;
     void (*work)(void *);
     void *job;
     unsigned threads, wanted, taken, working;
-} workers = {PTHREAD_MUTEX_INITIALIZER,
-          PTHREAD_MUTEX_INITIALIZER,
-          PTHREAD_COND_INITIALIZER,
-          PTHREAD_COND_INITIALIZER,
-          NULL,
-          NULL,
-          0,
-          0,
-          0,
-          0};
+} workers = NO_WORKERS;
 
-void md_workers_after_fork(void)
-{
-    workers = (struct workers){.job_lock = PTHREAD_MUTEX_INITIALIZER,
-                         .lock = PTHREAD_MUTEX_INITIALIZER,
-                         .work_ready = PTHREAD_COND_INITIALIZER,
-                         .finished = PTHREAD_COND_INITIALIZER};
-}
+void md_workers_after_fork(void) { workers = (struct workers)NO_WORKERS; }
 
 static void *serve(void *unused)
 {
@@ -41,7 +31,7 @@ static void *serve(void *unused)
         pthread_mutex_unlock(&workers.lock);
         workers.work(workers.job);
         pthread_mutex_lock(&workers.lock);
-        workers.wanted = 0; /* it came back because the job has no piece left */
+        workers.wanted = 0; /* `work` returned, so the job has no piece left */
         if (!--workers.working)
             pthread_cond_signal(&workers.finished);
     }
@@ -58,10 +48,9 @@ void md_workers_return(void) { pthread_mutex_unlock(&workers.job_lock); }
 void md_workers_run(void (*work)(void *), void *job, unsigned wanted)
 {
     cpu_set_t cores;
-    if (wanted > md_thread_limit)
-        wanted = md_thread_limit;
-    if (!sched_getaffinity(0, sizeof cores, &cores) && wanted > (unsigned)CPU_COUNT(&cores))
-        wanted = (unsigned)CPU_COUNT(&cores);
+    wanted = (unsigned)md_min(wanted, md_thread_limit);
+    if (!sched_getaffinity(0, sizeof cores, &cores))
+        wanted = (unsigned)md_min(wanted, CPU_COUNT(&cores));
     while (workers.threads + 1 < wanted && !md_thread_start(NULL, "ucx_md copy", serve, NULL))
         workers.threads++;
     pthread_mutex_lock(&workers.lock);
@@ -76,7 +65,7 @@ void md_workers_run(void (*work)(void *), void *job, unsigned wanted)
         for (unsigned i = 1; i < wanted; i++)
             pthread_cond_signal(&workers.work_ready);
     work(job);
-    /* Whoever has not woken by now is not waited for. */
+    /* Wait only for the workers that have begun. Those that wake later find no job. */
     pthread_mutex_lock(&workers.lock);
     workers.wanted = 0;
     while (workers.working)

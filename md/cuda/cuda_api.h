@@ -1,4 +1,4 @@
-/* The part of cuda.c that Python calls. Statuses are the driver's. */
+/* The part of driver.c that Python calls. Statuses are the CUDA driver's. */
 #pragma once
 
 #include <stdbool.h>
@@ -19,8 +19,12 @@ typedef struct {
 const char *md_cuda_load(void);
 /* Whether anyone has started the driver in this process. */
 bool md_cuda_running(void);
+/* Returns the driver's name for a status, or NULL. */
 const char *md_cuda_status_name(int status);
+/* Asks the driver about an address. `*found` is all zero if the driver does not know the
+ * address. */
 int md_cuda_pointer(uintptr_t address, md_pointer *found);
-/* Takes this thread's current context off its stack; 0 if there is none. */
+/* Pops this thread's current context and returns it, or returns 0 if there is none. */
 uintptr_t md_cuda_pop(void);
+/* Pushes the context that md_cuda_pop returned. It does nothing for 0. */
 void md_cuda_push(uintptr_t context);

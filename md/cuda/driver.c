@@ -1,3 +1,4 @@
+/* Loads the CUDA driver at run time, asks it about addresses and enters its contexts. */
 #include "driver.h"
 
 #include <dlfcn.h>
@@ -59,7 +60,8 @@ static int count_loads(struct dl_phdr_info *info, size_t size, void *loads)
     return 1;
 }
 
-/* A fork in the middle of dl_iterate_phdr leaves the loader locked in the child for good. */
+/* A fork waits for this lock, because a fork in the middle of dl_iterate_phdr would leave the
+ * loader locked in the child for good. */
 static pthread_mutex_t counting = PTHREAD_MUTEX_INITIALIZER;
 
 static void begin_counting(void) { pthread_mutex_lock(&counting); }
@@ -70,7 +72,8 @@ __attribute__((constructor)) static void keep_forks_apart(void)
     pthread_atfork(begin_counting, end_counting, end_counting);
 }
 
-/* Looking searches the file system, so look only if some library has been loaded since. */
+/* Whether anyone has loaded the driver. Asking dlopen searches the file system, so ask only if some
+ * library has been loaded since the last time. */
 static bool already_loaded(void)
 {
     static atomic_ullong looked_at;
@@ -170,7 +173,8 @@ static int choose(int device, md_handle current, md_handle *context)
     *context = primaries[device];
     if (*context && in_use(device))
         return 0;
-    /* Never released: pins and allocations die with their context. */
+    /* The primary context is never released, because pins and allocations die with their
+     * context. */
     int status = md_cuda.primary_retain(context, device);
     if (!status)
         primaries[device] = *context;

@@ -20,7 +20,7 @@ enum { MD_MAX_DEVICES = 64 };
 
 typedef void *md_handle; /* a context, stream, event, module or function */
 
-/* Member, symbol, parameters. */
+/* Each row has the member of `md_cuda`, the driver's symbol, and the parameters. */
 #define MD_CUDA_FUNCTIONS(F)                                                                   \
     F(error_name, "cuGetErrorName", int, const char **)                                        \
     F(device_count, "cuDeviceGetCount", int *)                                                 \
@@ -67,12 +67,14 @@ typedef struct {
     bool pushed;
 } md_scope;
 
-/* Makes `context` current; if that is NULL, the thread's own or the primary one of `device`
- * (-1: any GPU in use). Until `md_cuda_leave`, this thread's calls break no graph capture. */
+/* Makes `context` current. If that is NULL, it uses the thread's current context if that is on
+ * `device`, and otherwise the device's primary context; device -1 means any GPU in use. Until
+ * `md_cuda_leave`, this thread's calls break no graph capture. */
 int md_cuda_enter(int device, md_handle context, md_scope *scope);
 void md_cuda_leave(md_scope *scope);
 
-/* 0 if the address is not the driver's. */
+/* Returns the id of the allocation at an address, or 0 if the driver does not know the address. */
 uint64_t md_cuda_buffer_id(uintptr_t address);
 
+/* Marks CUDA as unusable in a forked child whose parent had started it. */
 void md_cuda_after_fork(void);

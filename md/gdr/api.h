@@ -38,14 +38,14 @@ typedef struct {
 shim_context *shim_context_new(void);
 void shim_context_free(shim_context *context);
 int shim_open(shim_context *context, const char *library, shim_features *features);
-/* Unmaps and unpins what is left first. */
+/* Unmaps and unpins the context's remaining pins, and then closes it. */
 int shim_close(shim_context *context);
 
 shim_pin *shim_pin_new(void);
 void shim_pin_free(shim_pin *pin);
 int shim_pin_buffer(shim_pin *pin, shim_context *context, uint64_t address, size_t length,
                     int force_pcie);
-/* Unmaps first. The pin is closed even if this fails. */
+/* Unmaps and unpins. The pin is closed even if this fails. */
 int shim_unpin(shim_pin *pin);
 int shim_get_info(shim_pin *pin, shim_info *info);
 /* `mapping_type` is 0 for the platform's default. */

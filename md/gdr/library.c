@@ -1,3 +1,4 @@
+/* Loads libgdrapi at run time and finds its functions. */
 #include "library.h"
 
 #include <dlfcn.h>

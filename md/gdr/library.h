@@ -45,5 +45,6 @@ struct library {
     int (*get_attribute)(gdr_context, int, int *);
 };
 
-/* Return null, or the loader's complaint, which lasts until this thread's next call. */
+/* Loads the library. Returns null, or the loader's error, which is valid until this thread's next
+ * call. */
 const char *library_load(struct library *library, const char *path);

@@ -1,4 +1,6 @@
-/* Lock rules. No Python runs under either lock, so a finalizer cannot find one held by its
+/* The shim over libgdrapi: its contexts, pins and copies, made safe for threads and forks.
+ *
+ * No Python runs under either of its locks, so a finalizer cannot find one held by its
  * own thread.
  *
  * `control` is held around every call that changes libgdrapi's lists and counters, which have
@@ -184,7 +186,8 @@ int shim_pin_buffer(shim_pin *pin, shim_context *context, uint64_t address, size
     return status;
 }
 
-/* Take both locks of an open pin, or neither. */
+/* Takes both locks and returns 0 if the pin is open. Otherwise it returns an error with neither
+ * held. */
 static int begin_change(shim_pin *pin)
 {
     if (pin->generation != generation)
@@ -260,7 +263,8 @@ int shim_map(shim_pin *pin, int mapping_type, uintptr_t *mapping)
     else
         status = SHIM_TOO_OLD;
     if (!status) {
-        /* gdrdrv keeps its mappings from children; dma-buf does not. */
+        /* Keep the mapping out of forked children. gdrdrv does that itself, but dma-buf does
+         * not. */
         madvise(start, pin->length, MADV_DONTFORK);
         pin->mapping = start;
         *mapping = (uintptr_t)start;
@@ -268,7 +272,8 @@ int shim_map(shim_pin *pin, int mapping_type, uintptr_t *mapping)
     return end_change(pin, status);
 }
 
-/* Take the read lock of a pin whose range can be touched, or leave it free. */
+/* Takes the pin's read lock and returns 0 if the range can be accessed. Otherwise it returns an
+ * error with the lock free. */
 static int begin_copy(shim_pin *pin, size_t offset, size_t length)
 {
     if (pin->generation != generation)
@@ -291,7 +296,8 @@ static int end_copy(shim_pin *pin, int status)
     return status;
 }
 
-/* An aligned word is one access here, because the library does not promise that. */
+/* shim_read and shim_write move an aligned word in one access themselves, because the library does
+ * not promise to. */
 int shim_read(shim_pin *pin, size_t offset, void *into, size_t length)
 {
     int status = begin_copy(pin, offset, length);
@@ -314,7 +320,8 @@ int shim_write(shim_pin *pin, size_t offset, const void *data, size_t length)
         return status;
     void *target = pin->mapping + offset;
     union { uint32_t narrow; uint64_t wide; } word;
-    /* Whoever sees a flag must see what this thread wrote before it, wherever that is. */
+    /* This write may set a flag, and whoever sees the flag must also see this thread's earlier
+     * writes, to any memory. */
     fence();
     if (length == 8 && offset % 8 == 0) {
         memcpy(&word, data, 8);

@@ -1,4 +1,6 @@
-/* The blocks form a binary tree: a block splits into two buddies when part of it is taken, and
+/* A buddy allocator that serves requests of any size.
+ *
+ * The blocks form a binary tree: a block splits into two buddies when part of it is taken, and
  * they merge when both are free again. A request is served by a row of neighbouring blocks, so
  * it is not rounded to a power of two, and equal requests of any size fill the whole range.
  * Each node knows its longest free row, so one walk from the root finds room. */
@@ -85,7 +87,8 @@ static void mark(md_buddy *buddy, node *block, uint64_t start, uint64_t size, ui
     }
 }
 
-/* The lowest fit inside a block. It backs up only from a row that alignment makes too short. */
+/* Returns the lowest start inside a block at which the request fits, or NOWHERE. The search
+ * backtracks only when alignment makes a free row too short. */
 static uint64_t find(const node *nodes, const node *block, uint64_t start, uint64_t size,
                      uint64_t count, uint64_t alignment)
 {

@@ -1,3 +1,4 @@
+/* Maps host pages, places them, faults them in and keeps them from forked children. */
 #include "pages.h"
 
 #include <errno.h>
@@ -14,13 +15,11 @@
 enum { POPULATE_WRITE = 23, POLICY_PREFERRED = 1, POLICY_BIND = 2, FIXED_NOREPLACE = 0x100000 };
 enum { MAX_NODES = 1024, MAX_THREADS = 256, STEP = 8 << 20 };
 
-static size_t page_size(void) { return sysconf(_SC_PAGESIZE); }
-
 /* A guard page on each side stops overruns, and keeps the kernel from merging the mapping with a
  * neighbour: /proc then reports huge pages and NUMA nodes for it alone. */
 int md_pages_map(size_t length, size_t alignment, uintptr_t *address)
 {
-    size_t page = page_size(), reserved;
+    size_t page = getpagesize(), reserved;
     if (__builtin_add_overflow(length, alignment + page, &reserved))
         return ENOMEM;
     char *base = mmap(NULL, reserved, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -44,7 +43,7 @@ int md_pages_map(size_t length, size_t alignment, uintptr_t *address)
 void md_pages_unmap(uintptr_t *address, size_t length)
 {
     if (*address)
-        munmap((void *)(*address - page_size()), length + 2 * page_size());
+        munmap((void *)(*address - getpagesize()), length + 2 * getpagesize());
     *address = 0;
 }
 
@@ -75,7 +74,7 @@ static int populate(uintptr_t start, uintptr_t end)
 {
     while (madvise((void *)start, end - start, POPULATE_WRITE)) {
         if (errno == EINVAL) { /* before Linux 5.14 */
-            for (size_t page = page_size(); start < end; start += page)
+            for (size_t page = getpagesize(); start < end; start += page)
                 *(volatile char *)start = 0;
             break;
         }
@@ -109,8 +108,8 @@ int md_pages_prefault(uintptr_t address, size_t length, unsigned threads)
     if (threads > length / STEP)
         threads = length / STEP;
 
-    /* Starting a thread maps its stack, which waits for every populate in progress. So all
-     * start before any works; otherwise they would run one after another. */
+    /* Start all threads before any of them works. Starting a thread maps its stack, which waits for
+     * every populate in progress, so they would otherwise run one after another. */
     pthread_rwlock_wrlock(&job.gate);
     while (started + 1 < threads && started < MAX_THREADS &&
            !md_thread_start(&helpers[started], "ucx_md prefault", work, &job))
@@ -136,7 +135,8 @@ static pthread_mutex_t withheld_lock = PTHREAD_MUTEX_INITIALIZER;
 static void lock_ranges(void) { pthread_mutex_lock(&withheld_lock); }
 static void unlock_ranges(void) { pthread_mutex_unlock(&withheld_lock); }
 
-/* The child's next mmap could land in a hole, and an inherited array would read its zeros. */
+/* In a forked child, maps inaccessible pages over each withheld range. Otherwise the child's next
+ * mmap could land there, and an inherited array would silently read its zeros. */
 static void plug_holes(void)
 {
     for (withheld *range = withheld_ranges; range; range = range->next) {

@@ -7,7 +7,7 @@
 
 /* Maps private pages at a multiple of `alignment`. Both sizes are multiples of the page's. */
 int md_pages_map(size_t length, size_t alignment, uintptr_t *address);
-/* Sets `*address` to 0, which stands for nothing to unmap. */
+/* Unmaps what md_pages_map made, and sets `*address` to 0. It does nothing if that is 0 already. */
 void md_pages_unmap(uintptr_t *address, size_t length);
 
 /* Asks for transparent huge pages, or for none. */
@@ -21,4 +21,5 @@ int md_pages_prefault(uintptr_t address, size_t length, unsigned threads);
 
 /* Leaves a mapping out of forked children. Call `md_pages_forget` before it is unmapped. */
 int md_pages_withhold(uintptr_t address, size_t length);
+/* Drops the record that md_pages_withhold made for this address, if there is one. */
 void md_pages_forget(uintptr_t address);

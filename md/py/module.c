@@ -1,10 +1,12 @@
-/* The module `ucx_md._native.core`. It shares a file with cffi's `ucx_md._native.api`, and so its state. */
+/* Creates the module `ucx_md._native.core`. It is in the same shared object as cffi's
+ * `ucx_md._native.api`, so the two share all state. */
 #include "py/memory/buffer.h"
 #include "py/cache/registration.h"
 
 #include "copy/copy.h"
 
-/* Another thread may have been anywhere, so nothing of the parent's is touched again. */
+/* Resets all state in a forked child. Another thread of the parent may have been halfway through a
+ * change, so the child never touches the parent's structures again. */
 static void after_fork(void)
 {
     md_generation++;
@@ -17,21 +19,49 @@ static void after_fork(void)
     md_progress_after_fork();
 }
 
+/* Each of these tables is defined in the file of the same name, and used only here. */
+extern PyMethodDef md_runtime_functions[], md_inspect_functions[], md_evict_functions[],
+    md_progress_functions[], md_indices_functions[];
+extern PyType_Spec md_undo_spec, md_scope_spec, md_block_spec, md_buffer_spec, md_pool_spec,
+    md_view_spec, md_domain_spec, md_registration_spec, md_in_flight_spec, md_context_spec;
+
+/* Creates a type and adds it to the module. Returns the type, which lives for good, or NULL. */
+static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec)
+{
+    PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
+    return type && !PyModule_AddType(module, type) ? type : NULL;
+}
+
+/* Adds every function and type to the module. Returns false with an error if that fails. */
+static bool fill(PyObject *module)
+{
+    PyMethodDef *functions[] = {md_runtime_functions, md_inspect_functions, md_evict_functions,
+                                md_progress_functions, md_indices_functions};
+    for (size_t i = 0; i < MD_LENGTH(functions); i++)
+        if (PyModule_AddFunctions(module, functions[i]))
+            return false;
+#define INTERN(name) if (!(md_names.name = PyUnicode_InternFromString(#name))) return false;
+    MD_NAMES(INTERN)
+    return (md_view_type = add_type(module, &md_view_spec)) &&
+           (md_block_type = add_type(module, &md_block_spec)) &&
+           (md_buffer_type = add_type(module, &md_buffer_spec)) &&
+           (md_domain_type = add_type(module, &md_domain_spec)) &&
+           (md_registration_type = add_type(module, &md_registration_spec)) &&
+           add_type(module, &md_undo_spec) && add_type(module, &md_scope_spec) &&
+           add_type(module, &md_pool_spec) && add_type(module, &md_in_flight_spec) &&
+           add_type(module, &md_context_spec);
+}
+
 PyMODINIT_FUNC PyInit_core(void)
 {
-    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "ucx_md._native.core", .m_size = -1};
-    static int (*const parts[])(PyObject *) = {
-        md_view_init,    md_inspect_init, md_domain_init, md_evict_init, md_context_init,
-        md_registration_init,  md_progress_init, md_scope_init,  md_buffer_init, md_pool_init,
-        md_indices_init, md_in_flight_init, md_runtime_init, md_block_init, md_undo_init,
-    };
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "ucx_md._native.core",
+                                     .m_size = -1};
     if (md_names.base)
         return PyErr_Format(PyExc_ImportError, "ucx_md can be loaded only once in a process");
     md_cache_reset();
     pthread_atfork(NULL, NULL, after_fork);
     PyObject *module = PyModule_Create(&definition);
-    for (size_t i = 0; module && i < MD_LENGTH(parts); i++)
-        if (parts[i](module))
-            Py_CLEAR(module);
+    if (module && !fill(module))
+        Py_CLEAR(module);
     return module;
 }

@@ -31,7 +31,8 @@ typedef struct {
     uint32_t rkey;
 } md_ibv_mr;
 
-/* Return NULL, or why the library cannot be used. Nothing else may be called before it. */
+/* Loads the library, which must come before any other call. Returns NULL, or why it cannot be
+ * used. */
 const char *md_verbs_load(void);
 int md_verbs_fork_init(void);
 
@@ -42,15 +43,16 @@ const char *md_verbs_device_name(md_ibv_device *device);
 
 int md_verbs_open(md_ibv_device *device, md_ibv_context **context);
 int md_verbs_close(md_ibv_context *context);
-/* `active` tells whether any port is. */
+/* Reads the device's largest region size, and whether any of its ports is active. */
 int md_verbs_query(md_ibv_context *context, uint64_t *max_mr_size, bool *active);
 
 int md_verbs_alloc_pd(md_ibv_context *context, md_ibv_pd **pd);
 int md_verbs_dealloc_pd(md_ibv_pd *pd);
-/* Work on a duplicate of `cmd_fd`. Undo with md_verbs_unimport_pd, then md_verbs_close. */
+/* Imports a protection domain through a duplicate of `cmd_fd`. Undo this with md_verbs_unimport_pd,
+ * and then md_verbs_close. */
 int md_verbs_import_pd(int cmd_fd, uint32_t handle, md_ibv_context **context, md_ibv_pd **pd);
 void md_verbs_unimport_pd(md_ibv_pd *pd);
-/* Follow an alleged ibv_pd to its device. A wild pointer gives EFAULT. */
+/* Finds the device of what is claimed to be an ibv_pd. A wild pointer gives EFAULT. */
 int md_verbs_device_of(uintptr_t pd, md_ibv_device **device);
 
 int md_verbs_reg_mr(md_ibv_pd *pd, uintptr_t address, size_t length, int access, md_ibv_mr **mr);

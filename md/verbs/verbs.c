@@ -1,3 +1,4 @@
+/* Loads libibverbs at run time, and wraps the calls that register memory. */
 #include "api.h"
 
 #include <dlfcn.h>
@@ -12,25 +13,28 @@
 
 enum { RETRIES = 100 };
 
-static struct {
-    int (*fork_init)(void);
-    md_ibv_device **(*get_device_list)(int *);
-    void (*free_device_list)(md_ibv_device **);
-    const char *(*get_device_name)(md_ibv_device *);
-    md_ibv_context *(*open_device)(md_ibv_device *);
-    int (*close_device)(md_ibv_context *);
-    int (*query_device)(md_ibv_context *, md_ibv_device_attr *);
-    int (*query_port)(md_ibv_context *, uint8_t, md_ibv_port_attr *);
-    md_ibv_pd *(*alloc_pd)(md_ibv_context *);
-    int (*dealloc_pd)(md_ibv_pd *);
-    md_ibv_mr *(*reg_mr)(md_ibv_pd *, void *, size_t, int);
-    int (*dereg_mr)(md_ibv_mr *);
-    /* Older releases lack these. */
-    md_ibv_context *(*import_device)(int);
-    md_ibv_pd *(*import_pd)(md_ibv_context *, uint32_t);
-    void (*unimport_pd)(md_ibv_pd *);
-    md_ibv_mr *(*reg_dmabuf_mr)(md_ibv_pd *, uint64_t, size_t, uint64_t, int, int);
-} ibv;
+/* Each row has the result, the name without "ibv_", whether the function is required (older
+ * releases lack the last four), and the parameters. */
+#define FUNCTIONS(F)                                                                               \
+    F(int, fork_init, true, void)                                                                  \
+    F(md_ibv_device **, get_device_list, true, int *)                                              \
+    F(void, free_device_list, true, md_ibv_device **)                                              \
+    F(const char *, get_device_name, true, md_ibv_device *)                                        \
+    F(md_ibv_context *, open_device, true, md_ibv_device *)                                        \
+    F(int, close_device, true, md_ibv_context *)                                                   \
+    F(int, query_device, true, md_ibv_context *, md_ibv_device_attr *)                             \
+    F(int, query_port, true, md_ibv_context *, uint8_t, md_ibv_port_attr *)                        \
+    F(md_ibv_pd *, alloc_pd, true, md_ibv_context *)                                               \
+    F(int, dealloc_pd, true, md_ibv_pd *)                                                          \
+    F(md_ibv_mr *, reg_mr, true, md_ibv_pd *, void *, size_t, int)                                 \
+    F(int, dereg_mr, true, md_ibv_mr *)                                                            \
+    F(md_ibv_context *, import_device, false, int)                                                 \
+    F(md_ibv_pd *, import_pd, false, md_ibv_context *, uint32_t)                                   \
+    F(void, unimport_pd, false, md_ibv_pd *)                                                       \
+    F(md_ibv_mr *, reg_dmabuf_mr, false, md_ibv_pd *, uint64_t, size_t, uint64_t, int, int)
+
+#define MEMBER(result, name, required, ...) result (*name)(__VA_ARGS__);
+static struct { FUNCTIONS(MEMBER) } ibv;
 
 static char problem[512];
 
@@ -41,26 +45,10 @@ static void load(void)
         snprintf(problem, sizeof problem, "%s", dlerror());
         return;
     }
-#define FIND(name) (ibv.name = dlsym(library, "ibv_" #name))
-#define NEED(name) \
-    if (!FIND(name)) \
-    snprintf(problem, sizeof problem, "libibverbs.so.1 has no ibv_" #name)
-    NEED(fork_init);
-    NEED(get_device_list);
-    NEED(free_device_list);
-    NEED(get_device_name);
-    NEED(open_device);
-    NEED(close_device);
-    NEED(query_device);
-    NEED(query_port);
-    NEED(alloc_pd);
-    NEED(dealloc_pd);
-    NEED(reg_mr);
-    NEED(dereg_mr);
-    FIND(import_device);
-    FIND(import_pd);
-    FIND(unimport_pd);
-    FIND(reg_dmabuf_mr);
+#define FIND(result, name, required, ...)                                                          \
+    if (!(ibv.name = dlsym(library, "ibv_" #name)) && required)                                    \
+        snprintf(problem, sizeof problem, "libibverbs.so.1 has no ibv_" #name);
+    FUNCTIONS(FIND)
 }
 
 const char *md_verbs_load(void)
@@ -70,7 +58,7 @@ const char *md_verbs_load(void)
     return *problem ? problem : NULL;
 }
 
-/* Store what a constructor returns, and give its status. Not every provider sets errno. */
+/* Stores what a constructor returns, and gives its status. Not every provider sets errno. */
 #define MAKE(result, call) (errno = 0, (*(result) = (call)) ? 0 : errno ? errno : EIO)
 
 int md_verbs_fork_init(void)
@@ -159,7 +147,8 @@ void md_verbs_unimport_pd(md_ibv_pd *pd)
 
 int md_verbs_device_of(uintptr_t pd, md_ibv_device **device)
 {
-    /* Through a pipe, the kernel does the reading. Each link is its structure's first field. */
+    /* Follow the pointers from pd to context to device, each the first field of its structure. They
+     * are read through a pipe, so that a wild pointer gives an error and not a crash. */
     int ends[2];
     if (pipe2(ends, O_CLOEXEC))
         return errno;

@@ -1,3 +1,4 @@
+/* What all of the CPython glue shares: the table of callbacks, and exception handling. */
 #include "runtime.h"
 
 #include <unistd.h>
@@ -6,10 +7,10 @@ struct md_python md_python;
 struct md_names md_names;
 unsigned md_generation;
 
-PyTypeObject *md_add_type(PyObject *module, PyType_Spec *spec)
+int md_status_of(PyObject *result)
 {
-    PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
-    return type && !PyModule_AddType(module, type) ? type : NULL;
+    Py_XDECREF(result);
+    return result ? 0 : -1;
 }
 
 void md_free_object(PyObject *self)
@@ -17,17 +18,6 @@ void md_free_object(PyObject *self)
     PyTypeObject *type = Py_TYPE(self);
     ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
     Py_DECREF((PyObject *)type);
-}
-
-PyObject *md_int_tuple(const int64_t *numbers, int count)
-{
-    PyObject *tuple = PyTuple_New(count);
-    for (int i = 0; tuple && i < count; i++) {
-        PyObject *item = PyLong_FromLongLong(numbers[i]);
-        if (!item || PyTuple_SetItem(tuple, i, item))
-            Py_CLEAR(tuple);
-    }
-    return tuple;
 }
 
 md_raised md_set_aside(void)
@@ -77,15 +67,9 @@ static PyObject *set_callbacks(PyObject *Py_UNUSED(module), PyObject *table)
     Py_RETURN_NONE;
 }
 
-int md_runtime_init(PyObject *module)
-{
-    static PyMethodDef functions[] = {
-        {"generation", generation, METH_NOARGS, NULL},
-        {"is_finalizing", is_finalizing, METH_NOARGS, NULL},
-        {"set_callbacks", set_callbacks, METH_O, NULL},
-        {0},
-    };
-#define INTERN(name) if (!(md_names.name = PyUnicode_InternFromString(#name))) return -1;
-    MD_NAMES(INTERN)
-    return PyModule_AddFunctions(module, functions);
-}
+PyMethodDef md_runtime_functions[] = {
+    {"generation", generation, METH_NOARGS, NULL},
+    {"is_finalizing", is_finalizing, METH_NOARGS, NULL},
+    {"set_callbacks", set_callbacks, METH_O, NULL},
+    {0},
+};

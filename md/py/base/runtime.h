@@ -9,7 +9,8 @@
 #include <string.h>
 #include <structmember.h>
 
-/* Newer headers take None for immortal. On 3.11, which may load this build, it is not. */
+/* Newer headers assume that None is immortal. It is not on Python 3.11, which may load this
+ * build. */
 #undef Py_RETURN_NONE
 #define Py_RETURN_NONE return Py_NewRef(Py_None)
 
@@ -39,25 +40,43 @@ extern struct md_names { MD_NAMES(MD_OBJECT_MEMBER) } md_names;
 /* Grows by one in each forked child, before any Python code runs there. */
 extern unsigned md_generation;
 
-/* Creates a type and adds it to the module. Returns a borrowed reference, or NULL. */
-PyTypeObject *md_add_type(PyObject *module, PyType_Spec *spec);
+/* The initialiser of a PyType_Spec. The last arguments are the type's slots. */
+#define MD_TYPE_SPEC(name, type, flags, ...)                                                       \
+    {name, sizeof(type), 0, flags, (PyType_Slot[]){__VA_ARGS__, {0}}}
+
+/* Raises an exception as PyErr_Format does, and gives -1. */
+#define MD_FAIL(...) (PyErr_Format(__VA_ARGS__), -1)
+/* Raises MemoryError, and gives -1. */
+#define MD_NO_MEMORY_ERROR (PyErr_NoMemory(), -1)
+
+/* Drops the result of a call. Returns 0, or -1 if the call failed. */
+int md_status_of(PyObject *result);
 
 /* Frees an instance of a heap type and drops its reference to the type. */
 void md_free_object(PyObject *self);
-
-/* Returns a new tuple of `count` integers. */
-PyObject *md_int_tuple(const int64_t *numbers, int count);
 
 /* An exception that is put aside while other Python code runs. */
 typedef struct {
     PyObject *type, *value, *traceback;
 } md_raised;
 
+/* Clears the current exception, if there is one, and returns it. */
 md_raised md_set_aside(void);
 /* Moves the current exception to `first`, or drops it if `first` has one already. */
 void md_keep_first(md_raised *first);
-/* Raises it again, in place of any later one. Returns -1 if there is an exception now. */
+/* Raises an exception that was set aside, in place of any later one. Returns -1 if an exception is
+ * now set, and otherwise 0. */
 int md_raise_again(md_raised raised);
+
+/* Evaluates `call` where nothing can be raised, as in a finalizer. If it gives nonzero, its
+ * exception is printed as one of `object`. An exception that was already set stays set. */
+#define MD_RUN_UNRAISABLE(call, object)                                                            \
+    do {                                                                                           \
+        md_raised pending = md_set_aside();                                                        \
+        if (call)                                                                                  \
+            PyErr_WriteUnraisable(object);                                                         \
+        md_raise_again(pending);                                                                   \
+    } while (0)
 
 /* Sleeps a moment without the GIL. Returns -1 if a signal handler raised. */
 int md_pause(void);
@@ -67,9 +86,3 @@ int md_pause(void);
  * if it was stopped later. The first exception that led to a repeat, or that was an interrupt, goes
  * to `interrupt`. Returns 0, or -1 with an error if the function failed by itself. */
 int md_run_undo(PyObject *function, PyObject *argument, bool repeatable, md_raised *interrupt);
-
-/* A function named md_*_init adds one file's types and functions to the module, and returns 0
- * or -1. */
-int md_runtime_init(PyObject *module);
-int md_undo_init(PyObject *module);
-int md_scope_init(PyObject *module);

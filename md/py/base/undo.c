@@ -13,8 +13,8 @@ typedef struct step {
     PyObject *argument; /* NULL for a step from `push`, which may be repeated */
 } step;
 
-/* The collector cannot see the steps, on purpose. In a garbage cycle it would finalize what they
- * refer to in any order, and the order is the point of a stack. */
+/* The garbage collector is deliberately not shown the steps. In a garbage cycle it would finalize
+ * the objects that they refer to in any order, but the steps must run last first. */
 typedef struct {
     PyObject_HEAD
     step *top;
@@ -29,18 +29,22 @@ static PyObject *attribute(PyObject *object, const char *name)
     return value;
 }
 
-/* A signal that is due as a Python function starts is raised in that function's frame, but at no
- * piece of its source: the position has the columns 0 to 0. */
+/* Whether an exception stopped `function` before its first line. A signal that is pending as a
+ * Python function starts is raised in that function's frame, at a position whose columns are 0 to
+ * 0. */
 static bool stopped_before_first_line(PyObject *function, PyObject *traceback)
 {
     PyObject *code = attribute(Py_NewRef(function), "__code__");
-    PyObject *running = attribute(attribute(Py_XNewRef(code ? traceback : NULL), "tb_frame"), "f_code");
-    PyObject *offset = attribute(Py_XNewRef(running && running == code ? traceback : NULL), "tb_lasti");
+    PyObject *running =
+        attribute(attribute(Py_XNewRef(code ? traceback : NULL), "tb_frame"), "f_code");
+    PyObject *offset =
+        attribute(Py_XNewRef(running && running == code ? traceback : NULL), "tb_lasti");
     PyObject *positions = offset ? PyObject_CallMethod(code, "co_positions", NULL) : NULL;
     long line, end_line, column, end_column = -1;
     for (long i = 0; positions && i <= PyLong_AsLong(offset) / 2; i++) {
         PyObject *position = PyIter_Next(positions);
-        if (!position || !PyArg_ParseTuple(position, "llll", &line, &end_line, &column, &end_column))
+        if (!position ||
+            !PyArg_ParseTuple(position, "llll", &line, &end_line, &column, &end_column))
             end_column = -1;
         PyErr_Clear();
         Py_XDECREF(position);
@@ -58,11 +62,10 @@ int md_run_undo(PyObject *function, PyObject *argument, bool repeatable, md_rais
     for (int repeats = 0;; repeats++) {
         if (PyErr_CheckSignals())
             md_keep_first(interrupt);
-        PyObject *result = PyObject_CallFunctionObjArgs(function, argument, NULL);
-        Py_XDECREF(result);
-        if (result)
+        if (!md_status_of(PyObject_CallFunctionObjArgs(function, argument, NULL)))
             return 0;
-        /* A signal handler may raise an ordinary exception too, so that earns one repeat. */
+        /* A signal handler may raise an ordinary exception too, so a repeatable step gets one more
+         * try after such an exception. */
         bool ordinary = PyErr_ExceptionMatches(PyExc_Exception);
         md_raised raised = md_set_aside();
         bool again = repeats < MOST_REPEATS &&
@@ -77,7 +80,7 @@ int md_run_undo(PyObject *function, PyObject *argument, bool repeatable, md_rais
     }
 }
 
-/* Empties the stack, and takes the steps if `run`. Returns -1 with the first exception, or 0. */
+/* Empties the stack, and runs the steps if `run`. Returns -1 with the first exception, or 0. */
 static int unwind(undo_stack *self, bool run)
 {
     md_raised first = {0};
@@ -117,9 +120,11 @@ static PyObject *call(undo_stack *self, PyObject *args, PyObject *keywords)
 {
     static char *names[] = {"", "undo", "key", NULL};
     PyObject *function, *undo, *key = Py_None;
-    PyObject *head = PyTuple_GetSlice(args, 0, 1), *rest = PyTuple_GetSlice(args, 1, PY_SSIZE_T_MAX);
-    bool parsed = head && rest &&
-                  PyArg_ParseTupleAndKeywords(head, keywords, "OO|O:call", names, &function, &undo, &key);
+    PyObject *head = PyTuple_GetSlice(args, 0, 1),
+             *rest = PyTuple_GetSlice(args, 1, PY_SSIZE_T_MAX);
+    bool parsed =
+        head && rest &&
+        PyArg_ParseTupleAndKeywords(head, keywords, "OO|O:call", names, &function, &undo, &key);
     /* The step's memory comes first, so that recording it cannot fail. */
     step *top = parsed ? new_step(self) : NULL;
     PyObject *result = top ? PyObject_Call(function, rest, NULL) : NULL;
@@ -154,41 +159,34 @@ static int has_steps(undo_stack *self) { return self->top != NULL; }
 
 static void dealloc(undo_stack *self)
 {
-    md_raised raised = md_set_aside();
-    if (unwind(self, Py_IsInitialized()))
-        PyErr_WriteUnraisable(NULL);
-    md_raise_again(raised);
+    MD_RUN_UNRAISABLE(unwind(self, Py_IsInitialized()), NULL);
     md_free_object((PyObject *)self);
 }
 
-int md_undo_init(PyObject *module)
-{
-    static PyMethodDef methods[] = {
-        {"call", (PyCFunction)(void (*)(void))call, METH_VARARGS | METH_KEYWORDS,
-         "call($self, function, /, *args, undo, key=None)\n--\n\n"
-         "Return `function(*args)`, and record `undo(result)` as a step that runs once.\n\n"
-         "`key` picks the part of the result that `undo` gets; use `operator.attrgetter` or\n"
-         "`itemgetter`, as a Python function could be interrupted."},
-        {"push", (PyCFunction)push, METH_O,
-         "push($self, step, /)\n--\n\n"
-         "Record `step()`. It runs again if it is interrupted, so a repeat must be harmless."},
-        {"close", (PyCFunction)close_stack, METH_NOARGS,
-         "close($self, /)\n--\n\n"
-         "Take the steps, last first. One that raises stops no other; the first exception is\n"
-         "raised at the end."},
-        {"__enter__", enter, METH_NOARGS, NULL},
-        {"__exit__", (PyCFunction)leave, METH_VARARGS, NULL},
-        {0},
-    };
-    static PyType_Slot slots[] = {
-        {Py_tp_doc,
-         "UndoStack()\n--\n\n"
-         "Steps that undo calls, recorded and taken so that Ctrl-C cannot lose one.\n\n"
-         "The steps are taken at `close()`, when a `with` block raises, or when the stack is\n"
-         "collected; but never in a forked child, nor by collection as the interpreter exits.\n"
-         "A stack is true while it has steps. A step that refers to its stack keeps it alive."},
-        {Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {Py_nb_bool, has_steps}, {0},
-    };
-    static PyType_Spec spec = {"ucx_md.UndoStack", sizeof(undo_stack), 0, 0, slots};
-    return md_add_type(module, &spec) ? 0 : -1;
-}
+static PyMethodDef methods[] = {
+    {"call", (PyCFunction)(void (*)(void))call, METH_VARARGS | METH_KEYWORDS,
+     "call($self, function, /, *args, undo, key=None)\n--\n\n"
+     "Return `function(*args)`, and record `undo(result)` as a step that runs once.\n\n"
+     "`key` picks the part of the result that `undo` gets; use `operator.attrgetter` or\n"
+     "`itemgetter`, as a Python function could be interrupted."},
+    {"push", (PyCFunction)push, METH_O,
+     "push($self, step, /)\n--\n\n"
+     "Record `step()`. It runs again if it is interrupted, so a repeat must be harmless."},
+    {"close", (PyCFunction)close_stack, METH_NOARGS,
+     "close($self, /)\n--\n\n"
+     "Take the steps, last first. One that raises stops no other; the first exception is\n"
+     "raised at the end."},
+    {"__enter__", enter, METH_NOARGS, NULL},
+    {"__exit__", (PyCFunction)leave, METH_VARARGS, NULL},
+    {0},
+};
+
+PyType_Spec md_undo_spec = MD_TYPE_SPEC(
+    "ucx_md.UndoStack", undo_stack, 0,
+    {Py_tp_doc,
+     "UndoStack()\n--\n\n"
+     "Steps that undo calls, recorded and taken so that Ctrl-C cannot lose one.\n\n"
+     "The steps are taken at `close()`, when a `with` block raises, or when the stack is\n"
+     "collected; but never in a forked child, nor by collection as the interpreter exits.\n"
+     "A stack is true while it has steps. A step that refers to its stack keeps it alive."},
+    {Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {Py_nb_bool, has_steps});

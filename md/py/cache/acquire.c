@@ -1,5 +1,6 @@
-/* Getting a hold for each run: from the table if it has one, else by pinning. This is C so that
- * no interrupt can come between a hook's return and the recording of its handle. */
+/* Gets a region reference for each run of views: from the table on a hit, and otherwise by pinning.
+ * This is in C so that no interrupt can come between a hook's return and the recording of its
+ * handle. */
 #include "registration.h"
 
 #include "base/maps.h"
@@ -9,9 +10,9 @@
 typedef struct {
     md_registration *registration;
     md_domain *domain;
-    md_region_ref *refs;      /* newest first; the holder gets them if all goes well */
-    md_region **pending; /* for one call of pin_many, or NULL to pin at once */
-    PyObject *requests;  /* that call's argument */
+    md_region_ref *refs;      /* newest first; the registration gets them if all goes well */
+    md_region **pending; /* regions for one call of pin_many, or NULL to pin each at once */
+    PyObject *requests;  /* the argument of that call of pin_many */
     unsigned generation;
     bool missed;
 } acquisition;
@@ -21,11 +22,12 @@ static md_region_ref *new_ref(acquisition *work, const md_run *run)
     md_region_ref *ref = PyMem_Malloc(sizeof *ref);
     if (!ref)
         return (md_region_ref *)PyErr_NoMemory();
-    *ref = (md_region_ref){.next = work->refs, .registration = work->registration, .view = run->view};
+    *ref =
+        (md_region_ref){.next = work->refs, .registration = work->registration, .view = run->view};
     return work->refs = ref;
 }
 
-/* 1 for a hit, 0 for a miss, -1. */
+/* Returns 1 for a hit, 0 for a miss, or -1 with an error. */
 static int find(const md_request *request, md_region_ref *ref)
 {
     for (;;) {
@@ -42,30 +44,12 @@ static int find(const md_request *request, md_region_ref *ref)
     }
 }
 
-/* A hook may fork. The child's table knows nothing of the regions that were on their way. */
-static int forked(const acquisition *work)
-{
-    if (work->generation == md_generation)
-        return 0;
-    PyErr_SetString(md_python.StaleError, "the process forked in the middle of a registration");
-    return -1;
-}
-
 static void discard(const acquisition *work, md_region *region)
 {
     if (work->generation != md_generation)
         return;
     md_cache_forget(region);
-    md_raised raised = md_set_aside();
     md_region_free(region);
-    md_raise_again(raised);
-}
-
-static int start_watcher(void)
-{
-    PyObject *mode = PyObject_CallNoArgs(md_python.start_watcher);
-    Py_XDECREF(mode);
-    return mode ? 0 : -1;
 }
 
 static void prove(const acquisition *work, md_region *region)
@@ -73,11 +57,13 @@ static void prove(const acquisition *work, md_region *region)
     md_watch watch = MD_UNWATCHED;
     if (region->proof == MD_BY_WATCHER) {
         uintptr_t mask = (uintptr_t)getpagesize() - 1;
-        Py_BEGIN_ALLOW_THREADS /* this waits for any other thread's long pin */
+        /* The GIL is released because this call waits for any long pin on another thread. */
+        Py_BEGIN_ALLOW_THREADS
         watch = md_watcher_add(region->node.start & ~mask, (region->node.end + mask) & ~mask);
         Py_END_ALLOW_THREADS
     }
-    /* A close that came before the region was in the table could not mark it. */
+    /* Check for a close here, because one that came before the region was in the table could not
+     * mark the region as uncacheable. */
     bool closed = work->domain->closed || work->registration->context->closed;
     md_cache_prove(region, region->ids ? MD_BY_ID : watch ? MD_BY_WATCHER : MD_BY_OWNER,
                    !closed && (region->ids || watch == MD_WATCHED_PRIVATE));
@@ -86,8 +72,8 @@ static void prove(const acquisition *work, md_region *region)
 static PyObject *pin_request(const md_region *region, const md_run *run, unsigned access)
 {
     return PyObject_CallFunction(md_python.pin_request, "(kkiiI)", region->node.start,
-                   region->node.end - region->node.start, region->mem_type, run->view->device,
-                   access);
+                                 region->node.end - region->node.start, region->mem_type,
+                                 run->view->device, access);
 }
 
 static PyObject *call_hook(acquisition *work, const char *name, PyObject *args)
@@ -96,7 +82,11 @@ static PyObject *call_hook(acquisition *work, const char *name, PyObject *args)
     PyObject *result = hook ? md_retry_after_eviction(hook, args, work->domain) : NULL;
     Py_XDECREF(hook);
     Py_XDECREF(args);
-    return result && forked(work) ? NULL : result;
+    /* A hook may fork, and the child's table knows nothing of the regions that were PENDING. */
+    if (result && work->generation != md_generation)
+        return PyErr_Format(md_python.StaleError,
+                            "the process forked in the middle of a registration");
+    return result;
 }
 
 static int pin(acquisition *work, const md_run *run, md_region *region, unsigned access)
@@ -108,7 +98,8 @@ static int pin(acquisition *work, const md_run *run, md_region *region, unsigned
     return 0;
 }
 
-/* Whether a failure leaves it worth trying with less; if so, clears it. */
+/* Whether a failed pin is worth retrying with a smaller range or fewer rights. If it is, this
+ * clears the exception. */
 static bool may_try_less(const acquisition *work)
 {
     bool retry = PyErr_ExceptionMatches(PyExc_Exception) && work->generation == md_generation;
@@ -117,21 +108,21 @@ static bool may_try_less(const acquisition *work)
     return retry;
 }
 
-static md_region *insert(acquisition *work, const md_request *request, md_region_ref *ref, bool merge)
+static md_region *insert(acquisition *work, const md_request *request, md_region_ref *ref,
+                         bool merge)
 {
     md_region *region = md_region_new(work->domain, request->cache);
     if (!region)
         return NULL;
     if (request->mem_type != MD_HOST) {
         if (md_find_ids(region, request->mem_type, request->used_start, request->used_end)) {
-            md_raised raised = md_set_aside();
             md_region_free(region);
-            md_raise_again(raised);
             return NULL;
         }
     } else {
-        /* The kernel reports MADV_DONTNEED before it drops the pages, so a wide alignment may
-         * take in pages that are about to go. Those of a live owner cannot be among them. */
+        /* Let this region serve hits only within the owner's own pages. Alignment may add a
+         * neighbour's pages, and the kernel reports MADV_DONTNEED before it drops them, so we could
+         * pin a page after its event has passed and never learn that it is stale. */
         uintptr_t mask = (uintptr_t)getpagesize() - 1;
         const md_owner *owner = &request->owner;
         uintptr_t start = owner->object ? owner->start : request->used_start;
@@ -171,16 +162,18 @@ static int pin_shared(acquisition *work, const md_run *run, const md_request *re
     }
 }
 
-/* Stale regions go before a new pin comes: a driver may know them by their addresses. */
-static int clear_way(const md_request *request)
+/* Unpins the stale regions in a request's range before a new pin is made there, because a driver
+ * may identify pins by their addresses. */
+static int unpin_stale_overlaps(const md_request *request)
 {
-    /* An unmap that the watcher has yet to hear of may have left one too. */
+    /* An unmap whose event the watcher has not read yet may make another region stale. */
     if (request->mem_type == MD_HOST)
         md_cache_settle();
     return md_check_overlapping_ids(request) || md_finish_overlapping_unpins(request) ? -1 : 0;
 }
 
-/* A range over `max_reg` is served in pieces. */
+/* Serves a run in a domain whose pins may overlap. A range longer than `max_reg` is served in
+ * pieces. */
 static int serve_shared(acquisition *work, const md_run *run, const md_request *whole,
                         md_region_ref *ref)
 {
@@ -192,13 +185,15 @@ static int serve_shared(acquisition *work, const md_run *run, const md_request *
         piece.used_end = md_min(piece.end, whole->used_end);
         int found = ref || (ref = new_ref(work, run)) ? find(&piece, ref) : -1;
         work->missed |= !found;
-        if (found < 0 || (!found && (clear_way(&piece) || pin_shared(work, run, &piece, ref))))
+        if (found < 0 ||
+            (!found && (unpin_stale_overlaps(&piece) || pin_shared(work, run, &piece, ref))))
             return -1;
     }
     return 0;
 }
 
-/* An open exclusive pin cannot gain rights later, so it takes WRITE wherever the pages allow. */
+/* Pins a gap between exclusive regions. It asks for WRITE wherever the pages allow, because an
+ * exclusive pin cannot gain rights while it is in use. */
 static int pin_gap(acquisition *work, const md_run *run, const md_request *request,
                    md_region *region)
 {
@@ -230,12 +225,15 @@ static int refuse(PyObject *refusal, const acquisition *work, const md_run *run)
     return -1;
 }
 
-/* Pins whose owners have let go must leave before any gap is measured, or each leaves a seam. */
+/* Drops the exclusive pins whose owners have given up their memory. This must come before the gaps
+ * are measured, or each such pin would leave a seam: a boundary between two pins, which a driver's
+ * copy cannot cross. */
 static int verify_first_owners(const md_request *request, md_region_ref *ref)
 {
     const md_region *region;
     for (uintptr_t cursor = request->start;
-         cursor < request->end && (region = md_cache_ref_exclusive(cursor, request->end, NULL, ref));) {
+         cursor < request->end &&
+         (region = md_cache_ref_exclusive(cursor, request->end, NULL, ref));) {
         cursor = region->node.end;
         int status = md_verify_first_owner(ref, region);
         md_cache_release(ref);
@@ -245,20 +243,22 @@ static int verify_first_owners(const md_request *request, md_region_ref *ref)
     return 0;
 }
 
-/* Holds what is there, and pins the gaps one by one: it never waits while it has a pending one. */
+/* Takes references to the exclusive regions in a range, and pins the gaps between them. The gaps
+ * are pinned one at a time, so this thread never waits while it has a PENDING region that another
+ * thread may be waiting for. */
 static int serve_exclusive(acquisition *work, const md_run *run, const md_request *request,
                            md_region_ref *ref)
 {
     if (verify_first_owners(request, ref))
         return -1;
     for (uintptr_t cursor = request->start; cursor < request->end;) {
-        md_region *held = NULL;
+        md_region *found = NULL;
         ref = ref ? ref : new_ref(work, run);
         md_region *spare = ref ? md_region_new(work->domain, request->cache) : NULL;
         if (!spare)
             return -1;
-        md_outcome outcome = md_cache_claim(request, cursor, spare, ref, &held);
-        uintptr_t end = held ? held->node.end : cursor;
+        md_outcome outcome = md_cache_claim(request, cursor, spare, ref, &found);
+        uintptr_t end = found ? found->node.end : cursor;
         int served = outcome == MD_NEW || outcome == MD_HIT;
         if (outcome != MD_NEW)
             md_region_free(spare);
@@ -276,11 +276,11 @@ static int serve_exclusive(acquisition *work, const md_run *run, const md_reques
                 return -1;
             break;
         case MD_BUSY:
-            if (!Py_IsInitialized()) { /* nothing is unpinned any more: the wait would not end */
-                PyErr_Format(md_python.UnsupportedError, "%U cannot pin these bytes again while the "
-                             "interpreter exits", work->domain->name);
-                return -1;
-            }
+            if (!Py_IsInitialized()) /* Nothing is unpinned at exit, so the wait would never end. */
+                return MD_FAIL(md_python.UnsupportedError,
+                               "%U cannot pin these bytes again while the "
+                               "interpreter exits",
+                               work->domain->name);
             if (md_cache_has_queued() ? md_drain_unpins_now() : md_pause())
                 return -1;
             break;
@@ -302,9 +302,10 @@ static int serve(acquisition *work, const md_run *run, md_cache *cache)
     const md_domain *domain = work->domain;
     int mem_type = run->view->mem_type;
     uintptr_t mask = domain->alignment - 1;
-    /* A key must stop working when its registration is closed, so its region is its own. */
-    const md_registration *registration = work->registration;
-    bool shareable = !registration->private && (!(run->access & MD_REMOTE) || domain->cache_remote);
+    /* A registration with remote rights gets a region of its own, unless the domain caches those,
+     * because its key must stop working when it is closed. */
+    const md_registration *reg = work->registration;
+    bool shareable = !reg->private && (!(run->access & MD_REMOTE) || domain->cache_remote);
     md_request request = {
         .cache = cache,
         .key = domain->key,
@@ -317,7 +318,8 @@ static int serve(acquisition *work, const md_run *run, md_cache *cache)
         .access = (uint8_t)run->access,
         .mem_type = (uint8_t)mem_type,
         .findable = shareable || domain->exclusive,
-        .cacheable = shareable && registration->context->cache_enabled && domain->cache_types >> mem_type & 1,
+        .cacheable =
+            shareable && reg->context->cache_enabled && domain->cache_types >> mem_type & 1,
         .exclusive = domain->exclusive,
     };
     if (request.end <= request.start)
@@ -327,8 +329,9 @@ static int serve(acquisition *work, const md_run *run, md_cache *cache)
     work->missed = false;
     if (!found) {
         request.owners_verified = true;
-        if ((mem_type == MD_HOST && start_watcher()) ||
-            (request.findable && md_verify_overlapping(request.start, request.end, NULL, work->registration)) ||
+        if ((mem_type == MD_HOST && md_status_of(PyObject_CallNoArgs(md_python.start_watcher))) ||
+            (request.findable &&
+             md_verify_overlapping(request.start, request.end, NULL, work->registration)) ||
             (domain->exclusive ? serve_exclusive : serve_shared)(work, run, &request, ref))
             found = -1;
     }
@@ -374,44 +377,41 @@ static int serve_all(acquisition *work, const md_run *runs, Py_ssize_t count, md
         size_t pieces = 0;
         for (Py_ssize_t i = 0; i < count; i++)
             pieces += 3 + (runs[i].end - runs[i].start) / domain->max_reg;
-        if (!(work->requests = PyList_New(0)))
-            return -1;
         if (!(work->pending = PyMem_Calloc(pieces, sizeof *work->pending)))
-            PyErr_NoMemory();
+            return MD_NO_MEMORY_ERROR;
+        work->requests = PyList_New(0);
     }
-    int status = work->requests && !work->pending ? -1 : 0;
+    int status = work->pending && !work->requests ? -1 : 0;
     for (Py_ssize_t i = 0; i < count && !status; i++)
         status = serve(work, &runs[i], cache);
-    if (work->requests) {
+    if (work->requests)
         status = pin_pending(work, status);
-        PyMem_Free(work->pending);
-        Py_DECREF(work->requests);
-    }
+    PyMem_Free(work->pending);
+    Py_XDECREF(work->requests);
     return status;
 }
 
-int md_acquire(md_registration *registration, md_cache *cache, md_domain *domain, md_view *const *views,
+int md_acquire(md_registration *reg, md_cache *cache, md_domain *domain, md_view *const *views,
                Py_ssize_t count)
 {
-    acquisition work = {.registration = registration, .domain = domain, .generation = md_generation};
+    acquisition work = {.registration = reg, .domain = domain, .generation = md_generation};
     if (domain->closed || !(domain->reg_types >> views[0]->mem_type & 1))
         return refuse(md_python.cannot_register, &work, &(md_run){.view = views[0]});
     md_run one, *runs = count == 1 ? &one : PyMem_Malloc((size_t)count * sizeof *runs);
-    if (!runs) {
-        PyErr_NoMemory();
-        return -1;
-    }
-    count = md_choose_extents(registration, domain, views, count, runs);
+    if (!runs)
+        return MD_NO_MEMORY_ERROR;
+    count = md_choose_extents(reg, domain, views, count, runs);
     int status = count < 0 ? -1 : serve_all(&work, runs, count, cache);
     if (runs != &one)
         PyMem_Free(runs);
-    /* Another thread may have closed the holder meanwhile. */
-    bool keep = !status && registration->views;
-    for (md_region_ref *ref = work.refs, *next; ref && work.generation == md_generation; ref = next) {
+    /* Another thread may have closed the registration meanwhile. */
+    bool keep = !status && reg->views;
+    for (md_region_ref *ref = work.refs, *next; ref && work.generation == md_generation;
+         ref = next) {
         next = ref->next;
         if (keep) {
-            ref->next = registration->refs;
-            registration->refs = ref;
+            ref->next = reg->refs;
+            reg->refs = ref;
         } else {
             md_cache_release(ref);
             PyMem_Free(ref);

@@ -3,14 +3,12 @@
 
 static PyObject *set_up(md_context *context, PyObject *args)
 {
-    int keep;
     unsigned long long max_regions, max_bytes;
     if (context->cache)
         return PyErr_Format(md_python.InvalidParamError, "the context is already initialised");
-    if (!PyArg_ParseTuple(args, "pKK", &keep, &max_regions, &max_bytes) ||
+    if (!PyArg_ParseTuple(args, "pKK", &context->cache_enabled, &max_regions, &max_bytes) ||
         !(context->cache = md_cache_new(max_regions, max_bytes)))
         return NULL;
-    context->cache_enabled = (char)keep;
     context->generation = md_generation;
     Py_RETURN_NONE;
 }
@@ -37,7 +35,8 @@ static bool copy_region(md_node *node, void *argument)
     const md_region *region = (md_region *)node;
     if (region->cache == list->cache && region->state == MD_LIVE) {
         list->copies[list->count] = *region;
-        /* Unlike the domain, its name lives for good. */
+        /* Keep the domain's name, which lives for good. The domain itself may be freed once the
+         * mutex is unlocked. */
         list->copies[list->count++].domain = ((md_domain *)region->domain)->name;
     }
     return list->count == list->room;
@@ -73,7 +72,7 @@ static PyObject *flush(md_context *context, PyObject *Py_UNUSED(args))
     return !cache || md_finish_unpins() ? NULL : Py_NewRef(Py_None);
 }
 
-static void retire(md_context *context)
+static void stop_caching(md_context *context)
 {
     context->closed = true;
     if (context->cache && context->generation == md_generation)
@@ -83,17 +82,14 @@ static void retire(md_context *context)
 
 static PyObject *close_context(md_context *context, PyObject *Py_UNUSED(args))
 {
-    retire(context);
+    stop_caching(context);
     return md_finish_unpins() ? NULL : Py_NewRef(Py_None);
 }
 
 static void finalize(md_context *context)
 {
-    md_raised raised = md_set_aside();
-    retire(context);
-    if (md_drain_unpins()) /* a finalizer waits for no other thread */
-        PyErr_WriteUnraisable(NULL);
-    md_raise_again(raised);
+    /* Unlike `close`, a finalizer does not wait for the unpins of other threads. */
+    MD_RUN_UNRAISABLE((stop_caching(context), md_drain_unpins()), NULL);
 }
 
 static int traverse(md_context *context, visitproc visit, void *arg)
@@ -113,31 +109,28 @@ static void dealloc(md_context *context)
     md_free_object((PyObject *)context);
 }
 
-int md_context_init(PyObject *module)
-{
 #define FAST(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL, NULL
-    static PyMethodDef methods[] = {
-        {"_register", FAST(md_register_one)},
-        {"_register_private", FAST(md_register_private)},
-        {"_register_many", FAST(md_register_many)},
-        {"_add_domains", (PyCFunction)md_add_domains, METH_VARARGS, NULL},
-        {"_set_up", (PyCFunction)set_up, METH_VARARGS, NULL},
-        {"_stats", (PyCFunction)get_stats, METH_NOARGS, NULL},
-        {"_regions", (PyCFunction)list_regions, METH_NOARGS, NULL},
-        {"_flush", (PyCFunction)flush, METH_NOARGS, NULL},
-        {"_close", (PyCFunction)close_context, METH_NOARGS, NULL},
-        {0},
-    };
-    static PyMemberDef members[] = {
-        {"_closed", T_BOOL, offsetof(md_context, closed), READONLY, NULL},
-        {0},
-    };
-    static PyType_Slot slots[] = {
-        {Py_tp_new, PyType_GenericNew}, {Py_tp_finalize, finalize}, {Py_tp_dealloc, dealloc},
-        {Py_tp_traverse, traverse},     {Py_tp_clear, md_context_forget_defaults}, {Py_tp_methods, methods},
-        {Py_tp_members, members},       {0},
-    };
-    static PyType_Spec spec = {"ucx_md._native.core.Context", sizeof(md_context), 0,
-                               Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC, slots};
-    return md_add_type(module, &spec) ? 0 : -1;
-}
+
+static PyMethodDef methods[] = {
+    {"_register", FAST(md_register_one)},
+    {"_register_private", FAST(md_register_private)},
+    {"_register_many", FAST(md_register_many)},
+    {"_add_domains", (PyCFunction)md_add_domains, METH_VARARGS, NULL},
+    {"_set_up", (PyCFunction)set_up, METH_VARARGS, NULL},
+    {"_stats", (PyCFunction)get_stats, METH_NOARGS, NULL},
+    {"_regions", (PyCFunction)list_regions, METH_NOARGS, NULL},
+    {"_flush", (PyCFunction)flush, METH_NOARGS, NULL},
+    {"_close", (PyCFunction)close_context, METH_NOARGS, NULL},
+    {0},
+};
+
+static PyMemberDef members[] = {
+    {"_closed", T_BOOL, offsetof(md_context, closed), READONLY, NULL},
+    {0},
+};
+
+PyType_Spec md_context_spec = MD_TYPE_SPEC(
+    "ucx_md._native.core.Context", md_context, Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+    {Py_tp_new, PyType_GenericNew}, {Py_tp_finalize, finalize}, {Py_tp_dealloc, dealloc},
+    {Py_tp_traverse, traverse}, {Py_tp_clear, md_context_forget_defaults}, {Py_tp_methods, methods},
+    {Py_tp_members, members});

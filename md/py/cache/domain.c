@@ -48,7 +48,8 @@ static PyObject *close_domain(md_domain *domain, PyObject *Py_UNUSED(args))
 
 static void finalize(md_domain *domain)
 {
-    /* One whose attributes nobody has read may be what a failed __init__ left. */
+    /* Do not shut down a domain whose attributes nobody has read, because its __init__ may have
+     * failed. */
     domain->closed |= domain->name != NULL;
     md_shut_down_if_unused(domain);
 }
@@ -60,6 +61,7 @@ static PyObject *retain(md_domain *domain, PyObject *Py_UNUSED(args))
     return Py_NewRef((PyObject *)domain);
 }
 
+/* Ends one `retain`. */
 static PyObject *release(md_domain *domain, PyObject *Py_UNUSED(args))
 {
     domain->users--;
@@ -67,24 +69,20 @@ static PyObject *release(md_domain *domain, PyObject *Py_UNUSED(args))
     Py_RETURN_NONE;
 }
 
-int md_domain_init(PyObject *module)
-{
-    static PyMethodDef methods[] = {
-        {"_md_configure", (PyCFunction)configure, METH_VARARGS, NULL},
-        {"_md_retain", (PyCFunction)retain, METH_NOARGS, NULL},
-        {"_md_release", (PyCFunction)release, METH_NOARGS, NULL},
-        {"_md_close", (PyCFunction)close_domain, METH_NOARGS, NULL},
-        {0},
-    };
-    static PyMemberDef members[] = {
-        {"_md_closed", T_BOOL, offsetof(md_domain, closed), READONLY, NULL},
-        {0},
-    };
-    static PyType_Slot slots[] = {
-        {Py_tp_new, new_domain},  {Py_tp_finalize, finalize}, {Py_tp_dealloc, md_free_object},
-        {Py_tp_methods, methods}, {Py_tp_members, members},   {0},
-    };
-    static PyType_Spec spec = {"ucx_md._native.core.Domain", sizeof(md_domain), 0, Py_TPFLAGS_BASETYPE,
-                               slots};
-    return (md_domain_type = md_add_type(module, &spec)) ? 0 : -1;
-}
+static PyMethodDef methods[] = {
+    {"_md_configure", (PyCFunction)configure, METH_VARARGS, NULL},
+    {"_md_retain", (PyCFunction)retain, METH_NOARGS, NULL},
+    {"_md_release", (PyCFunction)release, METH_NOARGS, NULL},
+    {"_md_close", (PyCFunction)close_domain, METH_NOARGS, NULL},
+    {0},
+};
+
+static PyMemberDef members[] = {
+    {"_md_closed", T_BOOL, offsetof(md_domain, closed), READONLY, NULL},
+    {0},
+};
+
+PyType_Spec md_domain_spec = MD_TYPE_SPEC(
+    "ucx_md._native.core.Domain", md_domain, Py_TPFLAGS_BASETYPE, {Py_tp_new, new_domain},
+    {Py_tp_finalize, finalize}, {Py_tp_dealloc, md_free_object}, {Py_tp_methods, methods},
+    {Py_tp_members, members});

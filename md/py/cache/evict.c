@@ -3,7 +3,7 @@
 
 PyObject *md_retry_after_eviction(PyObject *function, PyObject *args, const md_domain *domain)
 {
-    /* Other threads may take the room that we make, but not for ever. */
+    /* Other threads may take the room that an eviction makes, so try again, up to a limit. */
     for (int attempt = 0;; attempt++) {
         uint64_t before = md_unpinned;
         md_hook_depth++;
@@ -13,7 +13,8 @@ PyObject *md_retry_after_eviction(PyObject *function, PyObject *args, const md_d
             !PyErr_ExceptionMatches(md_python.OutOfMemoryError))
             return result;
         md_raised refusal = md_set_aside();
-        /* Its own first; but limits such as locked memory are shared among domains. */
+        /* Evict the domain's own idle regions first. If it has none, evict those of all domains,
+         * because limits such as locked memory are shared among them. */
         if (!domain || !md_cache_evict(NULL, domain))
             md_cache_evict(NULL, NULL);
         int status = md_finish_unpins();
@@ -33,7 +34,8 @@ static PyObject *retry_after_eviction(PyObject *Py_UNUSED(module), PyObject *arg
     PyObject *rest = function ? PyTuple_GetSlice(args, 1, PY_SSIZE_T_MAX) : NULL;
     PyObject *result = rest ? md_retry_after_eviction(function, rest, NULL) : NULL;
     Py_XDECREF(rest);
-    /* What finalizers left meanwhile is the progress thread's: an interrupt here would lose the result. */
+    /* Leave the unpins that finalizers queued meanwhile to the progress thread. An interrupt while
+     * unpinning here would lose the result. */
     if (md_cache_has_queued())
         sem_post(&md_cache_wakeup);
     return result;
@@ -48,12 +50,8 @@ static PyObject *evict(PyObject *Py_UNUSED(module), PyObject *args)
     return md_drain_unpins() ? NULL : Py_NewRef(Py_None);
 }
 
-int md_evict_init(PyObject *module)
-{
-    static PyMethodDef functions[] = {
-        {"retry_after_eviction", retry_after_eviction, METH_VARARGS, NULL},
-        {"evict", evict, METH_VARARGS, NULL},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions);
-}
+PyMethodDef md_evict_functions[] = {
+    {"retry_after_eviction", retry_after_eviction, METH_VARARGS, NULL},
+    {"evict", evict, METH_VARARGS, NULL},
+    {0},
+};

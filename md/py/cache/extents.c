@@ -1,23 +1,24 @@
-/* What to pin for a holder's views: their extent, their rights, and which to join. */
+/* Chooses what to pin for a registration's views: the extent, the rights, and which views to
+ * join. */
 #include "registration.h"
 
 #include "cuda/driver.h"
 
 #include <unistd.h>
 
-static const uintptr_t UNASKED_LIMIT = 1 << 30; /* of a base array that `auto` pins for a view */
+/* The most of a base array that extent="auto" pins for a small view of it. */
+static const uintptr_t UNASKED_LIMIT = 1 << 30;
 static const uintptr_t BRIDGE_FLOOR = 64 << 10;
 
-static int rights(const md_registration *registration, const md_view *view, unsigned *access)
+static int rights(const md_registration *reg, const md_view *view, unsigned *access)
 {
-    *access = registration->access ? registration->access : view->readonly ? MD_READ : MD_READ | MD_WRITE;
+    *access = reg->access ? reg->access : view->readonly ? MD_READ : MD_READ | MD_WRITE;
     if (!(*access & MD_WRITE && view->readonly))
         return 0;
-    PyErr_Format(md_python.InvalidParamError,
-                 "cannot register %zu bytes at %p for writing: the buffer is read-only; "
-                 "leave WRITE, REMOTE_WRITE and REMOTE_ATOMIC out of access",
-                 view->length, (void *)view->address);
-    return -1;
+    return MD_FAIL(md_python.InvalidParamError,
+                   "cannot register %zu bytes at %p for writing: the buffer is read-only; "
+                   "leave WRITE, REMOTE_WRITE and REMOTE_ATOMIC out of access",
+                   view->length, (void *)view->address);
 }
 
 static bool in_one_allocation(const md_run *run, const md_view *next)
@@ -27,7 +28,7 @@ static bool in_one_allocation(const md_run *run, const md_view *next)
            !md_cuda_pointer(next->address, &found) && found.known && found.start <= run->start;
 }
 
-static bool joins(const md_registration *registration, const md_domain *domain, const md_run *run,
+static bool joins(const md_registration *reg, const md_domain *domain, const md_run *run,
                   const md_run *next)
 {
     const md_view *view = next->view;
@@ -38,17 +39,19 @@ static bool joins(const md_registration *registration, const md_domain *domain, 
     if (view->device != run->view->device || next->start < run->start ||
         (next->access != run->access && !same_base))
         return false;
-    /* A run over `max_reg` is cut where no view is looked at, so it grows no further. */
+    /* Do not grow a run past `max_reg`. It would be cut into pieces without regard to the views,
+     * perhaps in the middle of one. */
     uintptr_t joined = ((next->end + mask) & ~mask) - (run->start & ~mask);
     if (next->end > run->end && joined > domain->max_reg)
         return false;
-    /* A whole page between two owners is a stranger's, whose loss must not count as theirs. */
+    /* Join two owners' host buffers only if no whole page lies between them. Such a page belongs to
+     * another allocation, and unmapping it would invalidate both registrations. */
     if (!same_base && view->mem_type == MD_HOST)
         mask &= (uintptr_t)getpagesize() - 1;
     if ((next->start & ~mask) > ((run->end + mask) & ~mask)) {
         /* A gap inside one array is pinned too if it is small, and exposes nothing to a peer. */
         uintptr_t gap = next->start - run->end;
-        return same_base && registration->extent == MD_AUTO && !domain->exclusive &&
+        return same_base && reg->extent == MD_AUTO && !domain->exclusive &&
                (!(next->access & MD_REMOTE) || domain->cache_remote) &&
                (gap <= BRIDGE_FLOOR || gap / 3 <= view->length);
     }
@@ -56,11 +59,13 @@ static bool joins(const md_registration *registration, const md_domain *domain, 
         return true;
     if (view->mem_type != MD_HOST)
         return in_one_allocation(run, view);
-    /* An exclusive pin over two owners could outlive one, and so cover a stranger's bytes. */
+    /* Do not join two owners in an exclusive pin. The pin could outlive one of them, and would then
+     * cover the bytes of whatever is allocated there next. */
     return !domain->exclusive || view->owner == run->view->owner;
 }
 
-/* Shrinks a run back to its views if pinning their whole base would be a surprise. */
+/* Shrinks a run back to its views if their base array is over the limit and more than twice their
+ * size. Such a run may use existing pins, but makes no new one. */
 static void limit(md_run *run, uintptr_t asked, uintptr_t views_end)
 {
     uintptr_t length = run->end - run->start;
@@ -71,13 +76,14 @@ static void limit(md_run *run, uintptr_t asked, uintptr_t views_end)
     }
 }
 
-Py_ssize_t md_choose_extents(const md_registration *registration, const md_domain *domain, md_view *const *views,
-                   Py_ssize_t count, md_run *runs)
+Py_ssize_t md_choose_extents(const md_registration *reg, const md_domain *domain,
+                             md_view *const *views, Py_ssize_t count, md_run *runs)
 {
-    /* Other libraries' copies fail where they leave an exclusive pin, so it covers the base. */
+    /* By default an exclusive pin covers the whole base array, because another library's copy fails
+     * if it runs past the end of such a pin. */
     bool automatic =
-        registration->extent == MD_AUTO && domain->exclusive && views[0]->mem_type == MD_HOST;
-    bool whole = automatic || registration->extent == MD_OWNER;
+        reg->extent == MD_AUTO && domain->exclusive && views[0]->mem_type == MD_HOST;
+    bool whole = automatic || reg->extent == MD_OWNER;
     uintptr_t asked = 0, views_end = 0;
     Py_ssize_t made = 0;
     for (Py_ssize_t i = 0; i < count; i++) {
@@ -87,9 +93,9 @@ Py_ssize_t md_choose_extents(const md_registration *registration, const md_domai
         md_run next = {.view = view, .start = whole ? owner.start : view->address,
                        .end = whole ? owner.end : end, .owner = owner};
         md_run *run = runs + made - !!made;
-        if (rights(registration, view, &next.access))
+        if (rights(reg, view, &next.access))
             return -1;
-        if (made && joins(registration, domain, run, &next)) {
+        if (made && joins(reg, domain, run, &next)) {
             run->end = md_max(next.end, run->end);
             run->access |= next.access;
             if (memcmp(&run->owner, &owner, sizeof owner))

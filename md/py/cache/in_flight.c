@@ -9,13 +9,14 @@ typedef struct {
     unsigned generation;
 } in_flight_copy;
 
-/* Guarded by the GIL. A pin that is made under one of these must last as long as it does: the
- * copy may find that pin, and would lose its pages in the middle of a DMA. */
+/* The open InFlightCopy objects, guarded by the GIL. An exclusive pin that is made over the buffers
+ * of one must last until that copy ends. The driver may use the pin for the copy, and an unpin
+ * would take its pages away in the middle of a DMA. */
 static md_link in_flight = {&in_flight, &in_flight};
 
 void md_in_flight_after_fork(void) { md_list_init(&in_flight); }
 
-/* The view if it has host bytes, else NULL. */
+/* Returns the view at `index` if it is host memory and not empty, and otherwise NULL. */
 static const md_view *host_view(const in_flight_copy *self, Py_ssize_t index)
 {
     const md_view *view = (md_view *)PyTuple_GetItem(self->views, index);
@@ -56,7 +57,8 @@ static int ref_pins(in_flight_copy *self, const md_view *view)
 {
     const md_region *last = NULL;
     for (md_region_ref *ref; (ref = spare_ref(self));)
-        if (!(last = md_cache_ref_exclusive(view->address, view->address + view->length, last, ref)))
+        if (!(last =
+                  md_cache_ref_exclusive(view->address, view->address + view->length, last, ref)))
             return 0;
     return -1;
 }
@@ -73,8 +75,8 @@ static bool is_exclusive_and_leaving(md_node *node, void *Py_UNUSED(argument))
            !md_is_on_this_thread(region);
 }
 
-/* An exclusive pin redirects every copy in its range: waits until none that is stale or on its
- * way out covers a view. */
+/* Waits until no exclusive pin that is stale or being unpinned covers a view. The driver sends
+ * every copy in a pin's range to the pinned pages, which may no longer be the view's. */
 static int drop_stale_pins(const md_view *view)
 {
     uintptr_t start = view->address, end = start + view->length;
@@ -101,7 +103,7 @@ static PyObject *new_copy(PyTypeObject *type, PyObject *views, PyObject *Py_UNUS
     self->views = Py_NewRef(views);
     self->generation = md_generation;
     md_list_append(&in_flight, &self->link);
-    /* Every hold first, as the second step lets other threads run. */
+    /* Take all the references first, because dropping stale pins lets other threads run. */
     int status = 0;
     for (Py_ssize_t i = 0; i < count && !status; i++)
         status = host_view(self, i) ? ref_pins(self, host_view(self, i)) : 0;
@@ -131,21 +133,12 @@ static PyObject *close_copy(in_flight_copy *self, PyObject *Py_UNUSED(args))
 
 static void dealloc(in_flight_copy *self)
 {
-    md_raised raised = md_set_aside();
-    PyObject *result = close_copy(self, NULL);
-    if (!result)
-        PyErr_WriteUnraisable(NULL);
-    Py_XDECREF(result);
-    md_raise_again(raised);
+    MD_RUN_UNRAISABLE(md_status_of(close_copy(self, NULL)), NULL);
     md_free_object((PyObject *)self);
 }
 
-int md_in_flight_init(PyObject *module)
-{
-    static PyMethodDef methods[] = {{"close", (PyCFunction)close_copy, METH_NOARGS, NULL}, {0}};
-    static PyType_Slot slots[] = {
-        {Py_tp_new, new_copy}, {Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {0},
-    };
-    static PyType_Spec spec = {"ucx_md._native.core.InFlightCopy", sizeof(in_flight_copy), 0, 0, slots};
-    return md_add_type(module, &spec) ? 0 : -1;
-}
+static PyMethodDef methods[] = {{"close", (PyCFunction)close_copy, METH_NOARGS, NULL}, {0}};
+
+PyType_Spec md_in_flight_spec =
+    MD_TYPE_SPEC("ucx_md._native.core.InFlightCopy", in_flight_copy, 0, {Py_tp_new, new_copy},
+                 {Py_tp_dealloc, dealloc}, {Py_tp_methods, methods});

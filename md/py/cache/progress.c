@@ -1,8 +1,10 @@
-/* The native side of the progress thread thread: waking it, and its rounds. */
+/* The native side of the progress thread: waking it, and its rounds of checks. */
 #include "registration.h"
 
 static bool started, parked;
-static bool work_arrived; /* since the progress thread last lay down: its round may be out of date */
+/* Set if work has arrived since the thread last went to sleep. Its latest round may have missed
+ * that work. */
+static bool work_arrived;
 
 void md_progress_after_fork(void) { started = parked = false; }
 
@@ -29,11 +31,14 @@ static PyObject *wake(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
     return md_progress_ensure_running() ? NULL : Py_NewRef(Py_None);
 }
 
+/* Does the next part of a round: first the open registrations, then the idle device regions.
+ * Returns None until the round is complete, and then whether there was anything to check. */
 static PyObject *sweep(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
     enum { BUDGET = 256 }; /* between two chances for other threads to take the GIL */
     static bool registrations_done, any;
-    int done = registrations_done ? md_check_idle_ids(BUDGET, &any) : md_check_registrations(BUDGET, &any);
+    int done =
+        registrations_done ? md_check_idle_ids(BUDGET, &any) : md_check_registrations(BUDGET, &any);
     if (done < 0 || md_drain_unpins())
         return NULL;
     if (!done || (registrations_done = !registrations_done))
@@ -47,13 +52,11 @@ static PyObject *wait_for_work(PyObject *Py_UNUSED(module), PyObject *seconds)
 {
     struct timespec until;
     bool timed = seconds != Py_None;
-    double span = timed ? PyFloat_AsDouble(seconds) : 0;
+    double span = timed ? PyFloat_AsDouble(seconds) : 0.1;
     if (PyErr_Occurred())
         return NULL;
-    if (!timed && work_arrived) {
-        timed = true;
-        span = 0.1;
-    }
+    /* New work may have been missed by the last round, so sleep briefly instead of parking. */
+    timed |= work_arrived;
     work_arrived = false;
     clock_gettime(CLOCK_REALTIME, &until);
     long nanoseconds = until.tv_nsec + (long)(span * 1e9);
@@ -76,14 +79,10 @@ static PyObject *start_watcher(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
     return Py_BuildValue("z", md_cache_start_watcher());
 }
 
-int md_progress_init(PyObject *module)
-{
-    static PyMethodDef functions[] = {
-        {"wake_progress", wake, METH_NOARGS, NULL},
-        {"sweep", sweep, METH_NOARGS, NULL},
-        {"wait_for_work", wait_for_work, METH_O, NULL},
-        {"start_watcher", start_watcher, METH_NOARGS, NULL},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions);
-}
+PyMethodDef md_progress_functions[] = {
+    {"wake_progress", wake, METH_NOARGS, NULL},
+    {"sweep", sweep, METH_NOARGS, NULL},
+    {"wait_for_work", wait_for_work, METH_O, NULL},
+    {"start_watcher", start_watcher, METH_NOARGS, NULL},
+    {0},
+};

@@ -1,4 +1,4 @@
-/* Freshness of device memory: each allocation, and each VMM chunk, has a buffer id. */
+/* Proves device regions fresh by their buffer ids. Each allocation and each VMM chunk has one. */
 #include "region.h"
 
 #include "cuda/driver.h"
@@ -9,16 +9,16 @@ typedef struct {
 } chunk;
 
 typedef struct {
-    PyObject *prober; /* a plugin's `buffer_id`; NULL for CUDA's */
+    PyObject *get_id; /* a plugin's `buffer_id`; NULL for CUDA's */
     size_t count;
     chunk chunks[];
 } id_list;
 
 void md_free_ids(void *ids)
 {
-    PyObject *prober = ids ? ((id_list *)ids)->prober : NULL;
+    PyObject *get_id = ids ? ((id_list *)ids)->get_id : NULL;
     PyMem_Free(ids);
-    Py_XDECREF(prober);
+    Py_XDECREF(get_id);
 }
 
 static int append(md_region *region, chunk found)
@@ -27,13 +27,11 @@ static int append(md_region *region, chunk found)
     size_t count = ids ? ids->count : 0;
     if (!(count & (count - 1))) { /* 0 or a power of two: it is full */
         ids = PyMem_Realloc(ids, sizeof *ids + (count ? 2 * count : 1) * sizeof found);
-        if (!ids) {
-            PyErr_NoMemory();
-            return -1;
-        }
+        if (!ids)
+            return MD_NO_MEMORY_ERROR;
         region->ids = ids;
     }
-    ids->prober = NULL;
+    ids->get_id = NULL;
     ids->chunks[count] = found;
     ids->count = count + 1;
     region->proved_start = ids->chunks[0].start;
@@ -44,16 +42,16 @@ static int append(md_region *region, chunk found)
 static int ask_plugins(md_region *region, int mem_type, uintptr_t start, uintptr_t end)
 {
     PyObject *answer = PyObject_CallFunction(md_python.buffer_id, "(Okk)",
-                               PyTuple_GetItem(md_python.memory_types, mem_type), start, end - start);
-    PyObject *prober;
+                                             PyTuple_GetItem(md_python.memory_types, mem_type),
+                                             start, end - start);
+    PyObject *get_id;
     chunk found;
-    unsigned long long id;
     int status = answer ? 0 : -1;
     if (answer && answer != Py_None) {
-        status = PyArg_ParseTuple(answer, "OkkK", &prober, &found.start, &found.end, &id) ? 0 : -1;
-        found.id = id;
+        status =
+            PyArg_ParseTuple(answer, "Okkk", &get_id, &found.start, &found.end, &found.id) ? 0 : -1;
         if (!status && !(status = append(region, found)))
-            ((id_list *)region->ids)->prober = Py_NewRef(prober);
+            ((id_list *)region->ids)->get_id = Py_NewRef(get_id);
     }
     Py_XDECREF(answer);
     return status;
@@ -79,16 +77,17 @@ int md_find_ids(md_region *region, int mem_type, uintptr_t start, uintptr_t end)
     return ask_plugins(region, mem_type, start, end);
 }
 
-/* 1 if the chunk still has its id, 0 if not, -1 for an interrupt. A prober runs any code. */
-static int is_current(PyObject *prober, chunk expected)
+/* Returns 1 if the chunk still has its id, 0 if not, or -1 for an interrupt. A plugin's `get_id`
+ * may run any Python code, so the caller must look its region up again afterwards. */
+static int is_current(PyObject *get_id, chunk expected)
 {
-    if (!prober)
+    if (!get_id)
         return md_cuda_buffer_id(expected.start) == expected.id;
-    Py_INCREF(prober);
-    PyObject *answer = PyObject_CallFunction(prober, "k", expected.start);
+    Py_INCREF(get_id);
+    PyObject *answer = PyObject_CallFunction(get_id, "k", expected.start);
     bool same = answer && answer != Py_None && PyLong_AsUnsignedLongLongMask(answer) == expected.id;
     Py_XDECREF(answer);
-    Py_DECREF(prober);
+    Py_DECREF(get_id);
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
         return -1;
     PyErr_Clear();
@@ -98,13 +97,13 @@ static int is_current(PyObject *prober, chunk expected)
 int md_check_ids(const md_region_ref *ref, uintptr_t start, uintptr_t end)
 {
     md_region *region = md_ref_region(ref);
-    for (size_t i = 0; region && region->ids && i < ((id_list *)region->ids)->count; i++) {
+    for (size_t i = 0; region && i < md_count_ids(region); i++) {
         const id_list *ids = region->ids;
         chunk expected = ids->chunks[i];
         if (expected.end <= start || expected.start >= end)
             continue;
-        bool ran_python = ids->prober;
-        int current = is_current(ids->prober, expected);
+        bool ran_python = ids->get_id;
+        int current = is_current(ids->get_id, expected);
         if (current < 0)
             return -1;
         if (ran_python)
@@ -117,10 +116,10 @@ int md_check_ids(const md_region_ref *ref, uintptr_t start, uintptr_t end)
     return region != NULL;
 }
 
-/* A place in the tree's order. The region there may be gone. */
+/* A position in the tree's order. The region that was there may have been freed. */
 typedef struct {
     uintptr_t start, region;
-    const void *key; /* the regions to go through are this domain's; if NULL, the idle ones */
+    const void *key; /* visit this domain's regions, or the idle ones if NULL */
 } cursor;
 
 static bool is_next(md_node *node, void *argument)
@@ -138,8 +137,8 @@ static bool is_still_there(md_node *node, void *argument)
     return node == argument && region->state == MD_LIVE && region->ids;
 }
 
-/* Moves to the next region in a range, and expires those of its chunks there that have changed.
- * 1 if there was a region, 0, or -1. */
+/* Moves to the next region in a range, and expires those of its chunks in the range whose ids have
+ * changed. Returns 1 if there was a region, 0 if not, or -1 for an interrupt. */
 static int check_next(cursor *last, uintptr_t start, uintptr_t end)
 {
     md_region *region = md_cache_walk(md_max(start, last->start), end, is_next, last);
@@ -152,7 +151,7 @@ static int check_next(cursor *last, uintptr_t start, uintptr_t end)
         chunk expected = ids->chunks[i];
         if (expected.end <= start || expected.start >= end)
             continue;
-        int current = is_current(ids->prober, expected);
+        int current = is_current(ids->get_id, expected);
         if (current < 0)
             return -1;
         region = md_cache_walk(at, at + 1, is_still_there, (void *)last->region);

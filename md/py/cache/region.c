@@ -1,4 +1,4 @@
-/* A region's references: to its cache, its handle and its domain. */
+/* Allocates and frees regions, and counts them as users of their cache and their domain. */
 #include "region.h"
 
 void md_shut_down_if_unused(md_domain *domain)
@@ -7,12 +7,9 @@ void md_shut_down_if_unused(md_domain *domain)
         domain->generation != md_generation || !Py_IsInitialized())
         return;
     domain->shut_down = true;
-    md_raised raised = md_set_aside();
-    PyObject *result = PyObject_CallMethodObjArgs((PyObject *)domain, md_names.shutdown, NULL);
-    if (!result)
-        PyErr_WriteUnraisable((PyObject *)domain);
-    Py_XDECREF(result);
-    md_raise_again(raised);
+    PyObject *self = (PyObject *)domain;
+    MD_RUN_UNRAISABLE(md_status_of(PyObject_CallMethodObjArgs(self, md_names.shutdown, NULL)),
+                      self);
 }
 
 md_region *md_region_new(md_domain *domain, md_cache *cache)
@@ -34,6 +31,7 @@ void md_cache_drop(md_cache *cache)
 
 void md_region_free(md_region *region)
 {
+    md_raised raised = md_set_aside();
     md_region was = *region;
     PyMem_Free(region);
     md_cache_drop(was.cache);
@@ -42,4 +40,5 @@ void md_region_free(md_region *region)
     ((md_domain *)was.domain)->users--;
     md_shut_down_if_unused(was.domain);
     Py_DECREF((PyObject *)was.domain);
+    md_raise_again(raised);
 }

@@ -1,11 +1,11 @@
-/* Domains and their regions: references, unpinning, and the proof for device memory. */
+/* Domains and their regions: lifetimes, unpinning, and the proof for device memory. */
 #pragma once
 
 #include "py/base/runtime.h"
 
 #include "cache/cache.h"
 
-/* domain.c */
+/* domain.c defines the type, and region.c shuts a domain down. */
 
 typedef struct {
     PyObject_HEAD
@@ -13,7 +13,7 @@ typedef struct {
     const void *key; /* see md_region */
     unsigned reg_types, cache_types, generation;
     uint64_t alignment, max_reg;
-    size_t users; /* regions and leases */
+    size_t users; /* its regions, and unmatched calls of `_md_retain` */
     char exclusive, cache_remote, pins_many, unpins_many, closed, shut_down;
 } md_domain;
 
@@ -21,45 +21,55 @@ extern PyTypeObject *md_domain_type;
 
 /* Calls the `shutdown` hook of a closed domain, once, when its last user has gone. */
 void md_shut_down_if_unused(md_domain *domain);
-int md_domain_init(PyObject *module);
 
 /* region.c, unpin.c and evict.c */
 
-/* How many hooks this thread is inside. A hook may hold a lock that `unpin` needs. */
+/* How many hooks this thread is inside. Unpinning is put off inside a hook, because the hook may
+ * hold a lock that `unpin` needs. */
 extern _Thread_local int md_hook_depth;
 /* How many regions have been unpinned so far. */
 extern uint64_t md_unpinned;
 
+/* Returns a blank region that counts as a user of the domain and the cache, or NULL with an
+ * error. */
 md_region *md_region_new(md_domain *domain, md_cache *cache);
-/* For a region that is not in the table. */
+/* Frees a region that is not in the table. An exception that is already set stays set. */
 void md_region_free(md_region *region);
+/* Drops one user of a cache, and frees the cache with the last. */
 void md_cache_drop(md_cache *cache);
 
-/* Unpins what is dead, unless this thread is in a hook. -1 only for an interrupt. */
+/* Unpins the QUEUED regions, unless this thread is in a hook. Returns -1 only for an interrupt. */
 int md_drain_unpins(void);
+/* Unpins the QUEUED regions even inside a hook, for a caller that cannot go on otherwise. */
 int md_drain_unpins_now(void);
-/* Like md_drain_unpins, and waits for the unpins that other threads have begun. */
+/* Drains the unpin queue, and waits for the unpins that other threads have begun. Inside a hook it
+ * does neither. */
 int md_finish_unpins(void);
-/* The same, but waits only for those of a request's domain and range. */
+/* Works as md_finish_unpins does, but waits only for unpins in a request's domain and range. */
 int md_finish_overlapping_unpins(const md_request *request);
-/* Calls; while that runs out of memory and idle regions can be released, again. */
+/* Calls `function`. For as long as that raises OutOfMemoryError and idle regions can be unpinned,
+ * it evicts them and calls again. Those of `domain`, which may be NULL, go first. */
 PyObject *md_retry_after_eviction(PyObject *function, PyObject *args, const md_domain *domain);
 /* Returns once the regions in a range that `leaving` picks have gone. */
 int md_await_unpins(uintptr_t start, uintptr_t end, md_visitor *leaving, void *argument);
 /* Whether this very thread is pinning or unpinning a region, and so must not wait for it. */
 bool md_is_on_this_thread(const md_region *region);
-int md_evict_init(PyObject *module);
 
 /* proof.c */
 
 /* Finds the buffer ids for part of device memory, and sets `ids` and the proved range. */
 int md_find_ids(md_region *region, int mem_type, uintptr_t start, uintptr_t end);
+/* Frees a region's `ids`, which may be NULL. */
 void md_free_ids(void *ids);
+/* Returns how many allocations or VMM chunks a region has ids for. */
 size_t md_count_ids(const md_region *region);
-/* Checks the ids behind a hold and expires what has changed. 1 if the hold stands, 0, or -1. */
+/* Checks the ids behind a reference, and expires what has changed. Returns 1 if the reference is
+ * still valid, 0 if not, or -1 for an interrupt. */
 int md_check_ids(const md_region_ref *ref, uintptr_t start, uintptr_t end);
-/* Expires the regions of a request's domain whose device memory in its range is gone. 0 or -1. */
+/* Expires the regions of a request's domain whose device memory in the request's range is gone.
+ * Returns 0, or -1 for an interrupt. */
 int md_check_overlapping_ids(const md_request *request);
-/* Expires those of the next few idle regions whose device memory is gone, and sets `any` if it
- * met one. 1 when it has been through all, 0 if more are to come, or -1. */
+/* Checks the next `budget` idle device regions, expires those whose memory is gone, and sets `any`
+ * if there was a region to check. Returns 1 when it has been through all, 0 if more remain, or -1
+ * for an interrupt. */
 int md_check_idle_ids(size_t budget, bool *any);

@@ -1,4 +1,4 @@
-/* From the arguments of `register` to an open registration in each of its domains. */
+/* Turns the arguments of `register` into a registration that is open in each of its domains. */
 #include "registration.h"
 
 #include <stdlib.h>
@@ -22,7 +22,8 @@ int md_context_forget_defaults(md_context *context)
 md_cache *md_context_own_cache(md_context *context)
 {
     if (!context->cache)
-        return (md_cache *)PyErr_Format(md_python.InvalidParamError, "the context was not initialised");
+        return (md_cache *)PyErr_Format(md_python.InvalidParamError,
+                                        "the context was not initialised");
     if (context->generation != md_generation) {
         md_cache *cache = md_cache_new(context->cache->max_regions, context->cache->max_bytes);
         if (!cache)
@@ -41,7 +42,8 @@ static md_cache *cache_if_open(md_context *context)
     return md_context_own_cache(context);
 }
 
-/* One name or domain, alone or in a list, needs no help from Python. Borrowed, or NULL. */
+/* Resolves one name or domain, alone or in a list, without calling Python. Returns a borrowed
+ * reference, or NULL without an error if Python must resolve it. */
 static PyObject *single_domain(PyObject *domains)
 {
     if (PyList_CheckExact(domains) && PyList_Size(domains) == 1)
@@ -59,11 +61,13 @@ static PyObject *single_domain(PyObject *domains)
     return is_domain && ((md_domain *)domains)->name ? domains : NULL;
 }
 
-/* A tuple of configured domains. */
+/* Returns a new tuple of the configured domains that `domains` stands for, or NULL with an
+ * error. */
 static PyObject *resolve(md_context *context, PyObject *domains, int mem_type)
 {
     PyObject *defaults = domains == Py_None ? context->defaults[mem_type] : NULL;
-    /* A plugin's type goes to whichever instance detects it, and that one may have been closed. */
+    /* Reuse the defaults, unless their domain is closed. That matters for a plugin's memory type,
+     * whose default is whichever instance detected it. */
     if (defaults && (mem_type <= MD_CUDA_MANAGED || !PyTuple_Size(defaults) ||
                      !((md_domain *)PyTuple_GetItem(defaults, 0))->closed))
         return Py_NewRef(defaults);
@@ -86,38 +90,33 @@ static PyObject *resolve(md_context *context, PyObject *domains, int mem_type)
     return found;
 }
 
-/* Takes the reference to `domains`. */
-static int note_domains(md_registration *registration, PyObject *domains)
+static int register_type(md_registration *reg, PyObject *asked, md_view *const *views,
+                         Py_ssize_t count)
 {
-    PyObject *before = registration->domains;
-    registration->domains = before ? PySequence_Concat(before, domains) : Py_NewRef(domains);
-    Py_DECREF(domains);
-    if (!registration->domains) {
-        registration->domains = before;
+    PyObject *domains = resolve(reg->context, asked, count ? views[0]->mem_type : MD_HOST);
+    if (!domains)
         return -1;
+    int status = 0;
+    for (Py_ssize_t i = 0; !status && count && views[0]->length && i < PyTuple_Size(domains); i++) {
+        /* Look the cache up for each domain, because the previous domain's hook may have closed
+         * the context, or forked. */
+        md_cache *cache = cache_if_open(reg->context);
+        md_domain *domain = (md_domain *)PyTuple_GetItem(domains, i);
+        status = cache ? md_acquire(reg, cache, domain, views, count) : -1;
     }
+    PyObject *before = reg->domains;
+    PyObject *all = status   ? NULL
+                    : before ? PySequence_Concat(before, domains)
+                             : Py_NewRef(domains);
+    Py_DECREF(domains);
+    if (!all)
+        return -1;
+    reg->domains = all;
     Py_XDECREF(before);
     return 0;
 }
 
-static int register_type(md_registration *registration, PyObject *asked, md_view *const *views, Py_ssize_t count)
-{
-    PyObject *domains = resolve(registration->context, asked, count ? views[0]->mem_type : MD_HOST);
-    if (!domains)
-        return -1;
-    for (Py_ssize_t i = 0; count && views[0]->length && i < PyTuple_Size(domains); i++) {
-        /* Look the cache up for each domain: the last one's hook may have closed it, or forked. */
-        md_cache *cache = cache_if_open(registration->context);
-        md_domain *domain = (md_domain *)PyTuple_GetItem(domains, i);
-        if (!cache || md_acquire(registration, cache, domain, views, count)) {
-            Py_DECREF(domains);
-            return -1;
-        }
-    }
-    return note_domains(registration, domains);
-}
-
-static int by_place(const void *left, const void *right)
+static int by_type_and_address(const void *left, const void *right)
 {
     const md_view *a = *(md_view *const *)left, *b = *(md_view *const *)right;
     if (a->mem_type != b->mem_type)
@@ -125,41 +124,38 @@ static int by_place(const void *left, const void *right)
     return (a->address > b->address) - (a->address < b->address);
 }
 
-static int register_by_type(md_registration *registration, PyObject *domains, PyObject *all)
+static int register_by_type(md_registration *reg, PyObject *domains, PyObject *all)
 {
     Py_ssize_t count = 0, size = PyTuple_Size(all);
     md_view **views = PyMem_Malloc((size_t)size * sizeof *views);
-    if (!views) {
-        PyErr_NoMemory();
-        return -1;
-    }
+    if (!views)
+        return MD_NO_MEMORY_ERROR;
     bool sorted = true;
     for (Py_ssize_t i = 0; i < size; i++) {
         views[count] = (md_view *)PyTuple_GetItem(all, i);
         if (views[count]->length && count++)
-            sorted &= by_place(&views[count - 2], &views[count - 1]) <= 0;
+            sorted &= by_type_and_address(&views[count - 2], &views[count - 1]) <= 0;
     }
     if (!sorted)
-        qsort(views, (size_t)count, sizeof *views, by_place);
-    int status = count ? 0 : register_type(registration, domains, views, 0);
+        qsort(views, (size_t)count, sizeof *views, by_type_and_address);
+    int status = count ? 0 : register_type(reg, domains, views, 0);
     for (Py_ssize_t first = 0, last = 0; first < count && !status; first = last) {
         while (last < count && views[last]->mem_type == views[first]->mem_type)
             last++;
-        status = register_type(registration, domains, views + first, last - first);
+        status = register_type(reg, domains, views + first, last - first);
     }
     PyMem_Free(views);
     return status;
 }
 
-static int register_in_domains(md_registration *registration, PyObject *domains)
+static int register_in_domains(md_registration *reg, PyObject *domains)
 {
-    if (!registration->views || registration->generation != md_generation) {
-        PyErr_SetString(md_python.InvalidParamError, "the registration is closed");
-        return -1;
-    }
-    PyObject *views = Py_NewRef(registration->views);
+    if (!reg->views || reg->generation != md_generation)
+        return MD_FAIL(md_python.InvalidParamError, "the registration is closed");
+    PyObject *views = Py_NewRef(reg->views);
     md_view *only = PyTuple_Size(views) == 1 ? (md_view *)PyTuple_GetItem(views, 0) : NULL;
-    int status = only ? register_type(registration, domains, &only, 1) : register_by_type(registration, domains, views);
+    int status =
+        only ? register_type(reg, domains, &only, 1) : register_by_type(reg, domains, views);
     Py_DECREF(views);
     return status;
 }
@@ -187,8 +183,8 @@ static int parse_extent(PyObject *extent, md_extent *parsed)
     for (*parsed = MD_AUTO; PyUnicode_Check(extent) && *parsed <= MD_EXACT; ++*parsed)
         if (!PyUnicode_CompareWithASCIIString(extent, words[*parsed]))
             return 0;
-    PyErr_Format(md_python.InvalidParamError, "extent=%R: use \"auto\", \"owner\" or \"exact\"", extent);
-    return -1;
+    return MD_FAIL(md_python.InvalidParamError, "extent=%R: use \"auto\", \"owner\" or \"exact\"",
+                   extent);
 }
 
 static PyObject *inspect_all(PyObject *buffers)
@@ -197,7 +193,7 @@ static PyObject *inspect_all(PyObject *buffers)
     PyObject *views = count < 0 ? NULL : PyTuple_New(count);
     md_view *view = NULL;
     for (Py_ssize_t i = 0; views && i < count; i++) {
-        view = md_inspect_next(PyTuple_GetItem(buffers, i), view);
+        view = md_inspect(PyTuple_GetItem(buffers, i), view);
         if (!view || PyTuple_SetItem(views, i, (PyObject *)view))
             Py_CLEAR(views);
     }
@@ -210,10 +206,9 @@ static int load_attributes(PyObject *domain)
     if (!PyObject_TypeCheck(domain, md_domain_type) || ((md_domain *)domain)->name)
         return 0;
     Py_INCREF(domain);
-    PyObject *attr = PyObject_GetAttrString(domain, "attr");
+    int status = md_status_of(PyObject_GetAttrString(domain, "attr"));
     Py_DECREF(domain);
-    Py_XDECREF(attr);
-    return attr ? 0 : -1;
+    return status;
 }
 
 static int load_all_attributes(PyObject *domains)
@@ -227,9 +222,9 @@ static int load_all_attributes(PyObject *domains)
     return 0;
 }
 
-/* Arguments: a buffer or a tuple of them, domains, access, extent. */
+/* The arguments are a buffer or a tuple of buffers, the domains, the access and the extent. */
 static PyObject *make_registration(md_context *context, PyObject *const *args, Py_ssize_t count,
-                             PyObject *type, bool private)
+                                   PyObject *type, bool private)
 {
     unsigned access;
     md_extent extent;
@@ -239,26 +234,26 @@ static PyObject *make_registration(md_context *context, PyObject *const *args, P
         parse_extent(args[3], &extent) || (args[1] != Py_None && load_all_attributes(args[1])))
         return NULL;
     bool many = type == md_python.RegistrationSet;
-    md_view *view = many ? NULL : md_inspect(args[0]);
+    md_view *view = many ? NULL : md_inspect(args[0], NULL);
     PyObject *views = many ? inspect_all(args[0]) : view ? PyTuple_Pack(1, view) : NULL;
     Py_XDECREF((PyObject *)view);
-    md_registration *registration = views ? md_registration_new((PyTypeObject *)type, context, views) : NULL;
-    if (!registration)
+    md_registration *reg = views ? md_registration_new((PyTypeObject *)type, context, views) : NULL;
+    if (!reg)
         return NULL;
-    registration->access = access;
-    registration->extent = extent;
-    registration->private = private;
+    reg->access = access;
+    reg->extent = extent;
+    reg->private = private;
     if (view) {
-        registration->address = view->address;
-        registration->length = view->length;
-        registration->mem_type = view->mem_type;
-        registration->device = view->device;
+        reg->address = view->address;
+        reg->length = view->length;
+        reg->mem_type = view->mem_type;
+        reg->device = view->device;
     }
-    if (!register_in_domains(registration, args[1]) && !md_progress_ensure_running())
-        return (PyObject *)registration;
+    if (!register_in_domains(reg, args[1]) && !md_progress_ensure_running())
+        return (PyObject *)reg;
     md_raised raised = md_set_aside();
-    md_registration_close(registration);
-    Py_DECREF((PyObject *)registration);
+    md_registration_close(reg);
+    Py_DECREF((PyObject *)reg);
     md_raise_again(raised);
     return NULL;
 }
@@ -280,10 +275,10 @@ PyObject *md_register_many(md_context *context, PyObject *const *args, Py_ssize_
 
 PyObject *md_add_domains(md_context *Py_UNUSED(context), PyObject *args)
 {
-    md_registration *registration;
+    md_registration *reg;
     PyObject *domains;
-    if (!PyArg_ParseTuple(args, "O!O", md_registration_type, &registration, &domains))
+    if (!PyArg_ParseTuple(args, "O!O", md_registration_type, &reg, &domains))
         return NULL;
-    registration->own_stamp = 0;
-    return register_in_domains(registration, domains) ? NULL : Py_NewRef(Py_None);
+    reg->own_stamp = 0;
+    return register_in_domains(reg, domains) ? NULL : Py_NewRef(Py_None);
 }

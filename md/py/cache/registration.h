@@ -10,21 +10,26 @@ typedef struct {
     PyObject_HEAD
     md_cache *cache;
     unsigned generation;
-    char cache_enabled, closed;
+    int cache_enabled;
+    char closed;
     PyObject *defaults[MD_TYPE_COUNT]; /* tuples of domains */
 } md_context;
 
+/* Returns an empty cache with these limits and one user, or NULL with an error. */
 md_cache *md_cache_new(uint64_t max_regions, uint64_t max_bytes);
 /* Returns the context's cache in this process. A forked child gets an empty one. */
 md_cache *md_context_own_cache(md_context *context);
+/* Drops the context's default domains. Returns 0, so that it can serve as tp_clear. */
 int md_context_forget_defaults(md_context *context);
-/* Methods of Context. The first three take a buffer or a tuple of them, domains, access and
- * extent. The last takes an open registration, and more domains for it. */
+/* Context._register. It takes a buffer, the domains, the access and the extent. */
 PyObject *md_register_one(md_context *context, PyObject *const *args, Py_ssize_t count);
+/* Context._register_private. It takes the arguments of _register, and keeps its regions out of the
+ * cache. */
 PyObject *md_register_private(md_context *context, PyObject *const *args, Py_ssize_t count);
+/* Context._register_many. It takes a tuple of buffers in place of one. */
 PyObject *md_register_many(md_context *context, PyObject *const *args, Py_ssize_t count);
+/* Context._add_domains. It takes an open registration, and more domains to register it in. */
 PyObject *md_add_domains(md_context *context, PyObject *args);
-int md_context_init(PyObject *module);
 
 /* registration.c */
 
@@ -35,43 +40,51 @@ typedef struct {
     PyObject *views, *domains; /* tuples; `views` is NULL once closed */
     PyObject *names, *on_close, *weak_references;
     md_context *context;
-    md_region_ref *refs; /* they outlive `close`, for whoever is walking them */
-    md_link link;   /* among the open ones */
+    md_region_ref *refs; /* kept after `close`, as a caller may be walking the list */
+    md_link link;   /* in the list of open registrations */
     uintptr_t address, length;
     int mem_type, device;
     unsigned access, generation;
-    unsigned verified_stamp, own_stamp; /* stamps: of the last audit of this holder, and of its own */
+    unsigned verified_stamp,
+        /* `own_stamp` marks this registration's calls of md_verify_overlapping. `verified_stamp` is
+         * the mark of the last such call that verified this registration. */
+        own_stamp;
     md_extent extent;
     bool stale, private;
 } md_registration;
 
 extern PyTypeObject *md_registration_type;
 
-/* Takes the reference to `views`. */
+/* Returns an open registration with no regions yet, or NULL. It steals the reference to `views`. */
 md_registration *md_registration_new(PyTypeObject *type, md_context *context, PyObject *views);
-int md_registration_close(md_registration *registration);
-/* Lets go of whatever has gone stale. 1 if nothing has, 0, or -1. */
-int md_registration_verify(md_registration *registration);
-/* Verifies the holders of unwatched regions in a range, except `self` and holds of `owner`. */
-int md_verify_overlapping(uintptr_t start, uintptr_t end, const md_owner *owner, md_registration *self);
-/* For a hold that was made just now, with no Python run since. 1 if it stands; 0 if it was
- * released, and is worth asking for again; or -1. */
+/* Releases the regions and the views. Returns 0, or -1 with an error; it is closed either way. */
+int md_registration_close(md_registration *reg);
+/* Releases the references that have gone stale. Returns 1 if the registration is open and valid, 0
+ * if not, or -1 for an interrupt. */
+int md_registration_verify(md_registration *reg);
+/* Verifies the registrations of the regions in a range that only their owners prove. It skips
+ * `self` and the references of `owner`; either may be NULL. Returns 0 or -1. */
+int md_verify_overlapping(uintptr_t start, uintptr_t end, const md_owner *owner,
+                          md_registration *self);
+/* Checks that the owner of an exclusive region's oldest reference still has its memory. `ref` must
+ * be new, with no Python code run since it was taken. Returns 1 if `ref` stands, 0 if it was
+ * released and the lookup should be repeated, or -1 for an interrupt. */
 int md_verify_first_owner(md_region_ref *ref, const md_region *region);
-/* Verifies the next few open holders. As md_check_idle_ids. */
+/* Verifies the next `budget` open registrations, and sets `any` if there are some. Returns 1 when
+ * it has been through all, 0 if more remain, or -1 for an interrupt. */
 int md_check_registrations(size_t budget, bool *any);
 void md_registrations_after_fork(void);
-int md_registration_init(PyObject *module);
 
 /* progress.c */
 
-/* Makes sure that the progress thread looks at what is open from time to time. */
+/* Starts or wakes the progress thread, so that it checks the open registrations from time to
+ * time. */
 int md_progress_ensure_running(void);
 void md_progress_after_fork(void);
-int md_progress_init(PyObject *module);
 
 /* extents.c and acquire.c */
 
-/* Views that one region can serve. */
+/* A run: neighbouring views that one region can serve. */
 typedef struct {
     const md_view *view; /* the first */
     uintptr_t start, end;
@@ -81,15 +94,15 @@ typedef struct {
 } md_run;
 
 /* Turns sorted views of one memory type into runs, and returns their number, or -1. */
-Py_ssize_t md_choose_extents(const md_registration *registration, const md_domain *domain, md_view *const *views,
-                   Py_ssize_t count, md_run *runs);
-/* Registers such views in a domain, or changes nothing. */
-int md_acquire(md_registration *registration, md_cache *cache, md_domain *domain, md_view *const *views,
+Py_ssize_t md_choose_extents(const md_registration *reg, const md_domain *domain,
+                             md_view *const *views, Py_ssize_t count, md_run *runs);
+/* Registers sorted views of one memory type in a domain. If that fails, the registration is
+ * unchanged. */
+int md_acquire(md_registration *reg, md_cache *cache, md_domain *domain, md_view *const *views,
                Py_ssize_t count);
 
 /* in_flight.c */
 
-/* Makes the copies that are under way hold a new exclusive region, if it is over their views. */
+/* Gives a reference to a new exclusive region to each in-flight copy whose views it overlaps. */
 int md_in_flight_ref_pin(md_region *region);
 void md_in_flight_after_fork(void);
-int md_in_flight_init(PyObject *module);

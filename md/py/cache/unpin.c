@@ -1,10 +1,11 @@
-/* Running the queue of regions to unpin, and waiting for the unpins of other threads. */
+/* Drains the queue of regions to unpin, and waits for the unpins of other threads. */
 #include "region.h"
 
 _Thread_local int md_hook_depth;
 uint64_t md_unpinned;
 
-/* A failure is logged, as nobody could act on it. An interrupt is put in `interrupt`. */
+/* Calls a domain's unpin hook. A failure is only logged, because no caller could act on it. An
+ * interrupt is put in `interrupt`. */
 static void call_unpin(md_domain *domain, PyObject *name, PyObject *argument, md_raised *interrupt)
 {
     PyObject *hook = PyObject_GetAttr((PyObject *)domain, name);
@@ -15,20 +16,23 @@ static void call_unpin(md_domain *domain, PyObject *name, PyObject *argument, md
         md_raised failure = md_set_aside();
         PyErr_NormalizeException(&failure.type, &failure.value, &failure.traceback);
         Py_XDECREF(PyObject_CallFunction(
-            md_python.log, "N(NNN)", PyUnicode_FromFormat("%U failed to unpin a region", domain->name),
-            failure.type, failure.value, failure.traceback ? failure.traceback : Py_NewRef(Py_None)));
+            md_python.log, "N(NNN)",
+            PyUnicode_FromFormat("%U failed to unpin a region", domain->name), failure.type,
+            failure.value, failure.traceback ? failure.traceback : Py_NewRef(Py_None)));
         if (PyErr_Occurred())
             md_keep_first(interrupt);
     }
     Py_XDECREF(hook);
 }
 
-/* Unpins the first region of `dead`, and with it all of its domain's if that takes batches. */
+/* Unpins the first region in the queue. If its domain has `unpin_many`, the domain's other queued
+ * regions go in the same call. */
 static void unpin_first(md_link *unpin_queue, md_raised *interrupt)
 {
     md_region *first = MD_CONTAINER(unpin_queue->next, md_region, queue);
     md_domain *domain = first->domain;
-    PyObject *handles = domain->unpins_many && unpin_queue->next != unpin_queue->prev ? PyList_New(0) : NULL;
+    PyObject *handles =
+        domain->unpins_many && unpin_queue->next != unpin_queue->prev ? PyList_New(0) : NULL;
     md_link batch;
     md_list_init(&batch);
     for (md_link *link = unpin_queue->next, *next; link != unpin_queue; link = next) {
@@ -64,7 +68,8 @@ int md_drain_unpins_now(void)
 {
     md_raised interrupt = {0};
     unsigned generation = md_generation;
-    /* At exit the plugins' modules are being torn down, and the kernel releases it all. */
+    /* Nothing is unpinned at exit: the plugins' modules are being torn down, and the kernel
+     * releases every pin anyway. */
     while (md_cache_has_queued() && Py_IsInitialized() && generation == md_generation) {
         md_link unpin_queue;
         md_cache_take_queued(&unpin_queue);
@@ -74,7 +79,10 @@ int md_drain_unpins_now(void)
     return interrupt.type ? md_raise_again(interrupt) : 0;
 }
 
-int md_drain_unpins(void) { return md_cache_has_queued() && !md_hook_depth ? md_drain_unpins_now() : 0; }
+int md_drain_unpins(void)
+{
+    return md_cache_has_queued() && !md_hook_depth ? md_drain_unpins_now() : 0;
+}
 
 bool md_is_on_this_thread(const md_region *region)
 {
@@ -82,7 +90,9 @@ bool md_is_on_this_thread(const md_region *region)
 }
 
 typedef struct {
-    uint64_t latest; /* busy threads may never leave a moment without any, so later ones are out */
+    /* Wait only for regions with an `unpin_seq` up to this one. Busy threads may keep queueing
+     * more, so a wait for all of them might never end. */
+    uint64_t latest;
     const void *key; /* NULL for any domain */
 } awaited_unpins;
 
@@ -105,7 +115,9 @@ int md_await_unpins(uintptr_t start, uintptr_t end, md_visitor *leaving, void *a
 static int finish_unpins(uintptr_t start, uintptr_t end, const void *key)
 {
     awaited_unpins awaited = {md_cache_last_unpin_seq(), key};
-    return md_drain_unpins() ? -1 : md_hook_depth ? 0 : md_await_unpins(start, end, is_among, &awaited);
+    return md_drain_unpins() ? -1
+           : md_hook_depth   ? 0
+                             : md_await_unpins(start, end, is_among, &awaited);
 }
 
 int md_finish_unpins(void) { return finish_unpins(0, UINTPTR_MAX, NULL); }

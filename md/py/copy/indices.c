@@ -1,8 +1,6 @@
 /* Block indices: read from a sequence or an integer array into a private copy, and checked. */
 #include "py/views/view.h"
 
-#include <stdlib.h>
-
 static int read_array(const md_view *view, bool is_signed, int64_t *indices, Py_ssize_t count)
 {
 #define READ(type)                                                                                 \
@@ -23,8 +21,7 @@ static int read_array(const md_view *view, bool is_signed, int64_t *indices, Py_
     case 8: READ(int64_t);
     }
 #undef READ
-    PyErr_SetString(PyExc_TypeError, "block indices must be integers of 8 to 64 bits");
-    return -1;
+    return MD_FAIL(PyExc_TypeError, "block indices must be integers of 8 to 64 bits");
 }
 
 static int read_tuple(PyObject *tuple, int64_t *indices, Py_ssize_t count)
@@ -45,7 +42,8 @@ static int read_tuple(PyObject *tuple, int64_t *indices, Py_ssize_t count)
     return 0;
 }
 
-/* (a tuple, or a View of one dimension; whether that is signed) -> (bytes, lowest, highest) */
+/* Takes a tuple or a View of one dimension, and whether the View's integers are signed. Returns the
+ * indices as bytes of int64, the lowest index and the highest. */
 static PyObject *read_indices(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *source;
@@ -71,7 +69,8 @@ static PyObject *read_indices(PyObject *Py_UNUSED(module), PyObject *args)
     return Py_BuildValue("NLL", bytes, (long long)low, (long long)high);
 }
 
-/* (bytes from read_indices, none negative) -> one that is there twice, or None */
+/* Takes the bytes from read_indices, with no negative index, and the highest index. Returns an
+ * index that occurs twice, or None. */
 static PyObject *find_repeat(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *bytes;
@@ -80,7 +79,7 @@ static PyObject *find_repeat(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     const uint64_t *indices = (uint64_t *)PyBytes_AsString(bytes);
     size_t count = (size_t)PyBytes_Size(bytes) / 8, i = 0;
-    /* A bit an index where that is small, else an open-addressed set. */
+    /* Use a bitmap if it would be small, and otherwise an open-addressed hash set. */
     bool dense = highest / 64 < 4 * count;
     int bits = 65 - __builtin_clzll(count | 1);
     size_t slots = dense ? highest / 64 + 1 : (size_t)1 << bits;
@@ -103,12 +102,8 @@ static PyObject *find_repeat(PyObject *Py_UNUSED(module), PyObject *args)
     return i < count ? PyLong_FromUnsignedLongLong(indices[i]) : Py_NewRef(Py_None);
 }
 
-int md_indices_init(PyObject *module)
-{
-    static PyMethodDef functions[] = {
-        {"read_indices", read_indices, METH_VARARGS, NULL},
-        {"find_repeat", find_repeat, METH_VARARGS, NULL},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions);
-}
+PyMethodDef md_indices_functions[] = {
+    {"read_indices", read_indices, METH_VARARGS, NULL},
+    {"find_repeat", find_repeat, METH_VARARGS, NULL},
+    {0},
+};

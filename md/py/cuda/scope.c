@@ -46,14 +46,11 @@ static PyObject *leave(cuda_scope *self, PyObject *Py_UNUSED(args))
     Py_RETURN_NONE;
 }
 
-int md_scope_init(PyObject *module)
-{
-    static PyMethodDef methods[] = {
-        {"__enter__", (PyCFunction)enter, METH_NOARGS, NULL},
-        {"__exit__", (PyCFunction)leave, METH_VARARGS, NULL},
-        {0},
-    };
-    static PyType_Slot slots[] = {{Py_tp_new, new_scope}, {Py_tp_methods, methods}, {0}};
-    static PyType_Spec spec = {"ucx_md._native.core.CudaScope", sizeof(cuda_scope), 0, 0, slots};
-    return md_add_type(module, &spec) ? 0 : -1;
-}
+static PyMethodDef methods[] = {
+    {"__enter__", (PyCFunction)enter, METH_NOARGS, NULL},
+    {"__exit__", (PyCFunction)leave, METH_VARARGS, NULL},
+    {0},
+};
+
+PyType_Spec md_scope_spec = MD_TYPE_SPEC("ucx_md._native.core.CudaScope", cuda_scope, 0,
+                                         {Py_tp_new, new_scope}, {Py_tp_methods, methods});

@@ -1,26 +1,25 @@
 /* The lifetime of a block of memory, and making the Buffers that lie over one. */
 #include "buffer.h"
 
-static PyTypeObject *block_type;
-PyTypeObject *md_buffer_type;
+PyTypeObject *md_block_type, *md_buffer_type;
 
-md_block *md_block_new(void) { return (md_block *)PyType_GenericAlloc(block_type, 0); }
+md_block *md_block_new(void) { return (md_block *)PyType_GenericAlloc(md_block_type, 0); }
 
 /* Moves the memory to a new block, which `on_release` keeps for as long as it needs. */
 static void defer_release(md_block *self)
 {
-    PyObject *type, *value, *traceback, *result = NULL;
-    PyErr_Fetch(&type, &value, &traceback);
+    md_raised pending = md_set_aside();
+    PyObject *result = NULL;
     md_block *deferred = md_block_new();
     if (deferred) {
         deferred->state = self->state;
         result = PyObject_CallFunctionObjArgs(self->on_release, deferred, NULL);
     }
-    /* A Ctrl-C must neither free the memory early nor be lost. */
+    /* If the call failed, hand the block to `on_release.defer`, so that the memory is not freed
+     * early. A Ctrl-C is then signalled again, so that it is not lost. */
     if (deferred && !result) {
         md_raised raised = md_set_aside();
-        result = PyObject_CallMethod(self->on_release, "defer", "O", deferred);
-        Py_CLEAR(result);
+        Py_XDECREF(PyObject_CallMethod(self->on_release, "defer", "O", deferred));
         md_raise_again(raised);
         if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
             PyErr_Clear();
@@ -33,12 +32,11 @@ static void defer_release(md_block *self)
     Py_XDECREF(result);
     Py_XDECREF((PyObject *)deferred);
     Py_DECREF(self->on_release);
-    PyErr_Restore(type, value, traceback);
+    md_raise_again(pending);
 }
 
-static void block_dealloc(PyObject *object)
+static void block_dealloc(md_block *self)
 {
-    md_block *self = (md_block *)object;
     if (self->on_release) {
         defer_release(self);
     } else {
@@ -46,35 +44,22 @@ static void block_dealloc(PyObject *object)
             self->state.give_back(self);
         Py_XDECREF(self->state.owner);
     }
-    md_free_object(object);
+    md_free_object((PyObject *)self);
 }
 
 md_buffer *md_buffer_new(PyTypeObject *type, int ndim)
 {
     md_buffer *self = (md_buffer *)PyType_GenericAlloc(type, 0);
-    if (!self)
-        return NULL;
-    self->shape =
-        ndim <= MD_INLINE_DIMS ? self->inline_dims : PyMem_Malloc(2 * ndim * sizeof(int64_t));
-    if (!self->shape) {
-        Py_DECREF(self);
-        return (md_buffer *)PyErr_NoMemory();
-    }
-    self->strides = self->shape + ndim;
-    self->ndim = ndim;
+    if (self && md_layout_reserve(self, ndim))
+        Py_CLEAR(self);
     return self;
-}
-
-static void attach(md_buffer *self, md_block *block)
-{
-    self->block = block;
-    self->mem_type = block->state.mem_type;
-    self->device = block->state.device;
 }
 
 void md_buffer_cover(md_buffer *self, md_block *block)
 {
-    attach(self, block);
+    self->block = block;
+    self->mem_type = block->state.mem_type;
+    self->device = block->state.device;
     self->address = self->first = block->state.address;
     self->shape[0] = self->length = block->state.length;
     self->strides[0] = 1;
@@ -84,18 +69,15 @@ void md_buffer_cover(md_buffer *self, md_block *block)
 
 int md_buffer_check(md_buffer *self)
 {
-    if (self->closed || !self->block) {
-        PyErr_Format(md_python.InvalidParamError, "the Buffer of %zu bytes at %p is closed",
-                     (size_t)self->length, (void *)self->address);
-        return -1;
-    }
+    if (self->closed || !self->block)
+        return MD_FAIL(md_python.InvalidParamError, "the Buffer of %zu bytes at %p is closed",
+                       (size_t)self->length, (void *)self->address);
     if (self->block->state.inherited || self->block->state.generation == md_generation)
         return 0;
-    PyErr_Format(md_python.StaleError,
-                 "the Buffer of %zu bytes at %p stayed in the parent process: a forked child "
-                 "gets neither device memory nor what was allocated with inherit=False",
-                 (size_t)self->length, (void *)self->address);
-    return -1;
+    return MD_FAIL(md_python.StaleError,
+                   "the Buffer of %zu bytes at %p stayed in the parent process: a forked child "
+                   "gets neither device memory nor what was allocated with inherit=False",
+                   (size_t)self->length, (void *)self->address);
 }
 
 md_buffer *md_buffer_sibling(md_buffer *self, int ndim)
@@ -106,7 +88,9 @@ md_buffer *md_buffer_sibling(md_buffer *self, int ndim)
         Py_XDECREF((PyObject *)other);
         return NULL;
     }
-    attach(other, (md_block *)Py_NewRef((PyObject *)self->block));
+    other->block = (md_block *)Py_NewRef((PyObject *)self->block);
+    other->mem_type = self->mem_type;
+    other->device = self->device;
     other->readonly = self->readonly;
     return other;
 }
@@ -137,14 +121,6 @@ bool md_buffer_contiguous(const md_buffer *self, bool fortran)
     return true;
 }
 
-static PyType_Spec block_spec = {
-    .name = "ucx_md._native.core.Block",
-    .basicsize = sizeof(md_block),
-    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    .slots = (PyType_Slot[]){{Py_tp_dealloc, block_dealloc}, {0}},
-};
-
-int md_block_init(PyObject *module)
-{
-    return (block_type = md_add_type(module, &block_spec)) ? 0 : -1;
-}
+PyType_Spec md_block_spec =
+    MD_TYPE_SPEC("ucx_md._native.core.Block", md_block, Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                 {Py_tp_dealloc, block_dealloc});

@@ -4,11 +4,9 @@
 static PyObject *buffer_over(PyObject *type, PyObject *args)
 {
     struct md_block_state state = {.generation = md_generation};
-    unsigned long long address;
-    Py_ssize_t length;
     int readonly, inherited;
-    if (!PyArg_ParseTuple(args, "OKniipp", &state.owner, &address, &length, &state.mem_type, &state.device,
-                          &readonly, &inherited))
+    if (!PyArg_ParseTuple(args, "Okniipp", &state.owner, &state.address, &state.length,
+                          &state.mem_type, &state.device, &readonly, &inherited))
         return NULL;
     md_buffer *self = md_buffer_new((PyTypeObject *)type, 1);
     md_block *block = self ? md_block_new() : NULL;
@@ -17,8 +15,6 @@ static PyObject *buffer_over(PyObject *type, PyObject *args)
         return NULL;
     }
     state.allocation = Py_NewRef(state.owner);
-    state.address = address;
-    state.length = length;
     state.inherited = inherited;
     block->state = state;
     md_buffer_cover(self, block);
@@ -26,8 +22,9 @@ static PyObject *buffer_over(PyObject *type, PyObject *args)
     return (PyObject *)self;
 }
 
-/* Works out a view's range. False if it leaves its parent's, or a size overflows. */
-static bool place(md_buffer *view, const md_buffer *parent, int64_t offset)
+/* Works out a view's range. Returns false if it leaves its parent's range, or if a size
+ * overflows. */
+static bool measure_within(md_buffer *view, const md_buffer *parent, int64_t offset)
 {
     int64_t low = offset, high = offset, nbytes = view->bits / 8;
     bool empty = false;
@@ -49,15 +46,8 @@ static bool place(md_buffer *view, const md_buffer *parent, int64_t offset)
     return low >= 0 && (uint64_t)high <= parent->length;
 }
 
-static bool read_number(PyObject *number, int64_t *into)
+static PyObject *buffer_layout(md_buffer *self, PyObject *args)
 {
-    *into = PyLong_AsLongLong(number);
-    return *into != -1 || !PyErr_Occurred();
-}
-
-static PyObject *buffer_layout(PyObject *object, PyObject *args)
-{
-    md_buffer *self = (md_buffer *)object;
     PyObject *offset, *shape, *strides;
     unsigned char code, bits;
     int readonly;
@@ -75,12 +65,9 @@ static PyObject *buffer_layout(PyObject *object, PyObject *args)
     view->code = code;
     view->bits = bits;
     view->readonly |= readonly;
-    int64_t start;
-    bool read = read_number(offset, &start);
-    for (int i = 0; read && i < ndim; i++)
-        read = read_number(PyTuple_GetItem(shape, i), &view->shape[i]) &&
-               read_number(PyTuple_GetItem(strides, i), &view->strides[i]);
-    if (read && place(view, self, start))
+    int64_t start = PyLong_AsLongLong(offset);
+    bool read = !md_layout_read(view, shape, strides);
+    if (read && measure_within(view, self, start))
         return (PyObject *)view;
     Py_DECREF(view);
     if (!read && !PyErr_ExceptionMatches(PyExc_OverflowError))
@@ -92,9 +79,8 @@ static PyObject *buffer_layout(PyObject *object, PyObject *args)
                         shape, bits / 8, strides, offset, (size_t)self->length);
 }
 
-static PyObject *buffer_close(PyObject *object, PyObject *Py_UNUSED(args))
+static PyObject *buffer_close(md_buffer *self, PyObject *Py_UNUSED(args))
 {
-    md_buffer *self = (md_buffer *)object;
     PyObject *on_close = self->on_close;
     self->on_close = NULL;
     self->closed = true;
@@ -103,10 +89,7 @@ static PyObject *buffer_close(PyObject *object, PyObject *Py_UNUSED(args))
     Py_XDECREF(on_close);
     if (!self->lent)
         Py_CLEAR(self->block);
-    if (!result)
-        return NULL;
-    Py_DECREF(result);
-    Py_RETURN_NONE;
+    return md_status_of(result) ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *buffer_enter(PyObject *self, PyObject *Py_UNUSED(args))
@@ -119,18 +102,16 @@ static PyObject *buffer_check(PyObject *self, PyObject *Py_UNUSED(args))
     return md_buffer_check((md_buffer *)self) ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *buffer_lend(PyObject *object, PyObject *Py_UNUSED(args))
+static PyObject *buffer_lend(md_buffer *self, PyObject *Py_UNUSED(args))
 {
-    md_buffer *self = (md_buffer *)object;
     if (md_buffer_check(self))
         return NULL;
     self->lent = true;
     Py_RETURN_NONE;
 }
 
-static PyObject *buffer_on_release(PyObject *object, PyObject *callback)
+static PyObject *buffer_on_release(md_buffer *self, PyObject *callback)
 {
-    md_buffer *self = (md_buffer *)object;
     if (md_buffer_check(self))
         return NULL;
     if (!self->block->on_release)
@@ -138,29 +119,9 @@ static PyObject *buffer_on_release(PyObject *object, PyObject *callback)
     return Py_NewRef(self->block->on_release);
 }
 
-static PyObject *get_allocation(PyObject *object, void *Py_UNUSED(closure))
+static PyObject *get_allocation(md_buffer *self, void *Py_UNUSED(closure))
 {
-    md_buffer *self = (md_buffer *)object;
-    if (md_buffer_check(self))
-        return NULL;
-    return Py_NewRef(self->block->state.allocation);
-}
-
-static PyObject *get_mem_type(PyObject *self, void *Py_UNUSED(closure))
-{
-    return PySequence_GetItem(md_python.memory_types, ((md_buffer *)self)->mem_type);
-}
-
-static PyObject *get_device(PyObject *self, void *Py_UNUSED(closure))
-{
-    int device = ((md_buffer *)self)->device;
-    return device < 0 ? Py_NewRef(Py_None) : PyLong_FromLong(device);
-}
-
-static PyObject *get_dims(PyObject *object, void *strides)
-{
-    md_buffer *self = (md_buffer *)object;
-    return md_int_tuple(strides ? self->strides : self->shape, self->ndim);
+    return md_buffer_check(self) ? NULL : Py_NewRef(self->block->state.allocation);
 }
 
 static PyObject *get_dtype(PyObject *self, void *Py_UNUSED(closure))
@@ -186,30 +147,27 @@ static int buffer_clear(PyObject *self)
     return 0;
 }
 
-static void buffer_dealloc(PyObject *object)
+static void buffer_dealloc(md_buffer *self)
 {
-    md_buffer *self = (md_buffer *)object;
-    PyObject_GC_UnTrack(object);
-    buffer_clear(object);
+    PyObject_GC_UnTrack(self);
+    Py_CLEAR(self->on_close);
     Py_CLEAR(self->block);
-    if (self->shape != self->inline_dims)
-        PyMem_Free(self->shape);
-    md_free_object(object);
+    md_layout_free(self);
 }
 
 static PyMethodDef buffer_methods[] = {
-    {"close", buffer_close, METH_NOARGS,
+    {"close", (PyCFunction)buffer_close, METH_NOARGS,
      "close($self, /)\n--\n\n"
      "Refuse new calls and let go of the memory, which is released once no view, array,\n"
      "registration or queued copy uses it. Any thread may call this, any number of times."},
     {"__enter__", buffer_enter, METH_NOARGS, NULL},
-    {"__exit__", buffer_close, METH_VARARGS, NULL},
+    {"__exit__", (PyCFunction)buffer_close, METH_VARARGS, NULL},
     {"_over", buffer_over, METH_VARARGS | METH_CLASS, NULL},
-    {"_layout", buffer_layout, METH_VARARGS, NULL},
-    {"_capsule", md_buffer_capsule, METH_VARARGS, NULL},
+    {"_layout", (PyCFunction)buffer_layout, METH_VARARGS, NULL},
+    {"_capsule", (PyCFunction)md_buffer_capsule, METH_VARARGS, NULL},
     {"_check", buffer_check, METH_NOARGS, NULL},
-    {"_lend", buffer_lend, METH_NOARGS, NULL},
-    {"_on_release", buffer_on_release, METH_O, NULL},
+    {"_lend", (PyCFunction)buffer_lend, METH_NOARGS, NULL},
+    {"_on_release", (PyCFunction)buffer_on_release, METH_O, NULL},
     {0},
 };
 
@@ -224,33 +182,20 @@ static PyMemberDef buffer_members[] = {
 };
 
 static PyGetSetDef buffer_getters[] = {
-    {"mem_type", get_mem_type, NULL, NULL, NULL},
-    {"device", get_device, NULL, "The device's ordinal; None for host memory.", NULL},
-    {"shape", get_dims, NULL, NULL, NULL},
-    {"strides", get_dims, NULL, "In bytes.", "strides"},
+    {"mem_type", (getter)md_get_mem_type, NULL, NULL, NULL},
+    {"device", (getter)md_get_device, NULL, "The device's ordinal; None for host memory.", NULL},
+    {"shape", (getter)md_get_dims, NULL, NULL, NULL},
+    {"strides", (getter)md_get_dims, NULL, "In bytes.", "strides"},
     {"_contiguous", get_contiguous, NULL, NULL, NULL},
     {"_dlpack_dtype", get_dtype, NULL, NULL, NULL},
-    {"_allocation", get_allocation, NULL, NULL, NULL},
+    {"_allocation", (getter)get_allocation, NULL, NULL, NULL},
     {0},
 };
 
-static PyType_Spec buffer_spec = {
-    .name = "ucx_md._native.core.BufferBase",
-    .basicsize = sizeof(md_buffer),
-    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC |
-             Py_TPFLAGS_DISALLOW_INSTANTIATION,
-    .slots = (PyType_Slot[]){{Py_tp_dealloc, buffer_dealloc},
-                             {Py_tp_traverse, buffer_traverse},
-                             {Py_tp_clear, buffer_clear},
-                             {Py_tp_methods, buffer_methods},
-                             {Py_tp_members, buffer_members},
-                             {Py_tp_getset, buffer_getters},
-                             {Py_bf_getbuffer, md_buffer_get},
-                             {Py_bf_releasebuffer, md_buffer_release},
-                             {0}},
-};
-
-int md_buffer_init(PyObject *module)
-{
-    return (md_buffer_type = md_add_type(module, &buffer_spec)) ? 0 : -1;
-}
+PyType_Spec md_buffer_spec =
+    MD_TYPE_SPEC("ucx_md._native.core.BufferBase", md_buffer,
+                 Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                 {Py_tp_dealloc, buffer_dealloc}, {Py_tp_traverse, buffer_traverse},
+                 {Py_tp_clear, buffer_clear}, {Py_tp_methods, buffer_methods},
+                 {Py_tp_members, buffer_members}, {Py_tp_getset, buffer_getters},
+                 {Py_bf_getbuffer, md_buffer_get}, {Py_bf_releasebuffer, md_buffer_release});

@@ -1,7 +1,8 @@
-/* What buffer.c, lending.c and pool.c share. */
+/* Blocks of memory and the Buffers over them: what block.c, buffer.c, lending.c and pool.c
+ * share. */
 #pragma once
 
-#include "py/base/runtime.h"
+#include "py/base/layout.h"
 
 /* The memory that a Buffer, its views and its exports share; it goes with the last of them.
  *
@@ -10,8 +11,8 @@
 typedef struct md_block {
     PyObject_HEAD
     struct md_block_state {
-        PyObject *owner; /* the keeper, or the Pool */
-        PyObject *allocation; /* the whole allocation's; `owner` keeps it alive */
+        PyObject *owner; /* the allocation object, or the Pool */
+        PyObject *allocation; /* the allocation object; `owner` keeps it alive */
         void (*give_back)(struct md_block *); /* set for a block of a Pool */
         uintptr_t address, length;
         size_t piece; /* which part of the Pool it came from */
@@ -19,33 +20,31 @@ typedef struct md_block {
         unsigned generation;
         bool inherited; /* whether a forked child has this memory too */
     } state;
-    /* If set, called at the end with an object that keeps the memory; if that raises, its
-     * `later` is. */
+    /* If this is set, it is called when the block dies, with a new block that keeps the memory. If
+     * that call raises, the new block is passed to `on_release.defer` instead. */
     PyObject *on_release;
 } md_block;
 
-enum { MD_INLINE_DIMS = 4, MD_MAX_DIMS = 64 };
+enum { MD_MAX_DIMS = 64 };
 
 typedef struct {
-    PyObject_HEAD
+    MD_LAYOUT_HEAD;
     md_block *block; /* NULL once closed, unless `lent` */
     PyObject *on_close;
-    uintptr_t address, length, first;
-    int mem_type, device, ndim;
     uint8_t code, bits; /* DLPack's */
-    bool readonly, closed;
+    bool closed;
     bool lent; /* someone has the address, and keeps only this object alive */
-    int64_t *shape, *strides;
-    int64_t inline_dims[2 * MD_INLINE_DIMS];
 } md_buffer;
 
-extern PyTypeObject *md_buffer_type;
+extern PyTypeObject *md_block_type, *md_buffer_type;
 
-/* Each returns a new reference, or NULL. A new block and a new Buffer are blank. */
+/* Returns a new, blank block, or NULL with an error. */
 md_block *md_block_new(void);
+/* Returns a new, blank Buffer with room for `ndim` dimensions, or NULL with an error. */
 md_buffer *md_buffer_new(PyTypeObject *type, int ndim);
 
-/* Makes a blank Buffer of one dimension the bytes of a block, and takes that reference. */
+/* Makes a blank Buffer of one dimension cover all of a block's bytes. It steals the reference to
+ * the block. */
 void md_buffer_cover(md_buffer *self, md_block *block);
 
 /* Returns a Buffer of the same block, with no layout yet. */
@@ -57,13 +56,13 @@ md_buffer *md_buffer_twin(md_buffer *self);
 /* Returns -1 with an error if the Buffer is closed, or its memory is the parent's; else 0. */
 int md_buffer_check(md_buffer *self);
 
+/* Whether the elements lie without gaps in C order or, with `fortran`, in Fortran order. */
 bool md_buffer_contiguous(const md_buffer *self, bool fortran);
 
-int md_block_init(PyObject *module);
-int md_buffer_init(PyObject *module);
-int md_pool_init(PyObject *module);
 
-/* In lending.c. */
-int md_buffer_get(PyObject *self, Py_buffer *view, int flags);
+/* lending.c: the buffer protocol's slot that exports a Buffer. */
+int md_buffer_get(md_buffer *self, Py_buffer *view, int flags);
+/* lending.c: the buffer protocol's slot that ends an export. */
 void md_buffer_release(PyObject *self, Py_buffer *view);
-PyObject *md_buffer_capsule(PyObject *self, PyObject *args);
+/* lending.c: Buffer._capsule, which returns a DLPack capsule. */
+PyObject *md_buffer_capsule(md_buffer *self, PyObject *args);

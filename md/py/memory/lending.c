@@ -37,24 +37,23 @@ static const char *refusal(const md_buffer *self, int flags)
     return NULL;
 }
 
-int md_buffer_get(PyObject *object, Py_buffer *view, int flags)
+int md_buffer_get(md_buffer *self, Py_buffer *view, int flags)
 {
-    md_buffer *self = (md_buffer *)object;
     view->obj = NULL;
     if (md_buffer_check(self))
         return -1;
     const char *reason = refusal(self, flags);
-    if (reason) {
-        PyErr_SetString(PyExc_BufferError, reason);
-        return -1;
-    }
-    /* torch.frombuffer releases its export at once and keeps only `obj`. So that is a twin,
-     * which holds the memory for as long as it lives, whoever closes this Buffer. */
+    if (reason)
+        return MD_FAIL(PyExc_BufferError, "%s", reason);
+    /* Export a twin of this Buffer, which keeps the memory for as long as it lives, even if this
+     * Buffer is closed. torch.frombuffer needs that: it releases its export at once, and keeps only
+     * `obj`. */
     md_buffer *twin = md_buffer_twin(self);
     if (!twin)
         return -1;
     twin->lent = true;
-    /* This is how numpy.ndarray(buffer=...) asks, and it keeps only this Buffer. */
+    /* numpy.ndarray(buffer=...) asks with these flags, and keeps only this Buffer, not the twin. So
+     * this Buffer must keep the memory even after `close`. */
     if ((flags & ~PyBUF_WRITABLE) == PyBUF_ANY_CONTIGUOUS)
         self->lent = true;
 
@@ -110,9 +109,8 @@ static void delete_unused(PyObject *capsule)
         delete_managed(PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule)));
 }
 
-PyObject *md_buffer_capsule(PyObject *object, PyObject *args)
+PyObject *md_buffer_capsule(md_buffer *self, PyObject *args)
 {
-    md_buffer *self = (md_buffer *)object;
     int device_type, device_id, versioned, copied, ndim = self->ndim, itemsize = self->bits / 8;
     if (!PyArg_ParseTuple(args, "iipp", &device_type, &device_id, &versioned, &copied) ||
         md_buffer_check(self))

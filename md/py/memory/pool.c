@@ -2,6 +2,7 @@
  * between reading the pool's state and changing it may run Python code. */
 #include "buffer.h"
 
+#include "base/tree.h"
 #include "memory/buddy.h"
 
 typedef struct {
@@ -98,7 +99,7 @@ static PyObject *pool_take(PyObject *self, PyObject *args)
                                                              : NULL;
 }
 
-/* -1 for anything but a plain int of 63 bits. */
+/* Returns the value of an exact int that fits 64 signed bits, and -1 for anything else. */
 static long long plain_size(PyObject *number)
 {
     int overflow;
@@ -136,16 +137,16 @@ static PyObject *pool_alloc(PyObject *self, PyObject *const *args, Py_ssize_t co
     return result;
 }
 
-static PyObject *pool_open(PyObject *object, PyObject *args)
+static PyObject *pool_open(pool *self, PyObject *args)
 {
-    pool *self = (pool *)object;
     PyObject *region, *ranges;
     unsigned shift;
     if (!PyArg_ParseTuple(args, "O!IO!", md_buffer_type, &region, &shift, &PyList_Type, &ranges) ||
         md_buffer_check((md_buffer *)region))
         return NULL;
     if (self->buffer_type)
-        return PyErr_Format(md_python.InvalidParamError, "a Pool is set up once, over an open Buffer");
+        return PyErr_Format(md_python.InvalidParamError,
+                            "a Pool is set up once, over an open Buffer");
     size_t count = PyList_Size(ranges);
     if (!(self->pieces = PyMem_Calloc(count, sizeof(md_buddy *))))
         return PyErr_NoMemory();
@@ -167,22 +168,19 @@ static PyObject *pool_open(PyObject *object, PyObject *args)
     Py_RETURN_NONE;
 }
 
-static PyObject *pool_close(PyObject *object, PyObject *Py_UNUSED(args))
+static PyObject *pool_close(pool *self, PyObject *Py_UNUSED(args))
 {
-    pool *self = (pool *)object;
     self->open = false;
     if (!self->blocks)
         release_region(self);
     Py_RETURN_NONE;
 }
 
-static PyObject *pool_counts(PyObject *object, PyObject *Py_UNUSED(args))
+static PyObject *pool_counts(pool *self, PyObject *Py_UNUSED(args))
 {
-    pool *self = (pool *)object;
     uint64_t largest = 0;
     for (size_t i = 0; i < self->piece_count; i++)
-        if (md_buddy_largest(self->pieces[i]) > largest)
-            largest = md_buddy_largest(self->pieces[i]);
+        largest = md_max(largest, md_buddy_largest(self->pieces[i]));
     return Py_BuildValue("nnnnnn", self->capacity, self->requested, self->used,
                          self->capacity - self->used, (size_t)largest << self->shift, self->blocks);
 }
@@ -199,18 +197,13 @@ static PyMethodDef pool_methods[] = {
      "alloc($self, /, nbytes, *, alignment=None)\n--\n\n"
      "Return a block as a Buffer, uncleared. It goes back to the pool when its last view has\n"
      "died and the copies queued on it have run. Any thread may call this; it never waits."},
-    {"_open", pool_open, METH_VARARGS, NULL},
+    {"_open", (PyCFunction)pool_open, METH_VARARGS, NULL},
     {"_take", pool_take, METH_VARARGS, NULL},
-    {"_counts", pool_counts, METH_NOARGS, NULL},
-    {"_close", pool_close, METH_NOARGS, NULL},
+    {"_counts", (PyCFunction)pool_counts, METH_NOARGS, NULL},
+    {"_close", (PyCFunction)pool_close, METH_NOARGS, NULL},
     {0},
 };
 
-static PyType_Spec pool_spec = {
-    .name = "ucx_md._native.core.PoolBase",
-    .basicsize = sizeof(pool),
-    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    .slots = (PyType_Slot[]){{Py_tp_dealloc, pool_dealloc}, {Py_tp_methods, pool_methods}, {0}},
-};
-
-int md_pool_init(PyObject *module) { return md_add_type(module, &pool_spec) ? 0 : -1; }
+PyType_Spec md_pool_spec =
+    MD_TYPE_SPEC("ucx_md._native.core.PoolBase", pool, Py_TPFLAGS_BASETYPE,
+                 {Py_tp_dealloc, pool_dealloc}, {Py_tp_methods, pool_methods});

@@ -1,11 +1,11 @@
-/* From an object to a View. Our own Buffers, the buffer protocol and torch are read here;
+/* Turns an object into a View. Our own Buffers, the buffer protocol and torch are read in C;
  * `ucx_md._views.reading` reads the slower protocols, and calls back with what it found. */
 #include "py/memory/buffer.h"
 #include "readers.h"
 
 static int read_buffer(md_view *view, md_buffer *buffer)
 {
-    if (md_buffer_check(buffer) || md_view_dimensions(view, buffer->ndim))
+    if (md_buffer_check(buffer) || md_layout_reserve(view, buffer->ndim))
         return -1;
     const struct md_block_state *memory = &buffer->block->state;
     view->owner = Py_NewRef(memory->give_back ? (PyObject *)buffer->block : memory->owner);
@@ -35,9 +35,7 @@ static int read_natively(md_view *view, const md_view *previous)
     return type.kind == OTHER || type.kind == STAND_IN ? 1 : md_read_exporter(view, type, previous);
 }
 
-md_view *md_inspect(PyObject *object) { return md_inspect_next(object, NULL); }
-
-md_view *md_inspect_next(PyObject *object, const md_view *previous)
+md_view *md_inspect(PyObject *object, const md_view *previous)
 {
     if (Py_IS_TYPE(object, md_view_type))
         return (md_view *)Py_NewRef(object);
@@ -46,12 +44,13 @@ md_view *md_inspect_next(PyObject *object, const md_view *previous)
     if (!status)
         return view;
     Py_XDECREF((PyObject *)view);
-    return status < 0 ? NULL : (md_view *)PyObject_CallFunction(md_python.inspect_slowly, "(O)", object);
+    return status < 0 ? NULL
+                      : (md_view *)PyObject_CallFunction(md_python.inspect_slowly, "(O)", object);
 }
 
 static PyObject *inspect(PyObject *Py_UNUSED(module), PyObject *object)
 {
-    return (PyObject *)md_inspect(object);
+    return (PyObject *)md_inspect(object, NULL);
 }
 
 static int set_stream(md_view *view, PyObject *stream)
@@ -84,21 +83,10 @@ static PyObject *view_of_capsule(PyObject *Py_UNUSED(module), PyObject *args)
     /* The capsule stays unconsumed, so its own destructor releases the export. */
     view->capsule = Py_NewRef(capsule);
     view->owner = Py_NewRef(object);
-    view->readonly = (char)readonly;
+    view->readonly = readonly;
     if (md_read_dlpack(view, tensor) || set_stream(view, stream))
         Py_CLEAR(view);
     return (PyObject *)view;
-}
-
-static int read_dimensions(md_view *view, PyObject *shape, PyObject *strides)
-{
-    if (md_view_dimensions(view, (int)PyTuple_Size(shape)))
-        return -1;
-    for (int i = 0; i < 2 * view->ndim && !PyErr_Occurred(); i++) {
-        PyObject *item = PyTuple_GetItem(i < view->ndim ? shape : strides, i % view->ndim);
-        view->shape[i] = item ? PyLong_AsLongLong(item) : 0;
-    }
-    return PyErr_Occurred() ? -1 : md_view_measure(view);
 }
 
 static PyObject *view_of_fields(PyObject *Py_UNUSED(module), PyObject *args)
@@ -119,8 +107,10 @@ static PyObject *view_of_fields(PyObject *Py_UNUSED(module), PyObject *args)
     view->itemsize = itemsize;
     view->mem_type = (int)PySequence_Index(md_python.memory_types, mem_type);
     view->device = device == Py_None ? -1 : (int)PyLong_AsLong(device);
-    view->readonly = (char)readonly;
-    int status = read_dimensions(view, shape, strides) || set_stream(view, stream);
+    view->readonly = readonly;
+    int status = md_layout_reserve(view, (int)PyTuple_Size(shape)) ||
+                 md_layout_read(view, shape, strides) || md_view_measure(view) ||
+                 set_stream(view, stream);
     if (!status && !strcmp(check, "storage")) {
         status = md_own_by_storage(view, owner, NULL);
     } else if (!status) {
@@ -135,13 +125,9 @@ static PyObject *view_of_fields(PyObject *Py_UNUSED(module), PyObject *args)
     return (PyObject *)view;
 }
 
-int md_inspect_init(PyObject *module)
-{
-    static PyMethodDef functions[] = {
-        {"inspect", inspect, METH_O, NULL},
-        {"view_of_capsule", view_of_capsule, METH_VARARGS, NULL},
-        {"view_of_fields", view_of_fields, METH_VARARGS, NULL},
-        {0},
-    };
-    return PyModule_AddFunctions(module, functions);
-}
+PyMethodDef md_inspect_functions[] = {
+    {"inspect", inspect, METH_O, NULL},
+    {"view_of_capsule", view_of_capsule, METH_VARARGS, NULL},
+    {"view_of_fields", view_of_fields, METH_VARARGS, NULL},
+    {0},
+};

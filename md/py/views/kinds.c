@@ -1,4 +1,5 @@
-/* Which kind of buffer a type is. Python is asked once for each type. */
+/* Finds out which kind of buffer a type is. Python is asked, and the answers for the last 32 types
+ * are kept. */
 #include "view.h"
 
 static known_type known[32];

@@ -13,13 +13,11 @@ bool md_lies_in(const md_view *view, uintptr_t base, uintptr_t length)
 
 int md_raise_dangling(const md_view *view)
 {
-    PyErr_Format(md_python.StaleError,
-                 "this %S no longer has its memory: what it views was resized, freed or closed",
-                 (PyObject *)Py_TYPE(view->object));
-    return -1;
+    return MD_FAIL(md_python.StaleError,
+                   "this %S no longer has its memory: what it views was resized, freed or closed",
+                   (PyObject *)Py_TYPE(view->object));
 }
 
-/* Calls a method without arguments for an address or a size. */
 int md_call_for_size(PyObject *object, PyObject *method, uintptr_t *value)
 {
     PyObject *answer = PyObject_CallMethodObjArgs(object, method, NULL);
@@ -30,11 +28,14 @@ int md_call_for_size(PyObject *object, PyObject *method, uintptr_t *value)
 
 static int storage_range(PyObject *storage, uintptr_t *base, uintptr_t *length)
 {
-    return md_call_for_size(storage, md_names.data_ptr, base) || md_call_for_size(storage, md_names.nbytes, length) ? -1 : 0;
+    return md_call_for_size(storage, md_names.data_ptr, base) ||
+                   md_call_for_size(storage, md_names.nbytes, length)
+               ? -1
+               : 0;
 }
 
-/* Takes an owner's range from the view before, if that has just asked the same owner. */
-bool md_inherit_owner(md_view *view, const md_view *previous, const PyObject *owner, md_owner_check owner_check)
+bool md_inherit_owner(md_view *view, const md_view *previous, const PyObject *owner,
+                      md_owner_check owner_check)
 {
     if (!previous || previous->owner != owner || previous->owner_check != owner_check ||
         !md_lies_in(view, previous->base, previous->base_length))
@@ -45,7 +46,8 @@ bool md_inherit_owner(md_view *view, const md_view *previous, const PyObject *ow
     return true;
 }
 
-/* The storage is the owner: it outlives `tensor.data = other`, and shows `resize_`. */
+/* The storage is the owner, and not the tensor, because the storage still has the memory after
+ * `tensor.data = other`, and its range changes with `resize_`. */
 int md_own_by_storage(md_view *view, PyObject *tensor, const md_view *previous)
 {
     view->owner = PyObject_CallMethodObjArgs(tensor, md_names.untyped_storage, NULL);
@@ -92,7 +94,8 @@ bool md_view_is_current(const md_view *view)
             PyBuffer_Release(&export);
         }
     }
-    /* An interrupt says nothing about the memory: pass it on, and keep the last verdict. */
+    /* An interrupt says nothing about the memory, so signal it again and treat the view as
+     * current. */
     if (PyErr_Occurred() && md_defer_to_python() < 0) {
         PyErr_Clear();
         PyErr_SetInterrupt();

@@ -17,13 +17,13 @@ int md_read_dlpack(md_view *view, const dl_tensor *tensor)
     view->first = (uintptr_t)tensor->data + tensor->byte_offset;
     view->dtype_code = tensor->code;
     view->dtype_bits = tensor->bits;
-    if (tensor->bits * tensor->lanes % 8) {
-        PyErr_Format(md_python.UnsupportedError, "elements of %d bits have no byte addresses; "
-                     "view the buffer as uint8", tensor->bits * tensor->lanes);
-        return -1;
-    }
+    if (tensor->bits * tensor->lanes % 8)
+        return MD_FAIL(md_python.UnsupportedError,
+                       "elements of %d bits have no byte addresses; "
+                       "view the buffer as uint8",
+                       tensor->bits * tensor->lanes);
     int64_t dense = view->itemsize = tensor->bits * tensor->lanes / 8;
-    if (md_view_dimensions(view, tensor->ndim))
+    if (md_layout_reserve(view, tensor->ndim))
         return -1;
     for (int i = view->ndim - 1; i >= 0; i--) {
         view->shape[i] = tensor->shape[i];
@@ -39,7 +39,8 @@ int md_read_tensor(md_view *view, const dl_exchange *exchange, const md_view *pr
     dl_tensor tensor;
     if (exchange->borrow(view->object, &tensor) || md_read_dlpack(view, &tensor))
         return md_defer_to_python();
-    /* A lazy conjugate or negation is not in the bytes. */
+    /* Leave a lazily conjugated or negated tensor to Python, because its bytes are not its
+     * values. */
     uintptr_t lazy = 0;
     if (tensor.code == COMPLEX && md_call_for_size(view->object, md_names.is_conj, &lazy))
         return -1;

@@ -6,7 +6,7 @@ static int read_export(md_view *view, const Py_buffer *export)
     view->first = (uintptr_t)export->buf;
     view->readonly = export->readonly;
     int64_t dense = view->itemsize = export->itemsize;
-    if (md_view_dimensions(view, export->ndim))
+    if (md_layout_reserve(view, export->ndim))
         return -1;
     for (int i = view->ndim - 1; i >= 0; i--) {
         view->shape[i] = export->shape ? export->shape[i] : export->len / export->itemsize;

@@ -13,19 +13,6 @@ md_view *md_view_new(PyObject *object)
     return view;
 }
 
-int md_view_dimensions(md_view *view, int ndim)
-{
-    view->shape = ndim <= MD_INLINE_DIMENSIONS ? view->dimensions
-                                               : PyMem_Calloc(2 * (size_t)ndim, sizeof(int64_t));
-    if (!view->shape) {
-        PyErr_NoMemory();
-        return -1;
-    }
-    view->ndim = ndim < 0 ? 0 : ndim;
-    view->strides = view->shape + view->ndim;
-    return 0;
-}
-
 int md_view_measure(md_view *view)
 {
     int64_t low = 0, high = view->itemsize, dense = view->itemsize;
@@ -45,10 +32,9 @@ int md_view_measure(md_view *view)
     view->base = view->address = empty ? view->first : view->first + (uintptr_t)low;
     view->base_length = view->length = empty ? 0 : (uintptr_t)high - (uintptr_t)low;
     wrong |= view->address > view->first || view->address + view->length < view->first;
-    if (wrong && !empty) {
-        PyErr_SetString(md_python.InvalidParamError, "the buffer's shape and strides overflow 64 bits");
-        return -1;
-    }
+    if (wrong && !empty)
+        return MD_FAIL(md_python.InvalidParamError,
+                       "the buffer's shape and strides overflow 64 bits");
     return 0;
 }
 
@@ -59,7 +45,7 @@ static int traverse(md_view *view, visitproc visit, void *arg)
     Py_VISIT(view->owner);
     Py_VISIT(view->parent);
     Py_VISIT(view->capsule);
-    /* The collector cannot clear a memoryview that is exported, so it must not see that one. */
+    /* Hide an exported memoryview from the garbage collector, which cannot clear one. */
     if (view->export.obj && !PyMemoryView_Check(view->export.obj))
         Py_VISIT(view->export.obj);
     return 0;
@@ -74,24 +60,7 @@ static void dealloc(md_view *view)
     Py_XDECREF(view->capsule);
     Py_XDECREF(view->owner);
     Py_XDECREF(view->object);
-    if (view->shape != view->dimensions)
-        PyMem_Free(view->shape);
-    md_free_object((PyObject *)view);
-}
-
-static PyObject *get_dimensions(md_view *view, void *of_strides)
-{
-    return md_int_tuple(of_strides ? view->strides : view->shape, view->ndim);
-}
-
-static PyObject *get_mem_type(md_view *view, void *Py_UNUSED(closure))
-{
-    return Py_XNewRef(PyTuple_GetItem(md_python.memory_types, view->mem_type));
-}
-
-static PyObject *get_device(md_view *view, void *Py_UNUSED(closure))
-{
-    return view->device < 0 ? Py_NewRef(Py_None) : PyLong_FromLong(view->device);
+    md_layout_free(view);
 }
 
 static PyObject *get_dtype(md_view *view, void *Py_UNUSED(closure))
@@ -125,22 +94,16 @@ static PyMemberDef members[] = {
 };
 
 static PyGetSetDef properties[] = {
-    {"shape", (getter)get_dimensions, NULL, NULL, NULL},
-    {"strides", (getter)get_dimensions, NULL, NULL, "strides"},
-    {"mem_type", (getter)get_mem_type, NULL, NULL, NULL},
-    {"device", (getter)get_device, NULL, NULL, NULL},
+    {"shape", (getter)md_get_dims, NULL, NULL, NULL},
+    {"strides", (getter)md_get_dims, NULL, NULL, "strides"},
+    {"mem_type", (getter)md_get_mem_type, NULL, NULL, NULL},
+    {"device", (getter)md_get_device, NULL, NULL, NULL},
     {"dtype", (getter)get_dtype, NULL, NULL, NULL},
     {"stream", (getter)get_stream, NULL, NULL, NULL},
     {0},
 };
 
-int md_view_init(PyObject *module)
-{
-    static PyType_Slot slots[] = {
-        {Py_tp_dealloc, dealloc}, {Py_tp_traverse, traverse}, {Py_tp_members, members},
-        {Py_tp_getset, properties}, {0},
-    };
-    static PyType_Spec spec = {"ucx_md._native.core.View", sizeof(md_view), 0,
-                               Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
-    return (md_view_type = md_add_type(module, &spec)) ? 0 : -1;
-}
+PyType_Spec md_view_spec =
+    MD_TYPE_SPEC("ucx_md._native.core.View", md_view,
+                 Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION, {Py_tp_dealloc, dealloc},
+                 {Py_tp_traverse, traverse}, {Py_tp_members, members}, {Py_tp_getset, properties});

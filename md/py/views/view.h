@@ -2,7 +2,7 @@
 #pragma once
 
 #include "py/base/dlpack.h"
-#include "py/base/runtime.h"
+#include "py/base/layout.h"
 
 /* As `ucx_md._views.reading.kind_of` numbers them. */
 typedef enum { OTHER, NDARRAY, TENSOR, STAND_IN, EXPORTER } kind;
@@ -16,8 +16,6 @@ typedef struct {
 /* Finds the kind of an object's type. Returns 0, or -1 with an error. */
 int md_classify(PyObject *object, known_type *found);
 
-enum { MD_INLINE_DIMENSIONS = 4 };
-
 /* How to ask the owner whether it still has its memory. */
 typedef enum {
     MD_CHECK_NOTHING,
@@ -27,35 +25,29 @@ typedef enum {
 } md_owner_check;
 
 typedef struct {
-    PyObject_HEAD
+    MD_LAYOUT_HEAD;
     PyObject *object, *owner;
     PyObject *parent;  /* for a Span: a View of its owner, if that is a buffer */
     PyObject *capsule; /* for DLPack: what keeps the export open */
-    uintptr_t address, length, first, base, base_length;
-    int mem_type, device;
-    char readonly, contiguous, has_stream;
+    uintptr_t base, base_length; /* the owner's whole range */
+    char contiguous, has_stream;
     md_owner_check owner_check;
-    int ndim, dtype_code, dtype_bits;
-    int64_t itemsize, *shape, *strides;
+    int dtype_code, dtype_bits;
+    int64_t itemsize;
     uintptr_t stream;
     Py_buffer export; /* of the owner, which stops it from resizing or closing */
-    int64_t dimensions[2 * MD_INLINE_DIMENSIONS];
 } md_view;
 
 extern PyTypeObject *md_view_type;
 
+/* Returns a blank View that keeps `object` alive, or NULL with an error. */
 md_view *md_view_new(PyObject *object);
-/* Makes room for the shape and the strides. */
-int md_view_dimensions(md_view *view, int ndim);
-/* Works out the range from `first`, `itemsize` and the dimensions; the base is the same. */
+/* Works out the view's range from `first`, `itemsize` and the dimensions, and sets the owner's
+ * range to the same. Returns 0, or -1 with an error. */
 int md_view_measure(md_view *view);
 
-md_view *md_inspect(PyObject *object);
-/* The same, and faster if the object has the owner of `previous`, which was made just now. */
-md_view *md_inspect_next(PyObject *object, const md_view *previous);
-/* False if the owner has let go of the memory. Sets no error. */
+/* Returns a View of any buffer, or NULL with an error. `previous` is NULL, or a View that was made
+ * just now: if the object has the same owner, the owner is not asked for its range again. */
+md_view *md_inspect(PyObject *object, const md_view *previous);
+/* Returns false if the owner has given up the view's memory. It sets no error. */
 bool md_view_is_current(const md_view *view);
-
-int md_view_init(PyObject *module);
-int md_inspect_init(PyObject *module);
-int md_indices_init(PyObject *module);

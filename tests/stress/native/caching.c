@@ -57,7 +57,7 @@ static void pin(md_region *region, long number)
     md_cache_commit(region, region->access);
 }
 
-static void reap(void)
+static void drain_unpins(void)
 {
     md_link unpin_queue;
     md_cache_take_queued(&unpin_queue);
@@ -70,7 +70,7 @@ static void reap(void)
     }
 }
 
-static void hold_shared(uintptr_t block, long number, md_region_ref *ref)
+static void ref_shared(uintptr_t block, long number, md_region_ref *ref)
 {
     md_request request = random_request(block, false);
     md_region *region = md_cache_find(&request, ref);
@@ -96,7 +96,7 @@ static void use_own_block(void)
         long number = ++blocks;
         md_region_ref refs[4] = {0};
         for (int i = 0; i < 4; i++) {
-            hold_shared(block, number, &refs[i]);
+            ref_shared(block, number, &refs[i]);
             if (random_below(2))
                 md_cache_release(&refs[i]);
         }
@@ -117,19 +117,19 @@ static void use_common_block(void)
     md_region_ref refs[PAGES] = {0}, copy = {0};
     int count = 0;
     for (uintptr_t cursor = request.start; cursor < request.end;) {
-        md_region *spare = calloc(1, sizeof *spare), *held = NULL;
+        md_region *spare = calloc(1, sizeof *spare), *found = NULL;
         CHECK(spare);
-        md_outcome outcome = md_cache_claim(&request, cursor, spare, &refs[count], &held);
+        md_outcome outcome = md_cache_claim(&request, cursor, spare, &refs[count], &found);
         CHECK(outcome == MD_NEW || outcome == MD_HIT || outcome == MD_BUSY);
         if (outcome == MD_NEW)
             pin(spare, 0);
         else
             free(spare);
-        if (held) {
-            cursor = held->node.end;
+        if (found) {
+            cursor = found->node.end;
             count++;
         } else {
-            reap();
+            drain_unpins();
             sched_yield();
         }
     }
@@ -149,7 +149,7 @@ static void work(void)
         if (!random_below(50))
             md_cache_evict(&cache, NULL);
         if (md_cache_has_queued())
-            reap();
+            drain_unpins();
     }
 }
 
@@ -165,7 +165,7 @@ void stress_cache(void)
     in_threads(work);
     CHECK(cache.idle_regions <= MAX_REGIONS);
     md_cache_evict(&cache, NULL);
-    reap();
+    drain_unpins();
     md_stats stats = md_cache_stats(&cache);
     CHECK(!outstanding && !stats.regions && !stats.bytes && !cache.idle_bytes);
     CHECK(problem || (hits > ROUNDS && stats.invalidations > ROUNDS && stats.evictions));

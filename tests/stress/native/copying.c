@@ -1,4 +1,4 @@
-/* The crew of copy threads, and every mover that this processor can run. */
+/* The copy workers, and every mover that this processor can run. */
 #include "stress.h"
 
 #include "copy/copy.h"
@@ -56,7 +56,7 @@ static void hand_out_jobs(void)
     }
 }
 
-void stress_crew(void)
+void stress_workers(void)
 {
     md_thread_limit = 8;
     in_threads(hand_out_jobs);

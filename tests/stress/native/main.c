@@ -1,3 +1,4 @@
+/* Runs each stress test, and provides their threads and random numbers. */
 #include "stress.h"
 
 #include <pthread.h>
@@ -39,8 +40,8 @@ int main(void)
     in_threads(stress_tree);
     in_threads(stress_buddy);
     in_threads(stress_movers);
-    stress_crew();
+    stress_workers();
     stress_cache();
-    puts("tree, buddy, movers, crew, cache and watcher: passed");
+    puts("tree, buddy, movers, workers, cache and watcher: passed");
     return 0;
 }

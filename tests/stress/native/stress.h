@@ -19,5 +19,5 @@ void in_threads(void (*work)(void));
 void stress_tree(void);
 void stress_cache(void);
 void stress_buddy(void);
-void stress_crew(void);
+void stress_workers(void);
 void stress_movers(void);
