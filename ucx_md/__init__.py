@@ -30,9 +30,8 @@ else:
         names = globals()
         # `from ucx_md import _cuda` asks here first, while _api may be on its way.
         if name == "__all__" or not (name.startswith("_") or name in _MODULES):
-            api = _import("ucx_md._api")
-            names.update({each: getattr(api, each) for each in api.__all__})
-            names["__all__"] = sorted([*api.__all__, *_SHARING])
+            public = _import("ucx_md._api")._PUBLIC
+            names.update(public, __all__=sorted([*public, *_SHARING]))
         if name in _SHARING:
             names[name] = getattr(_import("ucx_md._share"), name)
         if name in _MODULES:

@@ -1,110 +1,66 @@
-"""The public names. The package loads them all at the first use of any."""
+"""The public names, which the package loads together at the first use of any of them.
+
+Every class and function that is imported here is public. `import x as x` tells type checkers so.
+Importing this module also fills the table of callbacks.
+"""
 
 from ucx_md import _calls
 from ucx_md._base import log
-from ucx_md._base.errors import (
-    DriverError,
-    Error,
-    InvalidParamError,
-    NoDeviceError,
-    OutOfMemoryError,
-    StaleError,
-    UnreachableError,
-    UnsupportedError,
-)
-from ucx_md._base.ranges import align_ptr_range
-from ucx_md._base.types import (
-    Access,
-    DomainInfo,
-    MdAttr,
-    MdFlag,
-    MemInfo,
-    MemoryType,
-    Region,
-    RegionInfo,
-    Span,
-    Stats,
-)
+from ucx_md._base.errors import DriverError as DriverError
+from ucx_md._base.errors import Error as Error
+from ucx_md._base.errors import InvalidParamError as InvalidParamError
+from ucx_md._base.errors import NoDeviceError as NoDeviceError
+from ucx_md._base.errors import OutOfMemoryError as OutOfMemoryError
+from ucx_md._base.errors import StaleError as StaleError
+from ucx_md._base.errors import UnreachableError as UnreachableError
+from ucx_md._base.errors import UnsupportedError as UnsupportedError
+from ucx_md._base.ranges import align_ptr_range as align_ptr_range
+from ucx_md._base.types import Access as Access
+from ucx_md._base.types import DomainInfo as DomainInfo
+from ucx_md._base.types import MdAttr as MdAttr
+from ucx_md._base.types import MdFlag as MdFlag
+from ucx_md._base.types import MemInfo as MemInfo
+from ucx_md._base.types import MemoryType as MemoryType
+from ucx_md._base.types import Region as Region
+from ucx_md._base.types import RegionInfo as RegionInfo
+from ucx_md._base.types import Span as Span
+from ucx_md._base.types import Stats as Stats
 from ucx_md._cache import progress, refusals, registration, watcher
-from ucx_md._cache.registration import Registration, RegistrationSet
-from ucx_md._calls import (
-    alloc,
-    attach,
-    attach_many,
-    flush,
-    regions,
-    register,
-    register_many,
-    share,
-    stats,
-)
-from ucx_md._context import Context
-from ucx_md._copy.blocks import copy_blocks
-from ucx_md._copy.buffers import copy
-from ucx_md._copy.transfer import Transfer
+from ucx_md._cache.registration import Registration as Registration
+from ucx_md._cache.registration import RegistrationSet as RegistrationSet
+from ucx_md._calls import alloc as alloc
+from ucx_md._calls import attach as attach
+from ucx_md._calls import attach_many as attach_many
+from ucx_md._calls import flush as flush
+from ucx_md._calls import regions as regions
+from ucx_md._calls import register as register
+from ucx_md._calls import register_many as register_many
+from ucx_md._calls import share as share
+from ucx_md._calls import stats as stats
+from ucx_md._context import Context as Context
+from ucx_md._copy.blocks import copy_blocks as copy_blocks
+from ucx_md._copy.buffers import copy as copy
+from ucx_md._copy.transfer import Transfer as Transfer
 from ucx_md._cuda import cuda
 from ucx_md._domains import detection, discovery
-from ucx_md._domains.detection import domains
-from ucx_md._domains.discovery import open_domain
-from ucx_md._domains.handles import MemoryHandle, RemoteKey
-from ucx_md._domains.uct import MemoryDomain
-from ucx_md._memory.buffer import Buffer
-from ucx_md._memory.pool import Pool, PoolStats
+from ucx_md._domains.detection import domains as domains
+from ucx_md._domains.discovery import open_domain as open_domain
+from ucx_md._domains.handles import MemoryHandle as MemoryHandle
+from ucx_md._domains.handles import RemoteKey as RemoteKey
+from ucx_md._domains.uct import MemoryDomain as MemoryDomain
+from ucx_md._memory.buffer import Buffer as Buffer
+from ucx_md._memory.pool import Pool as Pool
+from ucx_md._memory.pool import PoolStats as PoolStats
 from ucx_md._native import callbacks
-from ucx_md._native.core import UndoStack
+from ucx_md._native.core import UndoStack as UndoStack
 from ucx_md._views import reading
-from ucx_md._views.reading import query
+from ucx_md._views.reading import query as query
 
-__all__ = [
-    "Access",
-    "Buffer",
-    "Context",
-    "DomainInfo",
-    "DriverError",
-    "Error",
-    "InvalidParamError",
-    "MdAttr",
-    "MdFlag",
-    "MemInfo",
-    "MemoryDomain",
-    "MemoryHandle",
-    "MemoryType",
-    "NoDeviceError",
-    "OutOfMemoryError",
-    "Pool",
-    "PoolStats",
-    "Region",
-    "RegionInfo",
-    "Registration",
-    "RegistrationSet",
-    "RemoteKey",
-    "Span",
-    "StaleError",
-    "Stats",
-    "Transfer",
-    "UndoStack",
-    "UnreachableError",
-    "UnsupportedError",
-    "align_ptr_range",
-    "alloc",
-    "attach",
-    "attach_many",
-    "copy",
-    "copy_blocks",
-    "domains",
-    "flush",
-    "open_domain",
-    "query",
-    "regions",
-    "register",
-    "register_many",
-    "share",
-    "stats",
-]
+_PUBLIC = {name: each for name, each in globals().items() if callable(each) and name[0] != "_"}
 
 # Pickles record `__module__`, so it must not change when a private module moves.
-for _name in __all__:
-    globals()[_name].__module__ = "ucx_md"
+for _each in _PUBLIC.values():
+    _each.__module__ = "ucx_md"
 
 callbacks.install(
     callbacks.Callbacks(

@@ -59,29 +59,17 @@ def alloc(
     `shared` memory can be exported. `inherit=False` leaves host memory out of forked children.
     Memory over `chunk_size` is pinned in chunks, with `progress(done, total)` after each.
     """
-    options = allocation.AllocOptions(
-        mem_type,
-        device,
-        alignment,
-        shared,
-        domains,
-        huge_pages,
-        numa_node,
-        inherit,
-        chunk_size,
-        progress,
-    )
-    return allocation.alloc(default(), nbytes, options)
+    return allocation.alloc(default(), nbytes, allocation.AllocOptions.among(locals()))
 
 
 def attach(key: bytes, *, device: int | None = None, domains: Domains = ()) -> Buffer:
     """Map the buffer that another process exported, and register it in `domains`."""
-    return share_layer.attach(default(), key, device=device, domains=domains)
+    return share_layer.attach(default(), key, device, domains)
 
 
 def attach_many(key: bytes, *, device: int | None = None, domains: Domains = ()) -> Any:
     """Map an exported set: a list or a dict, as it was given to `register_many`."""
-    return share_layer.attach_many(default(), key, device=device, domains=domains)
+    return share_layer.attach_many(default(), key, device, domains)
 
 
 def share(buffer: object, group: object) -> "share_layer.GroupViews":

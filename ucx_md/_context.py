@@ -57,19 +57,7 @@ class Context(ContextBase):
         progress: Progress | None = None,
     ) -> Buffer:
         """See `ucx_md.alloc`."""
-        options = AllocOptions(
-            mem_type,
-            device,
-            alignment,
-            shared,
-            domains,
-            huge_pages,
-            numa_node,
-            inherit,
-            chunk_size,
-            progress,
-        )
-        return allocation.alloc(self, nbytes, options)
+        return allocation.alloc(self, nbytes, AllocOptions.among(locals()))
 
     def Pool(self, nbytes: int | str, **options: Any) -> pool.Pool:
         """See `ucx_md.Pool`."""
@@ -87,11 +75,11 @@ class Context(ContextBase):
 
     def attach(self, key: bytes, *, device: int | None = None, domains: Domains = ()) -> Buffer:
         """See `ucx_md.attach`."""
-        return share_layer.attach(self, key, device=device, domains=domains)
+        return share_layer.attach(self, key, device, domains)
 
     def attach_many(self, key: bytes, *, device: int | None = None, domains: Domains = ()) -> Any:
         """See `ucx_md.attach_many`."""
-        return share_layer.attach_many(self, key, device=device, domains=domains)
+        return share_layer.attach_many(self, key, device, domains)
 
     def share(self, buffer: object, group: object) -> "share_layer.GroupViews":
         """See `ucx_md.share`."""

@@ -23,7 +23,7 @@ class Offer:
 
     def __init__(self, produce: Callable[[int], int]) -> None:
         self._entry = offers.Entry(produce)
-        self.ticket = self._entry.ticket
+        self.ticket = self._entry.ticket.pack()
 
     def close(self) -> None:
         """Refuse new requests. Safe in a finalizer; does nothing in a forked child."""

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-_PATIENCE = 10  # seconds; a loader may be waiting for the very thread that forks
+# The seconds that a fork waits for a loader, which may itself be waiting for the forking thread.
+_FORK_TIMEOUT = 10
 
 _forking = _thread.RLock()  # held across a fork, so that no new load begins
 _loaders: dict[int, _thread.LockType] = {}  # by thread
@@ -56,7 +57,7 @@ class LazyModule:
 def _before_fork() -> None:
     _forking.acquire()
     for thread, lock in _loaders.copy().items():
-        if thread != _thread.get_ident() and lock.acquire(timeout=_PATIENCE):
+        if thread != _thread.get_ident() and lock.acquire(timeout=_FORK_TIMEOUT):
             lock.release()
 
 

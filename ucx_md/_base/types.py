@@ -28,7 +28,9 @@ class MemoryType(enum.StrEnum):
         raise InvalidParamError(f"{value!r} is no memory type; use one of {', '.join(cls)}")
 
 
-TYPE_CODES = {mem_type: code for code, mem_type in enumerate(MemoryType)}
+# C and keys name a memory type by its code, which is its index here.
+MEMORY_TYPES = tuple(MemoryType)
+TYPE_CODES = {mem_type: code for code, mem_type in enumerate(MEMORY_TYPES)}
 CUDA_TYPES = frozenset({MemoryType.CUDA, MemoryType.CUDA_MANAGED})
 
 
@@ -98,7 +100,7 @@ class Span:
     mem_type: MemoryType | None = None
     device: int | None = None
 
-    if TYPE_CHECKING:  # a type's name is taken too, and stored as a MemoryType
+    if TYPE_CHECKING:  # `mem_type` may be given as a string, but is stored as a MemoryType
 
         def __init__(
             self,

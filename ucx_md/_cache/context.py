@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeAlias
 
 from ucx_md._base import options
 from ucx_md._base.errors import InvalidParamError
-from ucx_md._base.types import Access, MemoryType, RegionInfo, Span, Stats
-from ucx_md._cache.registration import MEMORY_TYPES, Registration, RegistrationSet
+from ucx_md._base.types import MEMORY_TYPES, Access, MemoryType, RegionInfo, Span, Stats
+from ucx_md._cache.registration import Registration, RegistrationSet
 from ucx_md._domains import selection, variables
 from ucx_md._domains.selection import Domains
 from ucx_md._domains.uct import MemoryDomain

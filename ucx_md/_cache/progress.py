@@ -10,8 +10,8 @@ from ucx_md._base.log import log
 from ucx_md._base.per_process import PerProcess
 from ucx_md._native import core
 
-_SOONEST, _ROUND = 0.001, 0.1  # seconds
-_DUTY = 200  # it rests this many times as long as its last round took
+_SHORTEST_DELAY, _SWEEP_INTERVAL = 0.001, 0.1  # seconds
+_REST_FACTOR = 200  # the thread rests at least this many times as long as its last sweep took
 
 _stopping = False
 
@@ -19,7 +19,7 @@ _stopping = False
 class _State:
     def __init__(self) -> None:
         self.checks: deque[Callable[[], bool]] = deque()
-        self.delay = _SOONEST  # until the next look at the checks
+        self.delay = _SHORTEST_DELAY  # the wait before the checks next run
         self.polling = _thread.RLock()
         self.thread = core.UndoStack()  # true once the thread has started; `close` joins it
         self.running = _thread.allocate_lock()  # taken until the thread ends
@@ -45,8 +45,8 @@ def defer(check: Callable[[], bool]) -> None:
     """Have `check` called from time to time until it returns True. Safe in a finalizer."""
     state = _state()
     state.checks.append(check)
-    if len(state.checks) == 1 or state.delay > 4 * _SOONEST:
-        state.delay = _SOONEST
+    if len(state.checks) == 1 or state.delay > 4 * _SHORTEST_DELAY:
+        state.delay = _SHORTEST_DELAY
         core.wake_progress()
 
 
@@ -84,24 +84,26 @@ def _sweep() -> bool:
 
 
 def _run(state: _State) -> None:
-    due, watching = time.monotonic() + _ROUND, True
+    due, watching = time.monotonic() + _SWEEP_INTERVAL, True
     try:
         while not _stopping:
             try:
                 pause = max(due - time.monotonic(), 0) if watching else None
                 if state.checks:
-                    pause, state.delay = state.delay, min(2 * state.delay, _ROUND)
+                    pause, state.delay = state.delay, min(2 * state.delay, _SWEEP_INTERVAL)
                 core.wait_for_work(pause)
                 _poll(state)
                 if not watching:
-                    due, watching = time.monotonic() + _ROUND, True
+                    due, watching = time.monotonic() + _SWEEP_INTERVAL, True
                 elif time.monotonic() >= due and not _stopping:
                     began = time.thread_time()
                     watching = _sweep()
-                    due = time.monotonic() + max(_ROUND, _DUTY * (time.thread_time() - began))
+                    due = time.monotonic() + max(
+                        _SWEEP_INTERVAL, _REST_FACTOR * (time.thread_time() - began)
+                    )
             except BaseException:
                 log("the progress thread's round failed")
-                time.sleep(_ROUND)
+                time.sleep(_SWEEP_INTERVAL)
     finally:
         state.running.release()
 

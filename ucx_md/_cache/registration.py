@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ucx_md._base.errors import InvalidParamError, StaleError, UnsupportedError
 from ucx_md._base.ranges import unsigned
-from ucx_md._base.types import Access, MemoryType, Region, Span
+from ucx_md._base.types import MEMORY_TYPES, Access, MemoryType, Region, Span
 from ucx_md._domains import discovery
 from ucx_md._domains.uct import MemoryDomain
 from ucx_md._native import callbacks, core
@@ -15,8 +15,7 @@ from ucx_md._native.api import ffi
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
-MEMORY_TYPES = tuple(MemoryType)
-_rights = functools.cache(Access)
+_access_flags = functools.cache(Access)
 
 
 def pin_request(
@@ -27,7 +26,7 @@ def pin_request(
     if not address:  # a wide alignment reached down to 0, which a Span refuses
         raise InvalidParamError(f"cannot register the {length} bytes at address 0")
     span = Span(address, length, mem_type=mem_type, device=None if device < 0 else device)
-    return span, _rights(access)
+    return span, _access_flags(access)
 
 
 class _RegistrationBase(core.NativeRegistration):
@@ -108,7 +107,7 @@ class Registration(_RegistrationBase):
     def read(self, offset: int, nbytes: int) -> bytes:
         """Read with the CPU, on no stream: host memory, or a `gdr_copy` mapping."""
         nbytes = unsigned("nbytes", nbytes)
-        view, address = self._reach("read", offset, nbytes)
+        view, address = self._check_range("read", offset, nbytes)
         if view.mem_type is MemoryType.HOST:
             return bytes(ffi.buffer(ffi.cast("char *", address), nbytes))
         data = memoryview(bytearray(nbytes))
@@ -121,7 +120,7 @@ class Registration(_RegistrationBase):
         source = core.inspect(data)
         if source.mem_type is not MemoryType.HOST or not source.contiguous:
             raise InvalidParamError("write() takes contiguous host memory; use ucx_md.copy()")
-        view, address = self._reach("write", offset, source.length)
+        view, address = self._check_range("write", offset, source.length)
         if view.readonly or (self._access and not self._access & Access.WRITE.value):
             raise InvalidParamError("cannot write: the buffer or its registration is read-only")
         pointer = ffi.cast("char *", source.address)
@@ -132,7 +131,7 @@ class Registration(_RegistrationBase):
         for domain, handle, start, part in self._mappings("write", address, source.length):
             domain.cpu_write(handle, start, whole[part])
 
-    def _reach(self, verb: str, offset: int, nbytes: int) -> tuple[core.View, int]:
+    def _check_range(self, verb: str, offset: int, nbytes: int) -> tuple[core.View, int]:
         """Check a range. The view keeps it mapped, should another thread close this."""
         offset, views = unsigned("offset", offset), self._views
         self._check()

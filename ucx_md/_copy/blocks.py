@@ -1,6 +1,5 @@
 """`copy_blocks`: checks indices and strides, and describes the blocks to the engine."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +14,8 @@ from ucx_md._copy.transfer import Transfer
 from ucx_md._native import core
 from ucx_md._native.api import ffi
 
-_MANY = 1 << 22  # indices; a range or a broadcast array can name more than memory holds
+# Above this many indices, check that they fit in RAM: a range or a broadcast array can name more.
+_MANY = 1 << 22
 
 
 class _Indices(NamedTuple):
@@ -47,10 +47,8 @@ def copy_blocks(
     dst_step = _stride("dst", dst_stride, length)
     src_step = _stride("src", src_stride, length)
     views = buffers.views_of("copy_blocks", dst, src)
-    dst_indices, src_indices = (
-        _read("dst_blocks", dst_blocks, stream),
-        _read("src_blocks", src_blocks, stream),
-    )
+    dst_indices = _read("dst_blocks", dst_blocks, stream)
+    src_indices = _read("src_blocks", src_blocks, stream)
     count = len(dst_indices.data) // 8
     if len(src_indices.data) != len(dst_indices.data):
         raise InvalidParamError(
@@ -106,17 +104,9 @@ def _side(
 
 def _has_rows(view: core.View, stride: int, length: int) -> bool:
     """Tell whether blocks of this size and stride cover only the view's own elements."""
-    if min(view.strides) < 0:
-        return False
-    row = view.itemsize
-    outer = sorted((s, n) for s, n in zip(view.strides, view.shape, strict=True) if n != 1)
-    while outer and outer[0][0] == row:
-        row *= outer.pop(0)[1]
-    if not outer:
-        return True
-    pitch = outer[0][0]
-    evenly = all(s == pitch * math.prod(n for _, n in outer[:i]) for i, (s, _) in enumerate(outer))
-    return evenly and length <= row <= pitch and stride % pitch == 0
+    row, grid = buffers.rows_of(view)
+    fits = all(length <= row <= pitch and stride % pitch == 0 for pitch, _ in grid)
+    return fits and len(grid) <= 1 and min(view.strides) >= 0
 
 
 def _read(name: str, indices: Any, stream: object) -> _Indices:

@@ -58,6 +58,24 @@ def _layout(view: core.View) -> list[tuple[int, int]]:
     return [(stride, size) for stride, size in dimensions if size != 1]
 
 
+def rows_of(view: core.View) -> tuple[int, list[tuple[int, int]]]:
+    """Return the length of a view's rows, which are its runs of adjacent bytes, and their grid.
+
+    The grid is a stride and a count for each dimension, smallest stride first. Dimensions that
+    continue one another are merged, so evenly spaced rows have one and a dense view has none.
+    """
+    length = 1
+    grid: list[tuple[int, int]] = []
+    for stride, size in sorted((abs(stride), size) for stride, size in _layout(view)):
+        if stride == length and not grid:
+            length *= size
+        elif grid and stride == math.prod(grid[-1]):
+            grid[-1] = (grid[-1][0], grid[-1][1] * size)
+        else:
+            grid.append((stride, size))
+    return length, grid
+
+
 def _strided(dst: core.View, src: core.View) -> list[Pair]:
     sizes = [math.prod(view.shape) * view.itemsize for view in (dst, src)]
     if sizes[0] != sizes[1]:
@@ -70,22 +88,16 @@ def _strided(dst: core.View, src: core.View) -> list[Pair]:
             f"copy: the layouts differ: shape {dst.shape} with strides {dst.strides} from shape "
             f"{src.shape} with strides {src.strides}; make both contiguous, or use copy_blocks"
         )
-    length = reach = 1
-    gaps: list[tuple[int, int]] = []
-    for stride, size in sorted((abs(stride), size) for stride, size in _layout(dst)):
+    length, grid = rows_of(dst)
+    reach = length
+    for stride, size in grid:
         if stride < reach:
             raise InvalidParamError(
                 f"copy: with strides {dst.strides} the destination's elements overlap or "
                 "interleave; make both contiguous"
             )
-        if stride == length and not gaps:
-            length *= size
-        elif gaps and stride == math.prod(gaps[-1]):
-            gaps[-1] = (gaps[-1][0], gaps[-1][1] * size)
-        else:
-            gaps.append((stride, size))
         reach += stride * (size - 1)
-    (stride, count), *outer = gaps or [(0, 1)]
+    (stride, count), *outer = grid or [(0, 1)]
     return [
         (
             (dst.address + offset, stride, ffi.NULL, dst.mem_type is _HOST),

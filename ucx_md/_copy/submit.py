@@ -15,7 +15,7 @@ from ucx_md._native import core
 from ucx_md._native.api import ffi, lib
 
 _HOST = MemoryType.HOST
-_MAX_THREADS = 14  # more do not raise the rate of one link
+_MAX_THREADS = 14  # more threads do not make a copy over one link faster
 _PATHS = {
     lib.MD_MEMMOVE: "memmove",
     lib.MD_DIRECT: "direct",
@@ -57,6 +57,7 @@ def submit(
 ) -> Transfer:
     """Copy `pairs`, which lie in `views`: each destination's, then its source's."""
     handle = None if stream is None else streams.handle(stream)
+    # For each GPU and stream that may still be writing a buffer, an address on that GPU.
     producers: dict[tuple[int | None, int], int] = {}
     for view in views:
         mem_type = view.mem_type
@@ -76,17 +77,17 @@ def submit(
     if not plain and overlaps(operation, packed, not producers):
         return _through_temporary(operation, views, pairs, stream)
     if handle is not None:
-        device_addresses = {device: address for (device, _), address in producers.items()}
+        addresses = {device: address for (device, _), address in producers.items()}
+        several_gpus = len(addresses) > 1
+        # A default stream has the same handle on every GPU, so only the stream object or the
+        # memory can tell which GPU is meant.
         named = streams.device(stream) if handle <= constants.PER_THREAD_STREAM else None
-        if named is None or device_addresses.keys() == {named}:
-            device_address = (
-                next(iter(device_addresses.values())) if len(device_addresses) == 1 else 0
-            )
-            return _queue(
-                operation, views, packed, handle, device_address, len(device_addresses) > 1
-            )
+        if named is None or addresses.keys() == {named}:
+            address = next(iter(addresses.values())) if len(addresses) == 1 else 0
+            return _queue(operation, views, packed, (handle, True, address, several_gpus))
         with cuda.context(named):
-            return _queue(operation, views, packed, handle, 0, len(device_addresses) > 1)
+            return _queue(operation, views, packed, (handle, True, 0, several_gpus))
+    # Without a stream, copy on one producer's stream once all the others have finished.
     (device, own), device_address = producers.popitem() if producers else ((None, 0), 0)
     request = ffi.new("md_copy_request *", (own, False, device_address))
     for (other_device, other), address in producers.items():
@@ -101,18 +102,9 @@ def submit(
     return Transfer(_path(request.paths))
 
 
-def _queue(
-    operation: str,
-    views: Sequence[core.View],
-    packed: Any,
-    handle: int,
-    device_address: int,
-    several_gpus: bool,
-) -> Transfer:
-    request = ffi.gc(
-        ffi.new("md_copy_request *", (handle, True, device_address, several_gpus)),
-        lib.md_copy_request_free,
-    )
+def _queue(operation: str, views: Sequence[core.View], packed: Any, fields: object) -> Transfer:
+    """Queue a copy on a stream. `fields` are the first fields of its md_copy_request."""
+    request = ffi.gc(ffi.new("md_copy_request *", fields), lib.md_copy_request_free)
     in_flight = core.InFlightCopy(*views)
     try:
         if status := lib.md_copy(packed, len(packed), request):

@@ -71,7 +71,7 @@ class DomainBase(Hooks, core.Domain):
         if flag not in self.attr.flags:
             raise self._md_lacks(what)
 
-    def _md_lease(self, undo: core.UndoStack) -> None:
+    def _md_keep_open(self, undo: core.UndoStack) -> None:
         """Put off `shutdown` until a stack is closed."""
         undo.call(self._md_retain, undo=core.Domain._md_release)
 
@@ -87,7 +87,7 @@ class DomainBase(Hooks, core.Domain):
         memh = MemoryHandle(self, Span(0, 0))
         memh._allocated = True
         with memh._undo as undo:
-            self._md_lease(undo)
+            self._md_keep_open(undo)
             request = length, mem_type, device, alignment
             region = undo.call(
                 core.retry_after_eviction, self.allocate, *request, undo=self.free, key=_handle

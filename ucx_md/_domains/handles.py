@@ -58,9 +58,8 @@ class MemoryHandle(Handle):
         for address, length, handle in sorted(regions, key=lambda each: each[0]):
             stop = min(address + length, end)
             if start < stop:
-                pieces.append(
-                    (handle, dataclasses.replace(span, address=start, length=stop - start))
-                )
+                piece = dataclasses.replace(span, address=start, length=stop - start)
+                pieces.append((handle, piece))
                 start = stop
         if start < end:
             raise StaleError(f"the memory of {self!r} was unmapped or freed")

@@ -31,7 +31,7 @@ def parse(option: str, value: object) -> Selection:
     items: list[str | MemoryDomain] = []
     for item in value if isinstance(value, Iterable) and not isinstance(value, str) else [value]:
         if isinstance(item, MemoryDomain):
-            _ = item.attr  # from now on it detects its memory types
+            _ = item.attr  # reading the attributes lists the domain among the detectors
             items.append(item)
         elif isinstance(item, str) and item.strip(" ,^"):
             names = [name.strip() for name in item.split(",") if name.strip()]

@@ -161,7 +161,7 @@ class MemoryDomain(DomainBase):
         rkey = RemoteKey(self, span)
         rkey._data = payload
         with rkey._undo as undo:
-            self._md_lease(undo)
+            self._md_keep_open(undo)
             rkey.handle = undo.call(self.unpack, data, span, undo=self.release)
         return rkey
 

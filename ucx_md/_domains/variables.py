@@ -30,8 +30,7 @@ def misspelt_variables() -> list[str]:
     if not unknown:
         return []
     known = [*VARIABLES]
-    for domain, option in discovery.plugin_options():
-        known.append(f"{PREFIX}{domain}_{option}".upper())
+    known += [f"{PREFIX}{name}_{option}".upper() for name, option in discovery.plugin_options()]
     messages = []
     for name in sorted(set(unknown) - set(known)):
         close = import_module("difflib").get_close_matches(name.upper(), known, 1)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import mmap
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ucx_md._base.errors import InvalidParamError, OutOfMemoryError, UnsupportedError
 from ucx_md._base.limits import format_size
@@ -38,14 +38,14 @@ class Allocation:
     def __init__(self, domains: Sequence[MemoryDomain]) -> None:
         self.undo = core.UndoStack()
         self.domains = tuple(domain.name for domain in domains)
-        self.seams: list[int] = []  # addresses
+        self.seams: list[int] = []  # the addresses at which its pins start
 
     def adopt(self, memory: MemoryHandle) -> None:
         """Free a domain's allocation last of all. Until then `export` can find it by address."""
         self._memory = memory
         self.undo.push(memory._undo.close)
 
-    def cover(self, address: int, length: int) -> None:
+    def evict_before_free(self, address: int, length: int) -> None:
         """Have what the cache keeps idle in a range unpinned before that memory is freed."""
         self.undo.push(functools.partial(core.evict, address, address + length))
 
@@ -63,6 +63,11 @@ class AllocOptions(NamedTuple):
     inherit: bool
     chunk_size: int | str | None
     progress: Progress | None
+
+    @classmethod
+    def among(cls, arguments: dict[str, Any]) -> "AllocOptions":
+        """Pick the options out of the `locals()` of a function that takes them all by name."""
+        return cls._make(map(arguments.__getitem__, cls._fields))
 
 
 def checked_size(name: str, value: object) -> int:
@@ -104,7 +109,7 @@ class Request:
                 f"huge_pages, numa_node and chunk_size are for host memory, not {self._mem_type}"
             )
         if self._mem_type in CUDA_TYPES:
-            cuda.driver()  # its reason is the one to give
+            cuda.driver()  # without a driver, raise that reason rather than a domain's
         self._domains = self._choose(options.domains)
         # Pins are widened to this, and must stay inside the allocation.
         self._granule = max((each.attr.reg_alignment for each in self._domains), default=1)
@@ -145,9 +150,8 @@ class Request:
         device = None if self._host else self._device
         try:
             if nbytes and self._host:
-                address = self._host_memory(
-                    allocation, f"{caller} of {format_size(nbytes)}", nbytes
-                )
+                operation = f"{caller} of {format_size(nbytes)}"
+                address = self._host_memory(allocation, operation, nbytes)
             elif nbytes:
                 address, device = self._device_memory(allocation, nbytes)
             elif self._mem_type in CUDA_TYPES:
@@ -167,7 +171,7 @@ class Request:
         memory = self._source()._md_allocate(length, self._mem_type, self._device, self.alignment)
         allocation.adopt(memory)
         address, device = memory.address, memory._span.device
-        allocation.cover(address, length)
+        allocation.evict_before_free(address, length)
         self._register(allocation, address, length, device, self._domains)
         if self._progress is not None:
             self._progress(nbytes, nbytes)
@@ -187,7 +191,7 @@ class Request:
             address = memory.address
         else:
             address = pages.map(alignment, allocation.undo)
-        allocation.cover(address, length)
+        allocation.evict_before_free(address, length)
         if not self._inherit:
             pages.withhold(address, allocation.undo)
         pages.advise(address)

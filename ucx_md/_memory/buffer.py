@@ -1,12 +1,11 @@
 """`Buffer`: memory of ours, its views, and the protocols by which other libraries take it."""
 
-import importlib
 import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
-from ucx_md._base import dtypes
+from ucx_md._base import dtypes, loading
 from ucx_md._base.errors import InvalidParamError
 from ucx_md._base.limits import format_size
 from ucx_md._base.options import parse_size
@@ -129,7 +128,7 @@ class Buffer(core.BufferBase):
         # NumPy asks when the buffer protocol has refused, and would else wrap this in an array.
         memory = memoryview(self)
         options = {} if copy is None else {"copy": copy}
-        return importlib.import_module("numpy").asarray(memory, dtype, **options)
+        return loading.import_module("numpy").asarray(memory, dtype, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         if self.mem_type not in _DL_DEVICES:

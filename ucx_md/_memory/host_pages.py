@@ -1,12 +1,10 @@
 """Host pages for `alloc`: mapped, put on huge pages and a NUMA node, and faulted in."""
 
-import contextlib
 import errno
 import functools
 import mmap
 import os
 import warnings
-from collections.abc import Iterator
 
 from ucx_md._base import limits, resources
 from ucx_md._base.errors import DriverError, InvalidParamError, UnsupportedError
@@ -16,8 +14,8 @@ from ucx_md._memory import placement
 from ucx_md._native import core
 from ucx_md._native.api import ffi, lib
 
-_ONE_THREAD = 16 << 20  # less than this is not worth starting another
-_SLICE = 256 << 20  # a thread's work between two looks at the limits and at Ctrl-C
+_ONE_THREAD = 16 << 20  # fewer bytes than this are not worth a second thread
+_SLICE = 256 << 20  # the bytes a thread faults in between checks of the limits and of Ctrl-C
 
 
 class HostPages:
@@ -104,13 +102,20 @@ class HostPages:
 
     def prefault(self, address: int, start: int, end: int) -> None:
         """Fault in the part from offset `start` to `end`. What lies before it is resident."""
-        with _running_on(self._cpus):
+        undo = core.UndoStack()
+        try:
+            if self._cpus:
+                # The threads that fault the pages in inherit this thread's CPUs.
+                undo.push(functools.partial(os.sched_setaffinity, 0, os.sched_getaffinity(0)))
+                os.sched_setaffinity(0, self._cpus)
             threads = resources.usable_cpus() if end - start >= _ONE_THREAD else 1
             for offset in range(start, end, threads * _SLICE):
-                if offset:  # another process may be filling the same memory
+                if offset:  # other processes may have used up the free RAM since the last check
                     self._check_room(f"the rest of {self._operation}", self._length - offset)
                 length = min(threads * _SLICE, end - offset)
                 self._check("a page", lib.md_pages_prefault(address + offset, length, threads))
+        finally:
+            undo.close()
 
     def verify(self, address: int) -> None:
         """Raise if the pages are not on the node that was asked for by name."""
@@ -119,17 +124,3 @@ class HostPages:
                 f"{self._operation} could not put its pages on NUMA node {self._node}: allow "
                 "mbind (Docker: --cap-add SYS_NICE) and that node (cpuset), or omit numa_node"
             )
-
-
-@contextlib.contextmanager
-def _running_on(cpus: set[int]) -> Iterator[None]:
-    """Move this thread, and so the threads that it starts, to `cpus` if there are any."""
-    if not cpus:
-        yield
-        return
-    before = os.sched_getaffinity(0)
-    try:
-        os.sched_setaffinity(0, cpus)
-        yield
-    finally:
-        os.sched_setaffinity(0, before)

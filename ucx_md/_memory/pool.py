@@ -67,18 +67,7 @@ class Pool(core.PoolBase):
         size = checked_size("nbytes", nbytes)
         if not size:
             raise InvalidParamError("a Pool needs at least one byte")
-        options = AllocOptions(
-            mem_type,
-            device,
-            alignment,
-            shared,
-            domains,
-            huge_pages,
-            numa_node,
-            inherit,
-            chunk_size,
-            progress,
-        )
+        options = AllocOptions.among(locals())
         request = Request(default() if context is None else context, options)
         unit = request.alignment
         with request.fulfil("Pool", round_up(size, unit)) as region:
@@ -116,7 +105,7 @@ class Pool(core.PoolBase):
         block: Buffer | None = self._take(size, multiple)
         if block is None:
             self._check("allocate from")
-            progress.poll()  # some blocks may only be waiting for word that their copies have run
+            progress.poll()  # this frees the blocks whose copies have finished unnoticed
             block = self._take(size, multiple)
         if block is None:
             self._check("allocate from")

@@ -12,7 +12,7 @@ class _Use:
     """One stream, and the event that marks the end of its use of the memory."""
 
     def __init__(self, stream: object, handle: int, context: int) -> None:
-        self._stream = stream  # so that its library does not destroy it
+        self._stream = stream  # kept so that its library does not destroy the stream
         self._handle = handle
         self._context = context
         self._event: Any = None

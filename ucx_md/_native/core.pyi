@@ -23,7 +23,7 @@ class View:
     """A buffer's memory, kept alive for as long as this object is."""
 
     object: Any  # what the user gave
-    owner: Any  # the base array, storage or keeper; None for a Span without an owner
+    owner: Any  # the base array, storage or allocation; None for a Span without an owner
     address: int  # the lowest byte
     length: int  # up to the highest
     first: int  # where element 0 is
@@ -159,7 +159,7 @@ class BufferBase:
     _contiguous: bool  # in C order
     _dlpack_dtype: tuple[int, int]
     _first: int  # where element 0 is
-    _allocation: Any  # for a block of a pool, the keeper of the whole region
+    _allocation: Any  # for a block of a pool, the whole region's allocation
     _on_close: Callable[[], object] | None
     @property
     def address(self) -> int: ...
@@ -182,7 +182,7 @@ class BufferBase:
     @classmethod
     def _over(
         cls,
-        keeper: object,
+        allocation: object,
         address: int,
         length: int,
         mem_type: int,

@@ -31,15 +31,11 @@ def read(key: object, reader: str) -> Key:
     return parsed
 
 
-def attach(
-    context: ContextBase, key: bytes, *, device: int | None = None, domains: Any = ()
-) -> Buffer:
+def attach(context: ContextBase, key: bytes, device: int | None, domains: Any) -> Buffer:
     return open_key(context, read(key, "attach()"), device, domains)[0]
 
 
-def attach_many(
-    context: ContextBase, key: bytes, *, device: int | None = None, domains: Any = ()
-) -> Any:
+def attach_many(context: ContextBase, key: bytes, device: int | None, domains: Any) -> Any:
     parsed = read(key, "attach_many()")
     buffers = open_key(context, parsed, device, domains)
     return dict(zip(parsed.names, buffers, strict=True)) if parsed.form == Form.DICT else buffers
@@ -87,30 +83,33 @@ def _map(
     types = {segment.mem_type for segment in filled}
     if isinstance(domains, Iterator):
         domains = list(domains)  # it is read once for each memory type
-    pinners = {each: list(context._resolve(domains, each)) for each in types}
+    domains_for = {each: list(context._resolve(domains, each)) for each in types}
     wanted = [
-        (domain_of(each.domain, each.mem_type), each, _on(each.mem_type, device)) for each in filled
+        (domain_of(each.domain, each.mem_type), each, _device_for(each.mem_type, device))
+        for each in filled
     ]
     claims = mappings.current().claim(attachment, key.ticket.origin, wanted)
     try:
-        moved = {}  # the exporter's ordinals, to ours
+        local_devices = {}  # this process's ordinal for each of the exporter's devices
         for index, segment in enumerate(filled):
             mapping = claims[index].mapping
-            moved[segment.mem_type, segment.device] = mapping.device
-            if pinners[segment.mem_type]:
+            local_devices[segment.mem_type, segment.device] = mapping.device
+            if domains_for[segment.mem_type]:
                 span = Span(mapping.address, mapping.length, mem_type=mapping.mem_type)
-                claims[index].pins = context.register(span, domains=pinners[segment.mem_type])
-                claims[index].domains = tuple(each.name for each in pinners[segment.mem_type])
+                claims[index].registration = context.register(
+                    span, domains=domains_for[segment.mem_type]
+                )
+                claims[index].domains = tuple(each.name for each in domains_for[segment.mem_type])
         claims.reverse()
         return [
-            _whole(claims.pop()) if each.length else _empty(each, device, moved)
+            _whole(claims.pop()) if each.length else _empty(each, device, local_devices)
             for each in key.segments
         ]
     finally:
         claims.clear()
 
 
-def _on(mem_type: MemoryType, device: int | None) -> int | None:
+def _device_for(mem_type: MemoryType, device: int | None) -> int | None:
     return None if mem_type is MemoryType.HOST else device
 
 
@@ -119,10 +118,10 @@ def _whole(claim: mappings.Claim) -> Buffer:
     return Buffer._wrap(claim, mapping.address, mapping.length, mapping.mem_type, mapping.device)
 
 
-def _empty(segment: Segment, device: int | None, moved: dict[Any, int | None]) -> Buffer:
+def _empty(segment: Segment, device: int | None, local_devices: dict[Any, int | None]) -> Buffer:
     if device is None:
-        device = moved.get((segment.mem_type, segment.device), segment.device)
-    return Buffer._wrap(None, 0, 0, segment.mem_type, _on(segment.mem_type, device))
+        device = local_devices.get((segment.mem_type, segment.device), segment.device)
+    return Buffer._wrap(None, 0, 0, segment.mem_type, _device_for(segment.mem_type, device))
 
 
 def _domain(name: str, mem_type: MemoryType, *, origin: bytes) -> MemoryDomain:

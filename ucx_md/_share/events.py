@@ -8,7 +8,7 @@ from ucx_md._base.per_process import PerProcess
 from ucx_md._base.types import MemoryType
 from ucx_md._cuda import constants, cuda, streams
 from ucx_md._native import core
-from ucx_md._share import attaching, keys, offers, tickets
+from ucx_md._share import attaching, keys, offers
 from ucx_md._share.links import ExportLease
 
 # By secret: the driver refuses to open a process's own handle.
@@ -62,7 +62,7 @@ class SharedEvent:
                 handle = cuda.call("cuIpcGetEventHandle", native.event)
             data = cuda.uuid(native.device) + cuda.to_bytes(handle, constants.HANDLE_BYTES)
             self._entry = offers.Entry(kept=native)
-            ticket = tickets.Ticket.unpack(self._entry.ticket)
+            ticket = self._entry.ticket
             _exported()[ticket.secret] = native
             segment = keys.Segment(0, 0, native.device, MemoryType.CUDA, "", data)
             self._key = keys.encode(keys.Key(keys.Form.EVENT, ticket, [segment]))
@@ -72,9 +72,8 @@ class SharedEvent:
     def attach(cls, key: bytes) -> Self:
         """Open an exported event, on the GPU that it was made for."""
         parsed = attaching.read(key, "SharedEvent.attach()")
-        if [len(each.data) for each in parsed.segments] != [
-            constants.UUID_BYTES + constants.HANDLE_BYTES
-        ]:
+        size = constants.UUID_BYTES + constants.HANDLE_BYTES
+        if [len(each.data) for each in parsed.segments] != [size]:
             raise keys.altered("it holds no event")
         self = cls.__new__(cls)
         self._key = bytes(key)
@@ -114,7 +113,7 @@ class SharedEvent:
         """Refuse new calls and new importers. Those who have attached keep the event."""
         entry, self._entry, self._native = self._entry, None, None
         if entry is not None:
-            _exported().pop(tickets.Ticket.unpack(entry.ticket).secret, None)
+            _exported().pop(entry.ticket.secret, None)
             entry.close()
 
     def __enter__(self) -> Self:
@@ -131,10 +130,8 @@ def _stream(stream: object) -> Any:
 
 
 def _import(key: keys.Key) -> _Native:
-    gpu, data = (
-        key.segments[0].data[: constants.UUID_BYTES],
-        key.segments[0].data[constants.UUID_BYTES :],
-    )
+    packed = key.segments[0].data
+    gpu, data = packed[: constants.UUID_BYTES], packed[constants.UUID_BYTES :]
     lease = ExportLease(key.ticket, lambda _: None)
     try:
         lease.acquire()

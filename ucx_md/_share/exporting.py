@@ -10,7 +10,6 @@ from ucx_md._cache.registration import RegistrationSet
 from ucx_md._native import core
 from ucx_md._share import keys, offers, segments
 from ucx_md._share.keys import Form
-from ucx_md._share.tickets import Ticket
 
 _WRITES = (Access.WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC).value
 
@@ -52,22 +51,18 @@ class Export:
         self._registration = source if isinstance(source, core.NativeRegistration) else None
         segmenter = segments.Segmenter(self._registration)
         self._own, self._written = segmenter.registrations, segmenter.written
-        views, access = (
-            ((core.inspect(source),), 0)
-            if self._registration is None
-            else (source._views, source._access)
-        )
+        views = (core.inspect(source),) if self._registration is None else source._views
+        access = 0 if self._registration is None else source._access
         try:
             found, placed = segmenter.group(views)
-            layouts, items = segments.items(
-                views, found, placed, bool(access and not access & _WRITES)
-            )
+            readonly = bool(access and not access & _WRITES)
+            layouts, items = segments.items(views, found, placed, readonly)
             form, names = Form.BUFFER, None
             if isinstance(source, RegistrationSet):
                 names = source._names
                 form = Form.LIST if names is None else Form.DICT
             self._entry = offers.Entry(kept=(views, segmenter.allocations), is_fresh=self._is_fresh)
-            ticket = Ticket.unpack(self._entry.ticket)
+            ticket = self._entry.ticket
             self.key = keys.encode(keys.Key(form, ticket, found, layouts, items, names or ()))
         except BaseException:
             self.close()

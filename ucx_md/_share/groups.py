@@ -130,7 +130,7 @@ def share(context: ContextBase, buffer: object, group: object) -> GroupViews:
     views._group = ranks
     if all(tickets.is_local(keys.decode(key).ticket.origin) for key in offered):
         assert views._export is not None
-        views._export.close()  # every rank's hold now keeps the buffer
+        views._export.close()  # every rank's lease now keeps the buffer
     return views
 
 

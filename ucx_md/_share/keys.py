@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ucx_md._base import dtypes
 from ucx_md._base.errors import InvalidParamError, UnsupportedError
-from ucx_md._base.types import TYPE_CODES, MemoryType
+from ucx_md._base.types import MEMORY_TYPES, TYPE_CODES, MemoryType
 from ucx_md._domains import envelope
 from ucx_md._share.tickets import Ticket
 
@@ -17,7 +17,6 @@ _SEGMENT = struct.Struct("<QQiBBI")  # address, length, device, type, lengths of
 _LAYOUT = struct.Struct("<BBBB")  # DLPack's code and bits, read-only?, dimensions
 ITEM = struct.Struct("<IIQ")  # segment, layout, offset of element 0
 
-_TYPES = tuple(MemoryType)
 _NAME_TYPES = {str, int}
 
 
@@ -97,7 +96,7 @@ def decode(key: object) -> Key:
         if at != len(payload) or len(sections[3]) % ITEM.size:
             raise altered("its sections have the wrong lengths")
         if code not in tuple(Form):
-            raise _later(f"a form ({code})")
+            raise _later_format(f"a form ({code})")
         ticket, segments, layouts, items, names = sections
         form, count = Form(code), len(items) // ITEM.size
         if form == Form.BUFFER and count != 1:
@@ -110,7 +109,7 @@ def decode(key: object) -> Key:
         raise altered("a record is cut short") from None
 
 
-def _later(what: str) -> UnsupportedError:
+def _later_format(what: str) -> UnsupportedError:
     return UnsupportedError(f"the key has {what} of a later format; upgrade ucx_md in this process")
 
 
@@ -121,13 +120,13 @@ def _segments(section: bytes) -> list[Segment]:
         name_at = at + _SEGMENT.size
         data_at = name_at + name_size
         at = data_at + data_size
-        if code >= len(_TYPES):
-            raise _later(f"a memory type ({code})")
+        if code >= len(MEMORY_TYPES):
+            raise _later_format(f"a memory type ({code})")
         if at > len(section) or address + length >= 2**64 or length >= 2**63:
             raise altered("a segment is malformed")
-        name = section[name_at:data_at].decode(errors="replace")
-        ordinal = None if device < 0 or _TYPES[code] is MemoryType.HOST else device
-        segments.append(Segment(address, length, ordinal, _TYPES[code], name, section[data_at:at]))
+        name, mem_type = section[name_at:data_at].decode(errors="replace"), MEMORY_TYPES[code]
+        ordinal = None if device < 0 or mem_type is MemoryType.HOST else device
+        segments.append(Segment(address, length, ordinal, mem_type, name, section[data_at:at]))
     return segments
 
 
@@ -137,10 +136,8 @@ def _layouts(section: bytes) -> list[Layout]:
         code, bits, readonly, ndim = _LAYOUT.unpack_from(section, at)
         numbers = struct.unpack_from(f"<{2 * ndim}q", section, at + _LAYOUT.size)
         at += _LAYOUT.size + 16 * ndim
-        try:
-            dtypes.resolve((code, bits))
-        except InvalidParamError:
-            raise _later(f"a dtype ({code}, {bits})") from None
+        if not dtypes.describe((code, bits)).bits:
+            raise _later_format(f"a dtype ({code}, {bits})")
         layouts.append((numbers[:ndim], numbers[ndim:], (code, bits), bool(readonly)))
     return layouts
 

@@ -60,7 +60,7 @@ class ExportLease:
         if not self._answered.acquire(timeout=sockets.TIMEOUT):
             raise sockets.silence()
         if self._errors:
-            raise self._errors.pop()  # kept here, it would form a cycle with its traceback
+            raise self._errors.pop()  # if the list kept it, its traceback would form a cycle
 
     def _ask(self) -> None:
         try:

@@ -40,10 +40,10 @@ class Mapping:
         self.length = segment.length
         self.mem_type = segment.mem_type
         self.users = 0
-        self.exports: set[Remote] = set()  # the open ones that it was attached through
+        self.exports: set[Remote] = set()  # the open exports that it was attached through
         span = Span(segment.address, segment.length, mem_type=segment.mem_type, device=device)
         with core.UndoStack() as self._undo:
-            domain._md_lease(self._undo)
+            domain._md_keep_open(self._undo)
             handle = self._undo.call(domain.unpack, segment.data, span, undo=domain.release)
             self.address = domain.pointer(handle, segment.address)
             found = domain.device_of(handle)
@@ -63,7 +63,7 @@ class Attachment:
     def __init__(self, lease: ExportLease | None, limits: Limits) -> None:
         self.lease = lease
         self.limits = limits
-        self.parts = 1  # the attach itself, while it runs
+        self.parts = 1  # one for each live Claim, and one for the attach call while it runs
 
 
 class _Token:
@@ -74,12 +74,12 @@ class Claim:
     """The keeper of a mapping's Buffers."""
 
     # Slots are cleared in this order, so the pins go before the mapping is given back.
-    __slots__ = ("domains", "mapping", "pins", "token")
+    __slots__ = ("domains", "mapping", "registration", "token")
 
     def __init__(self, mapping: Mapping) -> None:
         self.domains: tuple[str, ...] = ()
         self.mapping = mapping
-        self.pins: object = None
+        self.registration: object = None
         self.token = _Token()
 
 
@@ -96,11 +96,11 @@ class Cache:
         self.mappings: dict[object, Mapping] = {}
         self.idle: dict[Mapping, None] = {}  # longest idle first
         self.nbytes = 0
-        self._orphans: dict[Mapping, float] = {}  # idle with no open export, and until when
+        self._orphans: dict[Mapping, float] = {}  # idle with no open export; when each expires
         self._by_export: dict[Remote, set[Mapping]] = collections.defaultdict(set)
         self._claims: dict[weakref.ref[_Token], tuple[Attachment, Mapping]] = {}
         self._lock = threading.RLock()
-        self._closing = threading.RLock()  # held until what was taken off the books is unmapped
+        self._closing = threading.RLock()  # held until removed mappings are unmapped
         self._working = threading.RLock()
         atexit.register(self._stop)
         threading.Thread(target=self._run, name="ucx_md-detach", daemon=True).start()
@@ -128,7 +128,7 @@ class Cache:
             if None in found:
                 self._trim(attachment.limits)
         except BaseException:
-            claims.clear()  # or the traceback would keep them
+            claims.clear()  # otherwise the traceback would keep the mappings in use
             raise
         return [claim for claim in claims if claim]
 
@@ -139,7 +139,7 @@ class Cache:
             return Mapping(name, domain, segment, device)
         except (DriverError, OutOfMemoryError, UnreachableError) as error:
             if isinstance(error, UnreachableError) and error.__cause__ is None:
-                raise  # the peer's refusal, not the driver's
+                raise  # the exporter refused, not the driver, so a retry cannot help
         # A driver may refuse an address that an idle mapping of freed memory still has.
         with self._closing:
             self.flush()
@@ -234,7 +234,7 @@ class Cache:
         # Kernels that read a view may still be queued when it dies, and the exporter must not
         # reuse the memory under them.
         for last in {(m.domain, m.device): m for _, m in parts if m}.values():
-            with contextlib.suppress(Error):  # after a fault, nothing runs any more
+            with contextlib.suppress(Error):  # after a GPU fault, no kernel is left running
                 last.domain.drain(last.span())
         ended = []
         with self._lock:

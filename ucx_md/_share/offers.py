@@ -32,20 +32,19 @@ class Entry:
         is_fresh: Callable[[], bool] = lambda: True,
     ) -> None:
         self._server = _current()
-        self._secret = os.urandom(16)
-        self.ticket = tickets.origin() + self._secret + self._server.listen()
+        self.ticket = tickets.Ticket(tickets.origin(), os.urandom(16), self._server.listen())
         self.produce = produce
         self.kept = kept
         self.is_fresh = is_fresh
         self.watchers: set[_ClientConnection] = set()
-        self._server.entries[self._secret] = self
+        self._server.entries[self.ticket.secret] = self
 
     def close(self) -> None:
         """Refuse new requests. It takes no lock, and does nothing in a forked child."""
         if self._server is _current.existing:
-            self._server.entries.pop(self._secret, None)
+            self._server.entries.pop(self.ticket.secret, None)
             # Not `self`: unless it is held, what is kept goes now, on the caller's thread.
-            watchers, secret = self.watchers, self._secret
+            watchers, secret = self.watchers, self.ticket.secret
             if watchers:
                 self._server.loop.call_soon_threadsafe(lambda: _announce(watchers, secret))
 
@@ -103,7 +102,7 @@ class _ClientConnection(Channel):
 
     def _drop(self, number: int) -> None:
         if number in self._leases:
-            if self._leases[number]._secret in self._server.entries:
+            if self._leases[number].ticket.secret in self._server.entries:
                 del self._leases[number]
             else:
                 _release_in_background([self._leases.pop(number)])

@@ -68,20 +68,20 @@ class Segmenter:
         """Return what finds the domain and region that can pack a view of one memory type."""
         allocations = handles.shared_allocations(views[0].mem_type)
         regions: list[Region] = []
-        pinner: MemoryDomain | None = None
+        pinned_by: MemoryDomain | None = None
 
         def find(view: core.View) -> tuple[MemoryDomain, Region]:
-            nonlocal pinner
+            nonlocal pinned_by
             if allocations and (memory := _around(allocations, view)):
                 self.allocations.append(memory)
                 return memory._domain, Region(memory.address, memory.length, memory.handle)
-            if pinner is None:
-                pinner, registration = self._pin(view, views, only_type)
-                regions.extend(sorted(registration.regions(pinner), key=_address))
+            if pinned_by is None:
+                pinned_by, registration = self._pin(view, views, only_type)
+                regions.extend(sorted(registration.regions(pinned_by), key=_address))
             if region := _around(regions, view):
-                return pinner, region
+                return pinned_by, region
             raise UnsupportedError(
-                f"cannot export {view.length} bytes at {view.address:#x}: {pinner.name} has no "
+                f"cannot export {view.length} bytes at {view.address:#x}: {pinned_by.name} has no "
                 "single region that holds them; export smaller pieces"
             )
 

@@ -9,14 +9,14 @@ import stat
 import struct
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ucx_md._base import limits, options
 from ucx_md._base.errors import Error, InvalidParamError, UnreachableError
 from ucx_md._share import tickets
 
 TIMEOUT = 5.0
-MESSAGE = struct.Struct("<B16sQ")  # what, the offer's secret, a number; FAILED adds text
+MESSAGE = struct.Struct("<B16sQ")  # the type, the offer's secret, a number; FAILED adds text
 LONGEST_MESSAGE = 1024
 
 _PREFIX = b"ucx_md-"
@@ -25,12 +25,12 @@ _CREDENTIALS = struct.Struct("iII")
 
 class MessageType(enum.IntEnum):
     LEASE = 1  # keep the offer's memory alive, under this number
-    DROP = 2  # end that hold
+    DROP = 2  # end the lease with this number
     FETCH = 3  # send the descriptor with this index
     GRANTED = 4
     STALE = 5  # the offer is not open
     FAILED = 6
-    CLOSED = 7  # unasked: an offer that was held has closed
+    CLOSED = 7  # sent unasked: an offer that this importer leased has closed
 
 
 # A copy of a socket in a forked child would hide its parent's death from the peer. The lock
@@ -53,20 +53,21 @@ os.register_at_fork(
 )
 
 
-def _new() -> socket.socket:
+def _tracked(make: Callable[[], socket.socket]) -> socket.socket:
+    """Make a non-blocking socket that a forked child will close."""
     with _making:
-        made = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        made = make()
         _open.add(made)
     made.setblocking(False)
     return made
+
+
+def _new() -> socket.socket:
+    return _tracked(lambda: socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
 
 
 def accept(listener: socket.socket) -> socket.socket:
-    with _making:
-        made = listener.accept()[0]
-        _open.add(made)
-    made.setblocking(False)
-    return made
+    return _tracked(lambda: listener.accept()[0])
 
 
 def peer_user(connection: socket.socket) -> int:

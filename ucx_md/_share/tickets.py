@@ -5,6 +5,7 @@ import struct
 from typing import NamedTuple, Self
 
 from ucx_md._base.errors import InvalidParamError, UnreachableError
+from ucx_md._base.loading import import_module
 from ucx_md._base.per_process import PerProcess
 
 _FIXED = struct.Struct("<32s16s")
@@ -17,9 +18,8 @@ def _read_machine() -> bytes:
         with open("/proc/sys/kernel/random/boot_id") as file:
             return bytes.fromhex(file.read().replace("-", ""))
     except (OSError, ValueError):
-        import hashlib
-
-        return hashlib.sha256(os.fsencode(os.uname().nodename)).digest()[:16]
+        hashlib = import_module("hashlib")
+        return bytes(hashlib.sha256(os.fsencode(os.uname().nodename)).digest()[:16])
 
 
 _machine = _read_machine()
@@ -48,7 +48,7 @@ def require_local(maker: bytes) -> None:
 class Ticket(NamedTuple):
     origin: bytes
     secret: bytes
-    folder: bytes  # of the socket; empty for the abstract namespace
+    folder: bytes  # where the socket is; empty for the abstract namespace
 
     def pack(self) -> bytes:
         return self.origin + self.secret + self.folder

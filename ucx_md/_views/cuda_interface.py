@@ -12,7 +12,7 @@ from ucx_md._native import core
 def read(buffer: Any) -> dict[str, Any] | None:
     try:
         interface = buffer.__cuda_array_interface__
-    except Exception:  # producers raise all sorts for a dtype or device that it cannot express
+    except Exception:  # libraries raise any kind of error for a dtype or device that it lacks
         return None
     return interface if isinstance(interface, dict) else None
 

@@ -21,7 +21,7 @@ class _Kind(enum.IntEnum):
     OTHER = 0
     NDARRAY = 1
     TENSOR = 2
-    STAND_IN = 3  # what `as_strided` puts between its result and the array, which is its `base`
+    STAND_IN = 3  # the `base` of a result of `as_strided`; its own `base` is the real array
 
 
 def _is(kind: type, module: str, name: str) -> bool:
