@@ -16,11 +16,13 @@ else:
 
     from ucx_md._base.loading import import_module as _import
 
-    # Libraries import this package in case they need it, so importing loads no more than that.
+    # Importing the package loads nothing else, because libraries import it in case they need it.
+    # `__getattr__` loads the rest when a name is first used.
     _SHARING = ("GroupViews", "SharedEvent")  # these bring sockets, which few programs need
     _MODULES = ("cuda", "experimental", "limits", "options", "peers", "testing")
 
-    # Pickles of version 0.1.0 name the private modules that defined the public names then.
+    # Pickles made by version 0.1.0 name the private modules that defined the public names then.
+    # Each of those module names stands for the package, so that such pickles still load.
     _FORMER = (
         "blocks buffer discovery domain errors inspect pool ranges registration transfer types"
     )
@@ -28,7 +30,8 @@ else:
 
     def __getattr__(name: str) -> object:
         names = globals()
-        # `from ucx_md import _cuda` asks here first, while _api may be on its way.
+        # A private name must not load `_api`. An import such as `from ucx_md import _cuda` asks
+        # here first, and may do so while `_api` is itself being imported.
         if name == "__all__" or not (name.startswith("_") or name in _MODULES):
             public = _import("ucx_md._api")._PUBLIC
             names.update(public, __all__=sorted([*public, *_SHARING]))

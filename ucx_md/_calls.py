@@ -78,7 +78,7 @@ def share(buffer: object, group: object) -> "share_layer.GroupViews":
 
 
 def export(source: object) -> bytes:
-    """Serve the `export` methods of registrations and Buffers."""
+    """Implement the `export` methods of registrations and Buffers."""
     return share_layer.export(source)
 
 

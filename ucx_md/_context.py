@@ -24,7 +24,7 @@ else:
 
 
 def flush_mappings() -> None:
-    """Close the idle mappings of other processes' memory, if there can be any."""
+    """Close the idle mappings of other processes' memory, without loading the sharing layer."""
     if "ucx_md._share" in sys.modules:
         share_layer.flush()
 

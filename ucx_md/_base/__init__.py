@@ -1,1 +1,1 @@
-"""Types, errors, ranges, options, limits and per-process state. It imports nothing of ours."""
+"""The lowest layer: types, errors, ranges, options, limits and per-process state."""

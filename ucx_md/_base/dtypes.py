@@ -42,9 +42,10 @@ _KNOWN: dict[object, DType] = {
 
 
 def describe(dtype: Any) -> DType:
-    """Accept a name, a type string ("<f4"), DLPack's code and bits, or a library's dtype.
+    """Look up a name, a type string ("<f4"), DLPack's code and bits, or a library's dtype.
 
-    Any other type, such as a record or another byte order, keeps its name and gets no bits.
+    For any other type, such as a record or another byte order, the result has the type's name and
+    `bits` is 0.
     """
     try:
         return _KNOWN[dtype if isinstance(dtype, str | tuple) else _name(dtype)]
@@ -61,6 +62,7 @@ def resolve(dtype: Any) -> DType:
 
 
 def _name(dtype: Any) -> str:
-    # Whoever holds a scalar type of NumPy, CuPy or JAX has imported NumPy.
+    # NumPy need not be imported here: a caller that has a scalar type of NumPy, CuPy or JAX has
+    # already imported it.
     numpy = sys.modules.get("numpy")
     return str(numpy.dtype(dtype) if numpy and isinstance(dtype, type) else dtype)

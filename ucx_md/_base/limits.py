@@ -80,7 +80,8 @@ def memlock_exceeded(operation: str, requested: int) -> OutOfMemoryError:
     if total == resource.RLIM_INFINITY:
         return exceeded(operation, "memlock", requested, None, None)
     status = procfs.table("/proc/self/status")
-    # mlock and the drivers' long-term pins are counted apart, each against the whole limit.
+    # The kernel counts mlock and the drivers' long-term pins separately, and allows each the whole
+    # limit. So the larger count is the one nearer to it.
     used = max(status.get("VmLck", 0), status.get("VmPin", 0)) * 1024
     return exceeded(operation, "memlock", requested, max(total - used, 0), total)
 
@@ -100,7 +101,10 @@ def check_ram(operation: str, nbytes: int) -> None:
 
 
 def ram_exceeded(operation: str, requested: int) -> OutOfMemoryError:
-    """Return the error for a driver that found no host memory, under the tighter limit."""
+    """Return the error for a driver that found no host memory.
+
+    It names the cgroup's limit or the machine's RAM, whichever has less left.
+    """
     room, limit = min(_rooms(), default=(None, "ram"))
     return exceeded(operation, limit, requested, *(room or (None, None)))
 

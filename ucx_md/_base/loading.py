@@ -9,7 +9,8 @@ locks, in any order.
 import _thread
 import os
 
-# `import ucx_md` loads this module, so it imports nothing that the interpreter has not.
+# `import ucx_md` loads this module and must stay fast. So this module imports only what the
+# interpreter has already loaded, which `typing` is not.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable

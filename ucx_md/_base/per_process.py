@@ -9,10 +9,10 @@ T = TypeVar("T")
 
 
 class PerProcess(Generic[T]):
-    """Call this for the process's one object, which is made on first use.
+    """Call an instance to get this process's object, which `make` builds on first use.
 
-    A forked child never uses or collects its parent's object, whose locks may be taken and whose
-    finalizers would release what the parent still needs.
+    A forked child builds its own. It keeps its parent's object alive but never uses it, because
+    that object's locks may be taken, and its finalizers would release what the parent needs.
     """
 
     def __init__(self, make: Callable[[], T]) -> None:

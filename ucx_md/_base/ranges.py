@@ -10,7 +10,7 @@ SIZE_MAX = 2**64 - 1
 
 
 def unsigned(name: str, value: Any) -> int:
-    """Return `value` as an integer that fits 64 bits, or raise in the name of `name`."""
+    """Return `value` as an unsigned 64-bit integer, or raise an error that calls it `name`."""
     try:
         number = -1 if isinstance(value, bool) else operator.index(value)
     except TypeError:

@@ -41,7 +41,8 @@ def cgroup_room() -> Room | None:
         else:
             used = procfs.number(f"{folder}/memory.usage_in_bytes")
             stat = procfs.table(f"{folder}/memory.stat")
-            # This one covers ancestors that a container cannot see.
+            # Prefer the hierarchical limit, which includes the limits of ancestor cgroups that a
+            # container cannot see.
             total = stat.get("hierarchical_memory_limit")
             total = total or procfs.number(f"{folder}/memory.limit_in_bytes")
             cache = ["total_active_file", "total_inactive_file"]
@@ -64,7 +65,10 @@ def usable_cpus() -> int:
 
 @functools.lru_cache(maxsize=1)
 def _cgroup_mounts(root: str, membership: str) -> list[tuple[list[str], str, str]]:
-    """List the controllers ("" for v2), cgroup and folder of each mount. Arguments are the key."""
+    """List the controllers ("" for v2), the cgroup and the folder of each cgroup mount.
+
+    The arguments are only the cache's key, so that the mounts are read again if either changes.
+    """
     mounts = []
     for line in procfs.read("/proc/self/mountinfo").splitlines():
         mount, _, source = (part.split(" ") for part in line.partition(" - "))
@@ -79,7 +83,7 @@ def _cgroup_mounts(root: str, membership: str) -> list[tuple[list[str], str, str
 
 
 def _cgroups(controller: str) -> Iterator[tuple[int, str]]:
-    """Yield the version and folder of this process's cgroup, and of each ancestor in sight."""
+    """Yield the version and folder of this process's cgroup, and of each visible ancestor."""
     membership = procfs.read("/proc/self/cgroup")
     paths = {
         name: path
@@ -91,7 +95,9 @@ def _cgroups(controller: str) -> Iterator[tuple[int, str]]:
         return
     for controllers, top, folder in _cgroup_mounts(procfs.ROOT, membership):
         if name in controllers:
-            # A container may be told a path of the host's, while its own cgroup is the mount.
+            # In a container, /proc may give the cgroup's path on the host, while the mount shows
+            # only the container's own cgroup. If the path is outside the mount, use the mount
+            # itself.
             path = paths[name] + "/"
             inside = path.startswith(top + "/") and "/../" not in path
             steps = path[len(top) :].split("/") if inside else []

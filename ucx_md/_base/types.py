@@ -9,7 +9,7 @@ from ucx_md._base.ranges import SIZE_MAX, byte_range, power_of_two, unsigned
 
 
 class MemoryType(enum.StrEnum):
-    """Where memory lives. The order is UCX's, and the C core counts on it."""
+    """Where memory lives. The order is UCX's, and the C core depends on it."""
 
     HOST = "host"
     CUDA = "cuda"
@@ -91,7 +91,7 @@ class MdAttr:
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """Raw memory. The caller vouches for it; a registration keeps `owner` alive."""
+    """Raw memory, which the caller guarantees to be valid. A registration keeps `owner` alive."""
 
     address: int
     length: int
@@ -134,7 +134,7 @@ def device_index(device: object) -> int:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MemInfo:
-    """What a range is, and the allocation around it. Whoever asked closes `dmabuf_fd`."""
+    """What a range is, and the allocation around it. The caller closes `dmabuf_fd`."""
 
     address: int
     length: int

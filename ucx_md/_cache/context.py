@@ -21,6 +21,8 @@ _SINGLE = (str, bytes, bytearray, mmap.mmap, Span)
 
 
 class ContextBase(core.Context):
+    """A registration cache and its default domains. The public `Context` adds the other calls."""
+
     _register: Callable[..., Registration]
     _register_many: Callable[..., RegistrationSet]
 
@@ -45,7 +47,8 @@ class ContextBase(core.Context):
     def _resolve(self, domains: Domains | None, mem_type: MemoryType) -> tuple[MemoryDomain, ...]:
         if domains is not None:
             return selection.parse("domains", domains).open(mem_type)
-        # One list of defaults serves every memory type, so each takes those that can.
+        # The same list of default domains is used for every memory type, so skip the domains that
+        # cannot register this type. If none can, keep them all, so that the error names one.
         listed = (self._domains or selection.Selection()).open(mem_type)
         return tuple(each for each in listed if mem_type in each.attr.reg_mem_types) or listed
 
@@ -106,6 +109,8 @@ class ContextBase(core.Context):
         ]
 
 
+# The default context, under the key "default". This is a dictionary because `setdefault` lets
+# racing threads agree on one context without a lock.
 made: dict[str, ContextBase] = {}
 
 

@@ -1,4 +1,4 @@
-"""The background thread that releases what has gone stale or finished while nobody called."""
+"""The progress thread, which unpins stale regions and polls queued work between calls."""
 
 import _thread
 import atexit
@@ -30,9 +30,13 @@ _state = PerProcess(_State)
 
 
 def start() -> bool:
-    """Start the thread. False if none can be had now, which is no reason to refuse a call."""
+    """Start the thread unless it runs. Return False if the system has no thread to give now.
+
+    That is no error, because the caller's own work does not need the thread.
+    """
     state = _state()
-    # Not through `threading`, whose locks a finalizer on this very thread may be holding.
+    # Use `_thread` rather than `threading`. A finalizer may call this while its own thread is
+    # inside `threading` and has one of that module's locks.
     try:
         if not _stopping and not state.thread:
             state.thread.call(_thread.start_new_thread, _run, (state,), undo=_join)
@@ -53,7 +57,8 @@ def defer(check: Callable[[], bool]) -> None:
 def poll() -> None:
     """Run each waiting check once, on this thread. Not for finalizers."""
     _poll(state := _state())
-    # The progress thread may have seen no check, while this thread had the last one in hand.
+    # Wake the progress thread if checks remain. It may have found the queue empty while this thread
+    # was running the last check, and gone to sleep without a timeout.
     if state.checks:
         core.wake_progress()
 
@@ -110,13 +115,14 @@ def _run(state: _State) -> None:
 
 def _join(_: int) -> None:
     core.wake_progress()
-    # Also if it has yet to run: before 3.11.6, a thread that starts during the exit crashes.
+    # Wait for the thread even if it has not begun to run: before Python 3.11.6, a thread that
+    # starts while the interpreter exits crashes.
     _state().running.acquire(timeout=5)
 
 
 @atexit.register
 def _stop() -> None:
-    """Keep the thread out of drivers while the process tears them down."""
+    """Stop the thread at exit, so that it is not inside a driver that is being torn down."""
     global _stopping
     _stopping = True
     _state().thread.close()

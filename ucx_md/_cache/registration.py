@@ -39,7 +39,7 @@ class _RegistrationBase(core.NativeRegistration):
         return tuple(dict.fromkeys(domain.name for domain in self._domains))
 
     def regions(self, domain: str | MemoryDomain) -> tuple[Region, ...]:
-        """Return what a domain pinned for this, aligned, in address order."""
+        """Return the aligned regions that a domain pinned for this, in address order."""
         self._check()
         found = {
             (address, length, id(handle)): Region(address, length, handle)
@@ -58,7 +58,10 @@ class _RegistrationBase(core.NativeRegistration):
         )
 
     def export(self) -> bytes:
-        """Return a key for `attach` in another process. From now on only `close()` ends this."""
+        """Return a key for `attach` in another process.
+
+        An exported registration is not collected: it stays open until `close()` is called.
+        """
         return callbacks.table.export(self)
 
     def _add(self, domain: MemoryDomain) -> None:
@@ -132,7 +135,10 @@ class Registration(_RegistrationBase):
             domain.cpu_write(handle, start, whole[part])
 
     def _check_range(self, verb: str, offset: int, nbytes: int) -> tuple[core.View, int]:
-        """Check a range. The view keeps it mapped, should another thread close this."""
+        """Check a range, and return the buffer's view and the range's address.
+
+        The caller keeps the view, so that the memory stays mapped if another thread closes this.
+        """
         offset, views = unsigned("offset", offset), self._views
         self._check()
         if offset + nbytes > self._length:
@@ -144,6 +150,10 @@ class Registration(_RegistrationBase):
     def _mappings(
         self, verb: str, address: int, nbytes: int
     ) -> Iterator[tuple[MemoryDomain, Any, int, slice]]:
+        """Cut a range where its pins meet, for a domain that maps device memory for the CPU.
+
+        Yield the domain, the pin's handle, the piece's address, and the piece's slice of the range.
+        """
         if not nbytes:
             return
         domain = next((each for each in self._domains if each._md_defines(f"cpu_{verb}")), None)

@@ -12,4 +12,4 @@ def _start() -> tuple[bool, str]:
 
 
 mode = PerProcess(_start)
-"""Call this to start the watcher if need be. It says whether the watcher runs, and why."""
+"""Call this to start the watcher if need be. It returns whether the watcher runs, and why."""

@@ -137,7 +137,7 @@ def _is_signed(name: str, view: core.View) -> bool:
 
 
 def _download(view: core.View, stream: object) -> core.View:
-    """Fetch indices from a GPU, since they are checked before a byte moves."""
+    """Copy indices from a GPU to the host, where they are checked before the copy starts."""
     whole = Span(view.address, view.length, mem_type=view.mem_type, device=view.device)
     fetched = core.inspect(bytearray(view.length))
     buffers.copy(fetched, whole, stream=view.stream if stream is None else stream).wait()

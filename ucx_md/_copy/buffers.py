@@ -53,7 +53,10 @@ def copy(dst: object, src: object, *, stream: object = None) -> Transfer:
 
 
 def _layout(view: core.View) -> list[tuple[int, int]]:
-    """Return the stride and size of each dimension that matters, with a byte as the last."""
+    """Return the stride and size of each dimension, leaving out those of size 1.
+
+    An element's own bytes count as the last dimension.
+    """
     dimensions = [*zip(view.strides, view.shape, strict=True), (1, view.itemsize)]
     return [(stride, size) for stride, size in dimensions if size != 1]
 
@@ -77,6 +80,7 @@ def rows_of(view: core.View) -> tuple[int, list[tuple[int, int]]]:
 
 
 def _strided(dst: core.View, src: core.View) -> list[Pair]:
+    """Describe a copy between two views that have gaps, and must have the same layout."""
     sizes = [math.prod(view.shape) * view.itemsize for view in (dst, src)]
     if sizes[0] != sizes[1]:
         raise InvalidParamError(

@@ -1,4 +1,4 @@
-"""A copy as the engine takes it: pairs of blocks, their overlaps, and its statuses."""
+"""A copy as the engine takes it, in pairs of blocks, and the checks of overlap and status."""
 
 from typing import Any, TypeAlias
 
@@ -14,6 +14,7 @@ Pair: TypeAlias = tuple[Side, Side, int, int]
 
 
 def check(operation: str, status: int, staging: int = 0) -> None:
+    """Raise the error for a status of the copy engine's, unless it is success."""
     if status == lib.MD_CAPTURING:
         raise UnsupportedError(
             f"{operation} cannot run while its stream is capturing a graph, which would replay it "

@@ -14,6 +14,7 @@ from ucx_md._native.api import ffi
 def by_plugin(
     operation: str, views: Sequence[core.View], pairs: Sequence[Pair], handle: int | None
 ) -> Transfer:
+    """Copy block by block, through the first domain that can reach every memory type."""
     types = {view.mem_type for view in views}
     named = " and ".join(sorted(types))
     domain = discovery.first(

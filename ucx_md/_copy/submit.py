@@ -39,7 +39,7 @@ def _path(bits: int) -> str:
 
 
 def _recover(operation: str, status: int, packed: Any, request: Any) -> None:
-    """Raise for a copy's status, unless it only lacked staging for which there is room."""
+    """Handle a failed copy: repeat it if it only needs staging memory that fits, or else raise."""
 
     def repeat() -> None:
         limits.check_ram(f"allocating pinned staging for {operation}", request.staging)
@@ -55,7 +55,7 @@ def _recover(operation: str, status: int, packed: Any, request: Any) -> None:
 def submit(
     operation: str, views: Sequence[core.View], pairs: Sequence[Pair], stream: object
 ) -> Transfer:
-    """Copy `pairs`, which lie in `views`: each destination's, then its source's."""
+    """Copy `pairs`. They lie in `views`, which has each destination and then its source."""
     handle = None if stream is None else streams.handle(stream)
     # For each GPU and stream that may still be writing a buffer, an address on that GPU.
     producers: dict[tuple[int | None, int], int] = {}
@@ -71,7 +71,8 @@ def submit(
         cuda.driver()
     _configure()
     packed = ffi.new("md_pair[]", pairs)
-    # The ranges of one plain pair need no search, and on the host memmove serves them.
+    # Skip the search for overlaps if there is only one block, and either its two ranges are apart
+    # or both are on the host, where memmove handles an overlap.
     (dst, *_), (src, *_), length, count = pairs[0]
     plain = len(pairs) == count == 1 and (not producers or abs(dst - src) >= length)
     if not plain and overlaps(operation, packed, not producers):
@@ -122,7 +123,7 @@ def _queue(operation: str, views: Sequence[core.View], packed: Any, fields: obje
 def _through_temporary(
     operation: str, views: Sequence[core.View], pairs: Sequence[Pair], stream: object
 ) -> Transfer:
-    """Read every source before writing any destination."""
+    """Copy overlapping host blocks by reading every source before writing any destination."""
     total = sum(length * count for _, _, length, count in pairs)
     limits.check_ram(f"{operation} between overlapping blocks", total)
     temporary = core.inspect(bytearray(total))

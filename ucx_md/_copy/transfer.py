@@ -70,7 +70,7 @@ _queued: "weakref.WeakSet[Transfer]" = weakref.WeakSet()
 
 @atexit.register
 def _finish_queued() -> None:
-    """The interpreter is about to free buffers that a stream may still use."""
+    """Wait for queued copies at exit, before the interpreter frees the buffers that they use."""
     for transfer in list(_queued):
         with contextlib.suppress(StaleError):
             transfer._poll(wait=True)

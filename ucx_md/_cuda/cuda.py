@@ -44,7 +44,7 @@ def driver() -> Any:
 
 
 def _start() -> Any:
-    # The bindings take a tenth of a second to import: look for the driver first.
+    # Look for the driver before importing the bindings, which take a tenth of a second.
     problem = lib.md_cuda_load()
     if problem:
         raise NoDeviceError(f"no usable NVIDIA driver: {ffi.string(problem).decode()}")
@@ -133,7 +133,7 @@ def no_context() -> Iterator[None]:
 
 
 def undo_stack(outer: core.UndoStack, device: int) -> core.UndoStack:
-    """Return a new stack, which `outer` closes in a GPU's context."""
+    """Return a new stack, which is closed in a GPU's context when `outer` is closed."""
     inner = core.UndoStack()
 
     def close() -> None:
@@ -155,7 +155,7 @@ def create(stack: core.UndoStack, function: str, *args: object, undo: Callable[.
 
 
 def to_bytes(structure: Any, size: int) -> bytes:
-    """Read a structure of the bindings', whose own accessors may stop at a zero byte."""
+    """Return the bytes of a cuda-python structure, whose own accessors may stop at a zero byte."""
     return bytes(ffi.buffer(ffi.cast("char *", structure.getPtr()), size))
 
 
@@ -176,7 +176,8 @@ def identify(address: int, length: int) -> MemInfo | None:
         return None
     base, end = found.start, found.end
     following = ffi.new("md_pointer *")
-    # VMM memory is a row of chunks, each with its own range.
+    # VMM memory has no context, and consists of chunks that each report their own range. Follow the
+    # adjacent chunks until they cover the requested length.
     while end < address + length and not found.context:
         if lib.md_cuda_pointer(end, following) or not following.on_device or following.context:
             break
@@ -192,7 +193,7 @@ def identify(address: int, length: int) -> MemInfo | None:
 
 
 def pinned_range(address: int) -> tuple[int, int] | None:
-    """Return the start and end of the host pin, made by any library, that holds an address."""
+    """Return the start and end of the host pin, made by any library, that contains an address."""
     found = ffi.new("md_pointer *")
     if not lib.md_cuda_running() or lib.md_cuda_pointer(address, found) or not found.known:
         return None

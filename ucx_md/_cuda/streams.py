@@ -26,13 +26,17 @@ def handle(stream: Any) -> int:
                 f"stream must be a torch, CuPy or cuda.core stream, or its handle, not {stream!r}"
             )
         return unsigned("stream", stream)
-    # A handle is a pointer, which the driver would follow wherever it leads.
+    # Refuse an integer that is no mapped address. A handle is a pointer, and the driver would crash
+    # when it followed a bad one.
     if unsigned("stream", stream) > PER_THREAD_STREAM and not lib.md_maps_exist(stream):
         raise InvalidParamError(f"stream={stream} is no CUDA stream's handle")
     return stream
 
 
 def device(stream: Any) -> int | None:
-    """Return the GPU that a torch stream names. A default stream's handle is the same on all."""
+    """Return the GPU that a torch stream names, or None for any other kind of stream.
+
+    The handle cannot tell this, because a default stream has the same handle on every GPU.
+    """
     index = getattr(getattr(stream, "device", None), "index", None)
     return index if isinstance(index, int) else None

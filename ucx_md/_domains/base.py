@@ -1,4 +1,4 @@
-"""What the core needs of every domain: its attributes, its lifetime, and allocating in it."""
+"""The base of every domain: its attributes, its lifetime, and allocating in it."""
 
 import contextlib
 import operator
@@ -15,7 +15,7 @@ from ucx_md._domains.hooks import Hooks
 from ucx_md._native import core
 
 detectors: PerProcess[dict[int, "weakref.ref[DomainBase]"]] = PerProcess(dict)
-"""The instances that detect a memory type, by id."""
+"""The domain instances that detect some memory type, by `id()`."""
 
 _handle = operator.attrgetter("handle")
 
@@ -23,7 +23,8 @@ _handle = operator.attrgetter("handle")
 class DomainBase(Hooks, core.Domain):
     @property
     def attr(self) -> MdAttr:
-        # Not a cached_property, whose lock on Python 3.11 a forked child may inherit taken.
+        # This is no cached_property, because on Python 3.11 that takes a lock, which a forked child
+        # could inherit in the locked state.
         known = self.__dict__
         attr: MdAttr = known.get("_md_attr") or known.setdefault("_md_attr", self._md_read_attr())
         return attr
@@ -72,7 +73,7 @@ class DomainBase(Hooks, core.Domain):
             raise self._md_lacks(what)
 
     def _md_keep_open(self, undo: core.UndoStack) -> None:
-        """Put off `shutdown` until a stack is closed."""
+        """Keep the domain's `shutdown` from running until `undo` is closed."""
         undo.call(self._md_retain, undo=core.Domain._md_release)
 
     def _md_allocate(
@@ -102,7 +103,11 @@ class DomainBase(Hooks, core.Domain):
         return memh
 
     def _md_refuse_size(self, length: int, mem_type: MemoryType, device: int | None) -> NoReturn:
-        """Name the machine's limit if the request is over that too: no other domain would help."""
+        """Raise for a request above `max_alloc`.
+
+        If the request also exceeds the machine's memory, the error names that limit instead,
+        because trying another domain would not help.
+        """
         operation = f"allocating {mem_type} memory in {self.name}"
         if mem_type is MemoryType.HOST:
             limits.check_ram(operation, length)

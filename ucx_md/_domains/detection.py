@@ -21,12 +21,13 @@ def domains() -> list[DomainInfo]:
 
 
 def _detects_by_itself(plugin: type[MemoryDomain]) -> bool:
+    """Tell whether a plugin has an `identify` of its own, other than the core's CUDA query."""
     return plugin.identify not in (MemoryDomain.identify, cuda.identify)
 
 
 @functools.cache
 def _open_detectors(generation: int) -> None:
-    """Open the plugins that detect memory. The argument makes a forked child do it again."""
+    """Open the plugins that detect memory. `generation` makes a forked child open its own."""
     for name, plugin in discovery.plugins():
         if _detects_by_itself(plugin):
             discovery.describe(name)
@@ -51,7 +52,10 @@ def _detect(address: int, length: int) -> tuple[MemoryDomain, MemInfo] | None:
 
 
 def identify(address: int, length: int) -> MemInfo | None:
-    """Describe device memory. CUDA is asked directly, since opening its domain would start it."""
+    """Describe device memory, or return None for any other.
+
+    The CUDA driver is asked directly, because opening a CUDA domain would start the driver.
+    """
     if (info := cuda.identify(address, length)) is not None:
         return info
     found = _detect(address, length)
@@ -67,7 +71,11 @@ def locate(address: int, length: int) -> tuple[MemoryType, int | None]:
 def buffer_id(
     mem_type: MemoryType, address: int, length: int
 ) -> tuple[Callable[[int], int | None], int, int, int] | None:
-    """Get a plugin's proof for a range: whom to ask, the allocation, and its id."""
+    """Return what the cache needs to check later that a range of a plugin's memory is fresh.
+
+    That is the plugin's `buffer_id` hook, the allocation's start and end, and its id now. The
+    result is None if no plugin gives an id for the whole range.
+    """
     found = _detect(address, length)
     if found is None:
         return None

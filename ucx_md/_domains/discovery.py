@@ -21,7 +21,7 @@ _UCX_SPELLINGS = {"cuda_cpy": "cuda_copy"}
 _BUILT_IN = ("host", "cuda_copy", "cuda_ipc", "gdr_copy", "posix", "ib", "nixl")
 
 opened: PerProcess[dict[str, MemoryDomain]] = PerProcess(dict)
-"""The one instance that a name stands for. The hit path reads this."""
+"""The shared instance of each domain, by name. C reads this dictionary on a cache hit."""
 
 
 def canonical(name: str) -> str:
@@ -35,10 +35,11 @@ def _module(entry: "EntryPoint") -> str:
 
 @functools.cache
 def entry_points() -> dict[str, list["EntryPoint"]]:
-    """Each name's plugins, of which the first counts. Nothing can displace a built-in."""
+    """Return the entry points that claim each name. The first is used, and a built-in is first."""
     declared: dict[tuple[str, str], EntryPoint] = {}
     for distribution in loading.import_module("importlib.metadata").distributions():
-        # `entry_points()` would let one package's damaged metadata hide every plugin.
+        # Read each distribution separately. With `importlib.metadata.entry_points()`, one package's
+        # damaged metadata would hide every plugin.
         with contextlib.suppress(Exception):
             for entry in distribution.entry_points.select(group=GROUP):
                 declared.setdefault((entry.name, entry.value), entry)
@@ -84,7 +85,7 @@ def plugins() -> Iterator[tuple[str, type[MemoryDomain]]]:
 
 
 def _options_of(plugin: type[MemoryDomain]) -> dict[str, inspect.Parameter] | None:
-    """Return a plugin's options; None if it takes any."""
+    """Return a plugin's options, or None if it accepts arbitrary keywords."""
     if plugin.__init__ is object.__init__:
         return {}
     parameters = list(inspect.signature(plugin.__init__).parameters.values())[1:]
@@ -94,7 +95,7 @@ def _options_of(plugin: type[MemoryDomain]) -> dict[str, inspect.Parameter] | No
 
 
 def plugin_options() -> list[tuple[str, str]]:
-    """List the options that a variable can carry: those that are not known to refuse text."""
+    """List each domain and option that a variable can set: those typed `str`, or not typed."""
     return [
         (name, each.name)
         for name, plugin in plugins()
@@ -122,7 +123,8 @@ def open_domain(name: str, **options: object) -> MemoryDomain:
         )
     try:
         domain: MemoryDomain = loading.load(functools.partial(plugin, **options))
-        # A name that is inherited, or the same for each device, would take another's place.
+        # Name the instance after its entry point and device, unless it named a device itself. A
+        # name that is inherited, or the same for every device, would collide with another domain's.
         if not getattr(domain, "name", "").startswith(f"{family}:"):
             domain.name = f"{family}:{device}" if device else family
         _ = domain.attr
@@ -152,6 +154,7 @@ def describe(name: str) -> DomainInfo:
 
 
 def listing(ahead: tuple[str, ...] = ()) -> Iterator[DomainInfo]:
+    """Describe each domain, opening it when its turn comes. The names in `ahead` come first."""
     for name, entries in sorted(entry_points().items(), key=lambda each: each[0] not in ahead):
         try:
             devices = list(_load(name).instances())
@@ -166,7 +169,8 @@ def listing(ahead: tuple[str, ...] = ()) -> Iterator[DomainInfo]:
 
 def first(predicate: Callable[[MdAttr], bool]) -> MemoryDomain | None:
     """Return the first available domain that fits, opening none after it."""
-    # Opening a CUDA domain starts the driver, after which a forked child cannot use it.
+    # Try the host domains first. Opening a CUDA domain starts the driver, after which a forked
+    # child cannot use CUDA.
     listed = listing(ahead=("host", "posix"))
     fitting = (info for info in listed if info.attr is not None and predicate(info.attr))
     return next((shared(info.name) for info in fitting), None)

@@ -11,7 +11,7 @@ from ucx_md._native import core
 
 
 class Handle:
-    """A range that a domain holds for its user, until released by name or collected."""
+    """A range that a domain keeps for its user, until the handle is released or collected."""
 
     def __init__(self, domain: Any, span: Span) -> None:
         self._undo = core.UndoStack()
@@ -85,7 +85,7 @@ shareable = PerProcess(weakref.WeakValueDictionary)
 
 
 def shared_allocations(mem_type: MemoryType) -> list[MemoryHandle]:
-    """List this process's live allocations of that kind, by address."""
+    """List the live allocations in `shareable` that have this memory type, in address order."""
     alive = (reference() for reference in shareable().valuerefs())
     found = (each for each in alive if each and each._undo and each._span.mem_type is mem_type)
     return sorted(found, key=lambda each: each.address)

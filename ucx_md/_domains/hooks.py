@@ -28,15 +28,15 @@ class Hooks:
         return ()
 
     def describe(self) -> MdAttr:
-        """MessageType what the domain can do. Read once, then offered as `attr`."""
+        """Say what the domain can do. The core calls this once, and offers the result as `attr`."""
         raise NotImplementedError(f"{type(self).__name__} must define describe()")
 
     def explain(self, mem_type: MemoryType) -> str | None:
-        """MessageType why a type is missing from `reg_mem_types`, and what to do about it."""
+        """Say why a type is missing from `reg_mem_types`, and what to do about it."""
         return None
 
     def shutdown(self) -> None:
-        """Free what `__init__` took. Runs once, when closed and its last handle is gone."""
+        """Free what `__init__` took. Runs once, when the domain is closed and has no handles."""
 
     def pin(self, span: Span, access: Access) -> object:
         """Pin an aligned span of at most `max_reg` bytes, and return any handle.
@@ -72,9 +72,10 @@ class Hooks:
         raise self._md_lacks("detect memory types")
 
     def buffer_id(self, address: int) -> int | None:
-        """Return a 64-bit number that is new for each allocation; None if there is none here.
+        """Return a 64-bit number that is new for each allocation, or None if the address has none.
 
-        It is the proof that lets any domain keep memory of `detect_mem_types` in the cache.
+        The cache compares this number to notice that memory was freed and its address reused. That
+        lets any domain keep memory of this domain's `detect_mem_types` in the cache.
         """
         return None
 
@@ -112,7 +113,7 @@ class Hooks:
         """Wait for all work that is queued on a span's device. `export` calls it."""
 
     def drain(self, span: Span) -> None:
-        """Wait likewise, before attached memory is given back. It runs in the background."""
+        """Wait for queued work before attached memory is given back. Runs in the background."""
         self.synchronize(span)
 
     def cpu_read(self, handle: Any, address: int, into: memoryview) -> None:

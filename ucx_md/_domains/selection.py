@@ -1,4 +1,4 @@
-"""From what a user wrote for `domains` to the domains that register a memory type."""
+"""Turning what a user wrote for `domains` into the domains that register a memory type."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ Domains: TypeAlias = str | MemoryDomain | Iterable[str | MemoryDomain]
 
 @dataclass(frozen=True)
 class Selection:
-    """Domains by name or object, or if `chosen` is None the defaults less `excluded`."""
+    """The domains in `chosen`, or if that is None the defaults that are not in `excluded`."""
 
     chosen: tuple[str | MemoryDomain, ...] | None = None
     excluded: frozenset[str] = frozenset()

@@ -20,7 +20,7 @@ _RKEY = struct.Struct("<QQB")  # address, length, length of the domain's name
 class MemoryDomain(DomainBase):
     """A way to pin, allocate or share memory. A plugin subclasses this and defines hooks.
 
-    The base keeps to the prefix `_md_`, so every other private name is the plugin's.
+    The base class's private names all start with `_md_`, so a plugin may use any other.
     """
 
     def _md_check(self, handle: Any, kind: type[Handle]) -> None:
@@ -30,6 +30,7 @@ class MemoryDomain(DomainBase):
             raise InvalidParamError(f"{handle!r} was already released")
 
     def _md_part(self, memh: MemoryHandle, address: int | None, length: int | None) -> Span:
+        """Check that a handle is usable, and return a part of its range; by default all of it."""
         self._md_check(memh, MemoryHandle)
         if memh._generation != core.generation():
             raise StaleError(f"{memh!r} belongs to the parent process")
@@ -119,7 +120,7 @@ class MemoryDomain(DomainBase):
         return dataclasses.replace(info, dmabuf_fd=fd, dmabuf_offset=offset)
 
     def mem_advise(self, memh: MemoryHandle, address: int, length: int) -> None:
-        """MessageType that part of a region will be needed soon. It need not be aligned."""
+        """Say that part of a region will be needed soon. The part need not be aligned."""
         span = self._md_part(memh, address, length)
         self._md_require(MdFlag.ADVISE, "take advice")
         for handle, piece in memh._pieces(span):

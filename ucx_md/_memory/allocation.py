@@ -1,4 +1,4 @@
-"""`alloc`: memory that is aligned, resident and registered, or else nothing at all."""
+"""`alloc`: making memory that is aligned, resident and registered, or leaving nothing behind."""
 
 import contextlib
 import functools
@@ -23,17 +23,20 @@ from ucx_md._native import core
 
 Progress = Callable[[int, int], object]
 
-# One cuMemHostRegister fails at 512 GiB, and holds up other processes' CUDA calls while it runs.
+# Host memory is pinned in chunks of this size. A single cuMemHostRegister call fails at 512 GiB,
+# and blocks other processes' CUDA calls while it runs.
 CHUNK_SIZE = 64 << 30
 MIN_ALIGNMENT = 256  # what CUDA kernels count on
 _TOO_LARGE = 2**63
-# An owner is the proof that lets views hit a registration where there is no unmap watcher. The
-# real one, the Allocation, would make a cycle; it closes its registrations before it frees.
+# The owner of every Span that `alloc` registers. Without an unmap watcher, the cache serves a hit
+# only from a region that an open registration with an owner keeps mapped. The real owner, the
+# Allocation, would form a reference cycle with its registrations. A placeholder is safe, because
+# the Allocation closes those registrations before it frees the memory.
 _OWNER = object()
 
 
 class Allocation:
-    """The keeper of what `alloc` made. Collecting it unpins the memory, and then frees it."""
+    """Owns what `alloc` made. Collecting it unpins the memory, and then frees it."""
 
     def __init__(self, domains: Sequence[MemoryDomain]) -> None:
         self.undo = core.UndoStack()
@@ -41,12 +44,15 @@ class Allocation:
         self.seams: list[int] = []  # the addresses at which its pins start
 
     def adopt(self, memory: MemoryHandle) -> None:
-        """Free a domain's allocation last of all. Until then `export` can find it by address."""
+        """Take over memory that a domain allocated, to free it after every later step is undone.
+
+        Keeping the handle alive also lets `export` find the memory by its address.
+        """
         self._memory = memory
         self.undo.push(memory._undo.close)
 
     def evict_before_free(self, address: int, length: int) -> None:
-        """Have what the cache keeps idle in a range unpinned before that memory is freed."""
+        """Arrange that the cache's idle regions in a range are unpinned before it is freed."""
         self.undo.push(functools.partial(core.evict, address, address + length))
 
 
@@ -111,7 +117,8 @@ class Request:
         if self._mem_type in CUDA_TYPES:
             cuda.driver()  # without a driver, raise that reason rather than a domain's
         self._domains = self._choose(options.domains)
-        # Pins are widened to this, and must stay inside the allocation.
+        # Domains round a pin outwards to their alignment. So the allocation's address and length
+        # are multiples of the largest alignment, which keeps every pin inside it.
         self._granule = max((each.attr.reg_alignment for each in self._domains), default=1)
         self.alignment = max(asked, self._granule, MIN_ALIGNMENT)
         self._chunk = round_up(chunk, max(self.alignment, mmap.PAGESIZE))
@@ -119,7 +126,8 @@ class Request:
     def _choose(self, named: Domains | None) -> list[MemoryDomain]:
         domains = list(self._context._resolve(named, self._mem_type))
         if self._shared and self._host and named is None and self._context._domains is None:
-            # Without a GPU the default is mlock, whose small limit would stop most sharing.
+            # By default, pin shared host memory only for CUDA. Without a GPU the default domain
+            # uses mlock, whose small limit would make most shared allocations fail.
             domains = [each for each in domains if _serves_cuda(each)]
         for domain in domains:
             domain._md_require(MdFlag.REG, "register memory")
@@ -128,6 +136,8 @@ class Request:
         return domains
 
     def _source(self) -> MemoryDomain:
+        """Return the domain to allocate in, preferring those that will register the memory."""
+
         def fits(attr: MdAttr) -> bool:
             return (
                 MdFlag.ALLOC in attr.flags
@@ -145,7 +155,7 @@ class Request:
         return source
 
     def fulfil(self, caller: str, nbytes: int) -> Buffer:
-        """Allocate. Whatever stops it, Ctrl-C included, leaves nothing behind."""
+        """Allocate and register the memory. A failure, or Ctrl-C, leaves nothing behind."""
         allocation, address = Allocation(self._domains), 0
         device = None if self._host else self._device
         try:
@@ -211,7 +221,10 @@ class Request:
         return address
 
     def _gpu(self) -> contextlib.AbstractContextManager[object]:
-        """Enter the GPU that host memory is meant for, so that no other gets a context."""
+        """Enter the context of the GPU that host memory is meant for, if one was named.
+
+        Otherwise pinning could create a context on a GPU that the program does not use.
+        """
         return contextlib.nullcontext() if self._device is None else cuda.context(self._device)
 
     def _register(
@@ -235,6 +248,6 @@ def _serves_cuda(domain: MemoryDomain) -> bool:
 
 
 def alloc(context: ContextBase, nbytes: int | str, options: AllocOptions) -> Buffer:
-    """Serve `ucx_md.alloc` and `Context.alloc`."""
+    """Implement `ucx_md.alloc` and `Context.alloc`."""
     size = checked_size("nbytes", nbytes)
     return Request(context, options).fulfil("alloc", size)

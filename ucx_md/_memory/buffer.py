@@ -1,4 +1,4 @@
-"""`Buffer`: memory of ours, its views, and the protocols by which other libraries take it."""
+"""`Buffer`: allocated or attached memory, its views, and the protocols that export it."""
 
 import math
 import operator
@@ -45,7 +45,11 @@ class Buffer(core.BufferBase):
         readonly: bool = False,
         inherit: bool = True,
     ) -> Self:
-        """Return the bytes of memory that lives while `keeper` does. That must not hold them."""
+        """Return a flat Buffer over memory that stays valid for as long as `allocation` lives.
+
+        The Buffer and its views keep `allocation` alive. So `allocation` must not refer to any of
+        them: the memory would never be released from that cycle.
+        """
         code, ordinal = TYPE_CODES[mem_type], -1 if device is None else device
         inherited = inherit and mem_type == MemoryType.HOST
         return cls._over(allocation, address, length, code, ordinal, readonly, inherited)
@@ -114,8 +118,8 @@ class Buffer(core.BufferBase):
     def record_stream(self, stream: object) -> None:
         """Name a CUDA stream that uses the memory.
 
-        When the last view dies, the memory is kept until all that is queued there by then has
-        run. A stream given as an integer must not be destroyed before that.
+        When the last view dies, the memory is kept until the work that is queued on the stream by
+        then has run. A stream given as an integer must not be destroyed before that.
         """
         self._check()
         self._on_release(stream_release.StreamUses()).add(stream, self.device)
@@ -125,7 +129,9 @@ class Buffer(core.BufferBase):
         return callbacks.table.export(self)
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> Any:
-        # NumPy asks when the buffer protocol has refused, and would else wrap this in an array.
+        # NumPy calls this after the buffer protocol has refused. Asking for a memoryview raises
+        # that refusal again; without this method NumPy would make an object array that contains the
+        # Buffer.
         memory = memoryview(self)
         options = {} if copy is None else {"copy": copy}
         return loading.import_module("numpy").asarray(memory, dtype, **options)
@@ -160,7 +166,8 @@ class Buffer(core.BufferBase):
             mem_type = self.mem_type if target == own else MemoryType.HOST
             return callbacks.table.duplicate(self, mem_type)._capsule(*target, versioned, True)
         if managed and stream is None and dl_device is None:
-            # GPU libraries name a stream. NumPy does not, and it knows managed memory.
+            # Report managed memory by its true type only to NumPy, which accepts that type and
+            # refuses CUDA's. NumPy is recognised by naming no stream, which GPU libraries do.
             target = _DL_CUDA_MANAGED, own[1]
         return self._capsule(*target, versioned, False)
 
@@ -168,7 +175,8 @@ class Buffer(core.BufferBase):
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self.mem_type not in CUDA_TYPES:
             raise AttributeError(f"a Buffer of {self.mem_type} memory has no CUDA array interface")
-        # This protocol has no release: a consumer holds on to this object instead.
+        # A consumer of this protocol never says that it is done, and only keeps a reference to this
+        # object. So the memory must stay until this object is collected, even after `close()`.
         self._lend()
         return {
             "version": 3,

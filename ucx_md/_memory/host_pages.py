@@ -84,7 +84,7 @@ class HostPages:
         self._check("madvise", lib.md_pages_withhold(address, self._length))
 
     def prefer_gpu(self) -> None:
-        """Use the node of the GPU in use as far as it has room, unless a node was chosen."""
+        """Prefer the NUMA node of the GPU in use while it has room, unless the user chose one."""
         if self._choices and not self._strict:
             node = placement.gpu_node()
             self._node = node if node in self._choices else None
@@ -92,16 +92,18 @@ class HostPages:
     def advise(self, address: int) -> None:
         """Tell the kernel where to put the pages, before any is touched."""
         if self._huge is False or self.alignment > mmap.PAGESIZE:
-            # This fails only where the kernel has no huge pages, which the buffer reports.
+            # The result is ignored. The call fails only if the kernel has no huge pages, and
+            # `Buffer.huge_page_bytes` then shows that.
             lib.md_pages_huge(address, self._length, self._huge is not False)
         if self._node is not None and lib.md_pages_place(
             address, self._length, self._node, self._strict
         ):
-            # Containers often deny mbind. A page then goes to the node that first touches it.
+            # Containers often deny mbind. The kernel then puts a page on the node of the CPU that
+            # first touches it, so `prefault` will run on that node's CPUs.
             self._cpus = placement.node_cpus(self._node)
 
     def prefault(self, address: int, start: int, end: int) -> None:
-        """Fault in the part from offset `start` to `end`. What lies before it is resident."""
+        """Fault in the pages from offset `start` to `end`. The earlier pages must be resident."""
         undo = core.UndoStack()
         try:
             if self._cpus:
@@ -118,7 +120,7 @@ class HostPages:
             undo.close()
 
     def verify(self, address: int) -> None:
-        """Raise if the pages are not on the node that was asked for by name."""
+        """Raise if the user chose a NUMA node and the pages are not all on it."""
         if self._strict and placement.node_of(address, self._length) != self._node:
             raise UnsupportedError(
                 f"{self._operation} could not put its pages on NUMA node {self._node}: allow "

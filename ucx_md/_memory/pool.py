@@ -100,7 +100,7 @@ class Pool(core.PoolBase):
             )
 
     def _alloc(self, nbytes: int | str, *, alignment: int | str | None = None) -> Buffer:
-        """Finish what the native `alloc` could not."""
+        """The slow path of the native `alloc`: parse the arguments, retry, or raise the reason."""
         size, multiple = checked_size("nbytes", nbytes), checked_alignment(alignment)
         block: Buffer | None = self._take(size, multiple)
         if block is None:

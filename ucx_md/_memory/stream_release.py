@@ -25,8 +25,10 @@ class _Use:
             return True  # the context is gone or broken, and runs nothing more
 
     def _advance(self, driver: Any) -> bool:
+        """Record the event if that is still to do, and tell whether the stream has reached it."""
         if self._event is None:
-            # An event recorded now would become part of the graph, or spoil it.
+            # Record no event while the stream is capturing a graph. The event would become part of
+            # the graph, or invalidate the capture.
             status, capturing = driver.cuStreamIsCapturing(self._handle)
             if int(status) == constants.CAPTURE_IMPLICIT or (not status and int(capturing)):
                 return False
@@ -39,14 +41,15 @@ class _Use:
             return int(driver.cuStreamQuery(self._handle)[0]) != constants.NOT_READY
         if int(driver.cuEventQuery(self._event)[0]) == constants.NOT_READY:
             return False
-        # Forgotten first: after an interrupt this runs again, and the driver follows any handle.
+        # Forget the event before destroying it. After an interrupt this method runs again, and
+        # passing a destroyed event to the driver could crash.
         event, self._event = self._event, None
         driver.cuEventDestroy(event)
         return True
 
 
 class StreamUses:
-    """The streams named by `record_stream`. Called with the memory when its last view dies."""
+    """The streams named by `record_stream`. C calls it with the memory when the last view dies."""
 
     def __init__(self) -> None:
         self._uses: dict[tuple[int, int], _Use] = {}
@@ -55,7 +58,9 @@ class StreamUses:
 
     def add(self, stream: object, device: int | None) -> None:
         handle = streams.handle(stream)
-        # The last view may die on another thread. The legacy stream waits for every thread's own.
+        # Replace a default stream by the legacy stream. The last view may die on another thread,
+        # whose per-thread stream is a different one; the legacy stream waits for those of all
+        # threads.
         handle = constants.LEGACY_STREAM if handle <= constants.PER_THREAD_STREAM else handle
         named = streams.device(stream)
         with cuda.context(device if named is None else named):
@@ -68,7 +73,10 @@ class StreamUses:
             self.defer(memory)
 
     def defer(self, memory: object) -> None:
-        """Leave the waiting to the progress thread. The core calls this if the call above raised."""
+        """Keep the memory, and have the progress thread poll the streams until they finish.
+
+        C calls this directly if `__call__` raised.
+        """
         if self._generation == core.generation():
             self._memory = memory
             progress.defer(self._finished)

@@ -8,7 +8,10 @@ from ucx_md._native import core
 
 
 class Callbacks(NamedTuple):
-    """`ucx_md._api` fills this in. MD_CALLBACKS in md/py/base/runtime.h lists what C reads of it."""
+    """The entries, which `ucx_md._api` fills in.
+
+    MD_CALLBACKS in md/py/base/runtime.h lists those that C reads.
+    """
 
     memory_types: tuple[Any, ...]
     Access: type

@@ -1,4 +1,4 @@
-"""Stands in for the native module, which lives in the same file as cffi's `api`."""
+"""Replaces itself with the native module, which is in the same shared object as cffi's `api`."""
 
 import sys
 from importlib.machinery import ExtensionFileLoader, ModuleSpec

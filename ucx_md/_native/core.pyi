@@ -14,7 +14,7 @@ def generation() -> int:
 
 def is_finalizing() -> bool: ...
 def retry_after_eviction(function: Callable[..., _T], *args: object) -> _T:
-    """Call; on `OutOfMemoryError`, release every idle region and, if any was, call again."""
+    """Call a function. On `OutOfMemoryError`, unpin any idle regions and call it again."""
 
 def evict(start: int, end: int, /) -> None:
     """Unpin the idle regions, of any context, that overlap a range. Safe in a finalizer."""
@@ -93,14 +93,17 @@ class Context:
 
 def set_callbacks(table: object, /) -> None: ...
 def start_watcher() -> str | None:
-    """Return why there is no watcher, if there is none."""
+    """Start the unmap watcher. Return None if it runs, or else the reason why it cannot."""
 
 def wake_progress() -> None: ...
 def wait_for_work(seconds: float | None, /) -> None:
-    """Sleep until woken or for a time, then unpin what is dead."""
+    """Sleep until woken or until the time is up, then unpin the regions queued for that."""
 
 def sweep() -> bool | None:
-    """Check a few registrations or regions. After the last, tell whether there were any."""
+    """Check the next few registrations or regions for staleness.
+
+    Return None while more remain, and after the last whether there were any.
+    """
 
 class Domain:
     """The base of `MemoryDomain`: the attributes that the hit path reads."""
@@ -139,7 +142,10 @@ class UndoStack:
     def __exit__(self, *args: object) -> None: ...
 
 class InFlightCopy:
-    """Keeps views alive and the exclusive pins under them in place, stale pins removed."""
+    """Keeps a running copy's views alive, and the exclusive pins under them in place.
+
+    Making one first removes the stale pins under the views.
+    """
 
     def __new__(cls, *views: View) -> Self: ...
     def close(self) -> None: ...
@@ -209,7 +215,7 @@ class BufferBase:
         """Keep the memory until this object is collected, whether or not it is closed."""
 
     def _on_release(self, hook: _Hook, /) -> _Hook:
-        """Set the memory's hook unless it has one, and return the one that it has."""
+        """Set the hook that runs when the last view dies, unless one is set. Return the hook."""
 
 class PoolBase:
     def _open(self, region: BufferBase, shift: int, pieces: list[tuple[int, int]], /) -> None:

@@ -1,4 +1,4 @@
-"""`attach` and `attach_many`: from a key to Buffers."""
+"""`attach` and `attach_many`: turning a key into Buffers."""
 
 import functools
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _READERS = {
 
 
 def read(key: object, reader: str) -> Key:
-    """Parse a key for a reader on this machine."""
+    """Parse a key. Raise unless it is from this machine, and for the call named `reader`."""
     parsed = keys.decode(key)
     if _READERS[parsed.form] != reader:
         raise InvalidParamError(f"this key is for {_READERS[parsed.form]}, not for {reader}")
@@ -42,7 +42,11 @@ def attach_many(context: ContextBase, key: bytes, device: int | None, domains: A
 
 
 def open_key(context: ContextBase, key: Key, device: int | None, domains: Any) -> list[Buffer]:
-    """Return a key's Buffers. One from another machine holds nothing of its exporter's."""
+    """Map a key's memory and return its Buffers.
+
+    A key from this machine takes a lease, which makes the exporter keep the memory. A key from
+    another machine takes none, because its exporter's socket cannot be reached.
+    """
     context._check_open()
     device = None if device is None else device_index(device)
     cache = mappings.current()
@@ -77,7 +81,7 @@ def _map(
     device: int | None,
     domains: Any,
 ) -> list[Buffer]:
-    """Return each segment as flat bytes."""
+    """Map each of a key's segments, register it in `domains`, and return it as a flat Buffer."""
     domain_of = functools.cache(functools.partial(_domain, origin=key.ticket.origin))
     filled = [segment for segment in key.segments if segment.length]
     types = {segment.mem_type for segment in filled}

@@ -9,7 +9,10 @@ from ucx_md._share import event_loop, sockets
 
 
 class Channel:
-    """A connection, used on the station's thread alone. What the peer cannot take yet is queued."""
+    """A connection, which only the event loop's thread may use.
+
+    Sending never blocks: a message is queued until the peer can take it.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self.loop = event_loop.current()
@@ -20,9 +23,11 @@ class Channel:
         self._watch()
 
     def received(self, what: int, secret: bytes, number: int) -> None:
+        """Handle one message. `what` is its `MessageType`."""
         raise NotImplementedError
 
     def listens(self) -> bool:
+        """Tell whether to read further messages now."""
         return True
 
     def _watch(self) -> None:

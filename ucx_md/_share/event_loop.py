@@ -1,4 +1,4 @@
-"""The thread that serves all of a process's connections. It never waits for a peer."""
+"""The event loop: one thread that serves all connections, and never waits for a peer."""
 
 import collections
 import contextlib
@@ -24,7 +24,7 @@ def guarded(work: Callable[[], object]) -> None:
 
 
 class EventLoop:
-    """Only `call_soon_threadsafe` may be used from other threads."""
+    """A poll loop on its own thread. Other threads may call only `call_soon_threadsafe`."""
 
     def __init__(self) -> None:
         self._calls: collections.deque[Callable[[], object]] = collections.deque()
@@ -38,7 +38,10 @@ class EventLoop:
         threading.Thread(target=self._run, name="ucx_md-peers", daemon=True).start()
 
     def call_soon_threadsafe(self, work: Callable[[], object]) -> None:
-        """Run something on the station's thread, in order. It takes no lock: finalizers use it."""
+        """Have the loop's thread run `work`, after the work that was given earlier.
+
+        This takes no lock, so finalizers may call it. In a forked child it does nothing.
+        """
         if self is current.existing:
             self._calls.append(work)
             with contextlib.suppress(BlockingIOError):

@@ -11,12 +11,17 @@ from ucx_md._native import core
 from ucx_md._share import attaching, keys, offers
 from ucx_md._share.links import ExportLease
 
-# By secret: the driver refuses to open a process's own handle.
+# The events that this process has exported, by their ticket's secret. `attach` looks here first,
+# because the driver refuses to open a handle in the process that made it.
 _exported: PerProcess[dict[bytes, "_Native"]] = PerProcess(dict)
 
 
 class _Native:
-    """The driver's event. An imported one holds its exporter's, without which it is undefined."""
+    """The driver's event.
+
+    An imported event keeps a lease on its export, because using it is undefined once the exporter
+    has destroyed the original.
+    """
 
     def __init__(
         self, device: int, function: str, argument: object, lease: ExportLease | None = None
@@ -81,7 +86,7 @@ class SharedEvent:
         return self
 
     def record(self, stream: object = None) -> None:
-        """Mark all that is queued on a stream of the event's GPU; by default the legacy one."""
+        """Mark the work queued so far on a stream of the event's GPU; by default the legacy one."""
         native = self._open()
         if (device := streams.device(stream)) not in (None, native.device):
             raise InvalidParamError(
@@ -95,7 +100,8 @@ class SharedEvent:
         """Make what is queued on a stream, of any GPU, from now on wait for the latest record."""
         native, handle, named = self._open(), _stream(stream), streams.device(stream)
         devices = {native.device if named is None else named}
-        # A default stream has the same handle on every GPU, so both that may be meant wait.
+        # A default stream has the same handle on every GPU. So if the stream names no GPU, make it
+        # wait on both that may be meant: the event's GPU and the thread's current one.
         unnamed_default = named is None and int(handle) <= constants.PER_THREAD_STREAM
         if unnamed_default and int(cuda.call("cuCtxGetCurrent")):
             devices.add(int(cuda.call("cuCtxGetDevice")))

@@ -1,4 +1,4 @@
-"""`export`: from a registration, a set or a Buffer to a key."""
+"""`export`: turning a registration, a set or a Buffer into a key."""
 
 import threading
 from typing import Any
@@ -17,7 +17,7 @@ _lock = PerProcess(threading.RLock)
 
 
 def export(source: Any) -> bytes:
-    """Serve the `export` methods. A source has one key, however often it is asked."""
+    """Implement the `export` methods. Exporting a source again returns the same key."""
     exported = None
     try:
         with _lock():
@@ -38,12 +38,13 @@ def export(source: Any) -> bytes:
 
 
 def _published(source: Any) -> "Export | None":
+    """Return the export that this process has already made of a source, if there is one."""
     found = source._on_close
     return found if isinstance(found, Export) and found.generation == core.generation() else None
 
 
 class Export:
-    """An open key. The server keeps it, and with it the memory, until it is closed."""
+    """An open export. The server keeps it, and with it the memory, until it is closed."""
 
     def __init__(self, source: Any) -> None:
         self.generation = core.generation()

@@ -98,7 +98,8 @@ class GroupViews(list[Buffer]):
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        # A rank that is raising cannot count on the others to come to a barrier.
+        # After an exception, close only this rank's views. `close` waits for every rank, and the
+        # others may never call it.
         if kind is None:
             self.close()
         else:
@@ -106,7 +107,7 @@ class GroupViews(list[Buffer]):
 
 
 def share(context: ContextBase, buffer: object, group: object) -> GroupViews:
-    """Serve `ucx_md.share` and `Context.share`."""
+    """Implement `ucx_md.share` and `Context.share`."""
     ranks, views = Group(group), GroupViews()
 
     def offer() -> bytes:
@@ -135,7 +136,7 @@ def share(context: ContextBase, buffer: object, group: object) -> GroupViews:
 
 
 def _attach(context: ContextBase, key: keys.Key, device: int | None) -> Buffer:
-    """Map for this rank's own GPU if that can reach the memory, else for the one it is on."""
+    """Map memory for this rank's GPU, or if that GPU cannot reach it, for the GPU it is on."""
     if device is not None and tickets.is_local(key.ticket.origin):
         with contextlib.suppress(UnreachableError):
             return attaching.open_key(context, key, device, ())[0]

@@ -1,4 +1,4 @@
-"""The importer's side of the socket: holds on an exporter's memory, and its descriptors."""
+"""The importer's side of the socket: taking leases on exports, and fetching descriptors."""
 
 import itertools
 import os
@@ -28,7 +28,7 @@ def _stale() -> Error:
 
 
 class Remote:
-    """An export of another process. `on_end` runs on the station's thread when it is over."""
+    """An export of another process. `on_end` runs on the event loop when that export ends."""
 
     def __init__(self, on_end: Callable[["Remote"], None]) -> None:
         self.open = True
@@ -40,7 +40,7 @@ class Remote:
 
 
 class ExportLease:
-    """A claim that makes the exporter keep its memory, until `release` or this process's death."""
+    """A lease makes the exporter keep its memory, until `release` or this process's death."""
 
     remote: Remote
 
@@ -84,7 +84,10 @@ class ExportLease:
 
 
 class _Link(Channel):
-    """The one connection to an exporter. It lasts while anything of it is held or still open."""
+    """This process's one connection to an exporter.
+
+    It stays open while a lease is requested or granted, or an export that was leased is open.
+    """
 
     def __init__(self, ticket: tickets.Ticket) -> None:
         super().__init__(sockets.connect(ticket))

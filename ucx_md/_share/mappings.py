@@ -58,7 +58,7 @@ class Mapping:
 
 
 class Attachment:
-    """One attached key. Its hold ends when the last of its parts has been given back."""
+    """One attached key. Its lease is released when the last of its parts has been given back."""
 
     def __init__(self, lease: ExportLease | None, limits: Limits) -> None:
         self.lease = lease
@@ -67,13 +67,17 @@ class Attachment:
 
 
 class _Token:
-    """Its death is reported by C code alone. A `__del__` could be cut short by Ctrl-C."""
+    """An object that dies with its Claim, and whose weak reference then queues a job.
+
+    That callback runs only C code, whereas Ctrl-C could cut a `__del__` method short.
+    """
 
 
 class Claim:
-    """The keeper of a mapping's Buffers."""
+    """One use of a mapping. It is the allocation of the attached Buffers, and dies with them."""
 
-    # Slots are cleared in this order, so the pins go before the mapping is given back.
+    # Python clears slots in alphabetical order. `registration` must sort before `token`, so that
+    # the memory is unpinned before the mapping is given back.
     __slots__ = ("domains", "mapping", "registration", "token")
 
     def __init__(self, mapping: Mapping) -> None:
@@ -84,9 +88,10 @@ class Claim:
 
 
 class Cache:
-    """Every mapping of this process. `_lock` is never held over a call to a domain.
+    """Every mapping of this process. `_lock` is never held during a call to a domain.
 
-    An interrupt comes at a call, so books that must agree are changed with no call in between.
+    Fields that must agree are changed with no function call in between, because Python can raise
+    KeyboardInterrupt at any call.
     """
 
     def __init__(self) -> None:
@@ -111,14 +116,15 @@ class Cache:
         origin: bytes,
         wanted: Sequence[tuple[MemoryDomain, Segment, int | None]],
     ) -> list[Claim]:
-        """Map each segment for a device, unless it is mapped."""
+        """Return a Claim for each wanted segment, mapping it for its device unless it is mapped."""
         names = [(origin, segment, device) for _, segment, device in wanted]
         with self._lock:
             found = [self.mappings.get(name) for name in names]
             claims = [mapping and self._use(attachment, mapping) for mapping in found]
         try:
             if None in found and self._orphans:
-                # The exporter may have freed these, and reused their addresses for the new ones.
+                # Close the mappings whose exports have ended before making new ones. The exporter
+                # may have freed their memory, and reused its addresses for the new segments.
                 with self._closing:
                     self._drop(self._orphans)
             for index, (domain, segment, device) in enumerate(wanted):
@@ -140,7 +146,8 @@ class Cache:
         except (DriverError, OutOfMemoryError, UnreachableError) as error:
             if isinstance(error, UnreachableError) and error.__cause__ is None:
                 raise  # the exporter refused, not the driver, so a retry cannot help
-        # A driver may refuse an address that an idle mapping of freed memory still has.
+        # Close the idle mappings and try once more. A driver may refuse to map an address while an
+        # idle mapping of freed memory still has that address.
         with self._closing:
             self.flush()
         return Mapping(name, domain, segment, device)
@@ -257,7 +264,8 @@ class Cache:
             self._orphans[mapping] = time.monotonic() + GRACE
 
     def _stop(self) -> None:
-        # The driver must not be torn down while this cache's thread is inside it.
+        # At exit, wait for the detach thread's current job and keep it from starting another, so
+        # that the thread is not inside a driver that is being torn down.
         if self is current.existing:
             self._working.acquire(timeout=5)
 

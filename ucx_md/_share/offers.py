@@ -1,4 +1,4 @@
-"""The exporter's side of the socket: what is on offer, and who holds it."""
+"""The exporter's side of the socket: the open offers, and the importers' leases on them."""
 
 import atexit
 import contextlib
@@ -22,7 +22,10 @@ _LONGEST_OUTBOX = 1024
 
 
 class Entry:
-    """Something on offer. `kept` lives until the offer has closed and its last hold has ended."""
+    """One offer. `kept` lives until the offer has closed and its last lease has ended.
+
+    `watchers` are the connections that have leased it, which are told when it closes.
+    """
 
     def __init__(
         self,
@@ -43,7 +46,8 @@ class Entry:
         """Refuse new requests. It takes no lock, and does nothing in a forked child."""
         if self._server is _current.existing:
             self._server.entries.pop(self.ticket.secret, None)
-            # Not `self`: unless it is held, what is kept goes now, on the caller's thread.
+            # The callback must not refer to `self`. Then, if no lease remains, `kept` is released
+            # at once on the caller's thread, rather than later on the event loop.
             watchers, secret = self.watchers, self.ticket.secret
             if watchers:
                 self._server.loop.call_soon_threadsafe(lambda: _announce(watchers, secret))
@@ -57,7 +61,10 @@ def _announce(watchers: set["_ClientConnection"], secret: bytes) -> None:
 
 
 def _release_in_background(entries: list[Entry]) -> None:
-    """Freeing an owner may wait for the GPU, and the other importers must not wait with it."""
+    """Drop the last references to closed offers on the progress thread.
+
+    Freeing their memory may wait for the GPU, which on the event loop would stall every importer.
+    """
 
     def release() -> bool:
         entries.clear()
@@ -67,7 +74,7 @@ def _release_in_background(entries: list[Entry]) -> None:
 
 
 class _ClientConnection(Channel):
-    """An importer's connection. Its holds end with it."""
+    """An importer's connection. Its leases end when it closes."""
 
     def __init__(self, server: "_Server", connection: socket.socket) -> None:
         super().__init__(connection)
@@ -91,7 +98,8 @@ class _ClientConnection(Channel):
     def _lease(self, secret: bytes, number: int) -> None:
         entry = self._server.entries.get(secret)
         if entry is not None and entry.is_fresh():
-            # Watch first, then look again: a close in between would announce itself to nobody.
+            # Become a watcher, and only then check again that the offer is open. Otherwise another
+            # thread could close the offer in between, and this importer would never be told.
             entry.watchers.add(self)
             self.watched[secret] = entry.watchers
             if secret in self._server.entries:
@@ -143,14 +151,16 @@ class _Server:
     def __init__(self) -> None:
         self.loop = event_loop.current()
         self.entries: dict[bytes, Entry] = {}
-        # Connections that hold nothing yet, oldest first. They may not stay, nor pile up.
+        # The connections that have not yet been granted a lease, oldest first. Their number and
+        # their lifetime are limited, so that clients without a secret cannot use up the
+        # descriptors.
         self.unauthenticated: dict[_ClientConnection, None] = {}
         self._listeners: dict[bytes, socket.socket] = {}
         self._lock = threading.RLock()
         atexit.register(self._remove_files)
 
     def listen(self) -> bytes:
-        """Listen in the folder that is chosen now, and return it."""
+        """Listen in the folder that UCXMD_SOCKET_DIR names now, and return that folder."""
         folder = sockets.chosen_folder()
         with self._lock:
             if folder not in self._listeners:
@@ -167,7 +177,8 @@ class _Server:
         except BlockingIOError:
             return
         except OSError:
-            # Out of descriptors. The listener stays readable, so watching it would spin.
+            # The process is out of descriptors. Stop polling the listener for a moment, because it
+            # stays readable and the loop would spin.
             self.loop.unregister(listener.fileno())
             self.loop.call_later(0.05, lambda: self._start_accepting(listener))
             return

@@ -15,13 +15,14 @@ from ucx_md._native import core
 from ucx_md._share import keys
 from ucx_md._share.keys import Layout, Segment
 
-# Buffers that lie further apart get segments of their own. A whole VMM chunk could lie between
-# them, which is not theirs to grant and which its allocator may unmap at any time.
+# Buffers that lie further apart than this get separate segments. A whole VMM chunk could lie
+# between them. The export must not grant access to that chunk, and its allocator may unmap it at
+# any time.
 _WIDEST_GAP = (2 << 20) - 1
 
 
 class Segmenter:
-    """Groups views into segments, and keeps what it registered or found for that."""
+    """Groups views into segments, and keeps the registrations and allocations behind those."""
 
     def __init__(self, registration: core.NativeRegistration | None) -> None:
         self._registration = registration
@@ -30,7 +31,10 @@ class Segmenter:
         self.written: dict[tuple[MemoryDomain, int], Span] = {}  # where work may be queued
 
     def group(self, views: Sequence[core.View]) -> tuple[list[Segment], list[int]]:
-        """Group the views by the region or allocation around them. Tell which went where."""
+        """Group the views by the region or allocation around them.
+
+        Return the segments, and for each view the index of its segment.
+        """
         segments: list[Segment] = []
         placed = [0] * len(views)
         by_type: dict[MemoryType, list[tuple[int, int, int]]] = {}
@@ -58,14 +62,19 @@ class Segmenter:
                 span = Span(start, end - start, mem_type=mem_type, device=device)
                 data = domain.pack(region.handle, span)
                 segments.append(Segment(start, end - start, device, mem_type, domain.name, data))
-                # One span stands for its device. Host spans differ in whether a GPU reaches them.
+                # Keep one span for each device, since synchronising waits for the whole device.
+                # Keep every host span, because a GPU may be able to write to one and not to
+                # another.
                 self.written[domain, start if device is None else device] = span
         return segments, placed
 
     def _finder(
         self, views: list[core.View], only_type: bool
     ) -> Callable[[core.View], tuple[MemoryDomain, Region]]:
-        """Return what finds the domain and region that can pack a view of one memory type."""
+        """Return a function that finds the domain and the region that can pack one of `views`.
+
+        The views have one memory type. They are pinned only once one is in no shareable allocation.
+        """
         allocations = handles.shared_allocations(views[0].mem_type)
         regions: list[Region] = []
         pinned_by: MemoryDomain | None = None
@@ -90,6 +99,8 @@ class Segmenter:
     def _pin(
         self, view: core.View, views: list[core.View], only_type: bool
     ) -> tuple[MemoryDomain, Any]:
+        """Register the views in a domain that can share them. Return it and the registration."""
+
         def fits(attr: MdAttr) -> bool:
             needed = MdFlag.REG | MdFlag.RKEY_PTR
             return needed in attr.flags and view.mem_type in attr.reg_mem_types
@@ -113,6 +124,7 @@ _address = operator.attrgetter("address")
 
 
 def _around(ordered: Sequence[Any], view: core.View) -> Any:
+    """Return the range that contains a view, from ranges in address order, or else None."""
     end = view.address + view.length
     for index in reversed(range(bisect.bisect_right(ordered, view.address, key=_address))):
         if end <= ordered[index].address + ordered[index].length:
@@ -140,6 +152,7 @@ def _unshareable(view: core.View) -> UnsupportedError:
 def items(
     views: Sequence[core.View], segments: list[Segment], placed: list[int], readonly: bool
 ) -> tuple[list[Layout], bytes]:
+    """Return the distinct layouts of the views, and a key's packed record for each view."""
     known: dict[Layout, int] = {}
     items, pack = [], keys.ITEM.pack
     starts = [segment.address for segment in segments]

@@ -33,8 +33,9 @@ class MessageType(enum.IntEnum):
     CLOSED = 7  # sent unasked: an offer that this importer leased has closed
 
 
-# A copy of a socket in a forked child would hide its parent's death from the peer. The lock
-# keeps a fork out of the moment between making a socket and listing it.
+# A forked child closes all of these sockets, because its copy would keep a connection open and hide
+# the parent's death from the peer. A fork waits for the lock, so that it cannot happen between
+# making a socket and listing it here.
 _open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 _making = threading.RLock()
 
@@ -76,7 +77,7 @@ def peer_user(connection: socket.socket) -> int:
 
 
 def chosen_folder() -> bytes:
-    """Return the folder that the user chose for sockets, or nothing."""
+    """Return the folder that the user chose for sockets; empty means the abstract namespace."""
     return options.resolve(
         "socket_dir", None, lambda _, path: os.fsencode(os.path.abspath(str(path))), b""
     )
@@ -88,7 +89,10 @@ def name_of(origin: bytes) -> bytes:
 
 @contextlib.contextmanager
 def _inside(folder: bytes) -> Iterator[bytes]:
-    """Give a prefix for addresses in a folder, whose own path may exceed their 108 bytes."""
+    """Yield a short prefix for the socket addresses in a folder.
+
+    An address has at most 108 bytes, and the folder's own path may be longer.
+    """
     if not folder:
         yield b"\0"
         return
@@ -100,7 +104,10 @@ def _inside(folder: bytes) -> Iterator[bytes]:
 
 
 def _sweep(prefix: bytes) -> None:
-    """Remove the sockets of killed processes. A shared volume may hold other machines' too."""
+    """Remove the socket files that killed processes of this machine and user have left.
+
+    A shared volume may also have other machines' sockets, which would look dead from here.
+    """
     ours = name_of(tickets.origin()[:16])
     for path in (prefix + name for name in os.listdir(prefix) if name.startswith(ours)):
         with contextlib.suppress(OSError), _new() as probe:
@@ -112,6 +119,7 @@ def _sweep(prefix: bytes) -> None:
 
 @contextlib.contextmanager
 def naming_limits(operation: str) -> Iterator[None]:
+    """Turn a lack of file descriptors in a `with` block into the error that names that limit."""
     try:
         yield
     except OSError as error:
@@ -125,7 +133,8 @@ def listen(folder: bytes) -> socket.socket:
     try:
         with naming_limits("export"), _inside(folder) as prefix, contextlib.ExitStack() as undo:
             listener = undo.enter_context(_new())
-            # A file takes its name only once it listens, or another's sweep would remove it.
+            # Bind a socket file under a temporary name, and rename it once it listens. Until then
+            # it refuses connections, and another process's `_sweep` would remove it.
             first = prefix + (b"." if folder else b"") + name
             listener.bind(first)
             listener.listen(socket.SOMAXCONN)
@@ -148,7 +157,7 @@ def connect(ticket: tickets.Ticket) -> socket.socket:
     """Connect to an exporter of this user's, without waiting."""
     tickets.require_local(ticket.origin)
     reason = None
-    # Containers may mount one volume at different paths.
+    # Try this process's own folder too, since containers may mount one volume at different paths.
     elsewhere = chosen_folder() if ticket.folder else b""
     for folder in dict.fromkeys((ticket.folder, elsewhere or ticket.folder)):
         try:

@@ -1,4 +1,4 @@
-"""Who made a key, and where a peer can ask that process for what the key grants."""
+"""Tickets: which process made a key, and where a peer can ask it for what the key grants."""
 
 import os
 import struct
@@ -13,7 +13,8 @@ _LONGEST_FOLDER = 4096
 
 
 def _read_machine() -> bytes:
-    # Containers on one kernel share its boot id, as they can share its memory.
+    # The boot id names the machine. Containers on one kernel have the same boot id, which is right,
+    # because they can share memory.
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             return bytes.fromhex(file.read().replace("-", ""))

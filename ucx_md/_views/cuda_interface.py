@@ -10,6 +10,7 @@ from ucx_md._native import core
 
 
 def read(buffer: Any) -> dict[str, Any] | None:
+    """Return an object's CUDA array interface, or None if it has no usable one."""
     try:
         interface = buffer.__cuda_array_interface__
     except Exception:  # libraries raise any kind of error for a dtype or device that it lacks

@@ -6,12 +6,14 @@ from ucx_md._native import core
 
 
 def view_of(buffer: Any, interface: dict[str, Any] | None) -> core.View:
-    # JAX arrays are immutable, which their capsules do not say, and may be still to compute.
+    # A JAX array is immutable, although its capsule does not say so. Its values may also not have
+    # been computed yet, so wait for them.
     immutable = hasattr(buffer, "block_until_ready")
     if immutable:
         buffer.block_until_ready()
     stream = interface.get("stream") if interface else None
-    # Without -1 the producer makes the legacy stream wait, which would break its capture.
+    # If the producer's stream is known, pass -1, which asks for no synchronisation. Otherwise the
+    # producer makes the legacy stream wait for its own, which would break a graph capture.
     request = {} if stream is None else {"stream": -1}
     try:
         capsule = buffer.__dlpack__(max_version=(1, 0), copy=False, **request)

@@ -1,4 +1,4 @@
-"""The buffers that C leaves to Python: choosing their protocol, and telling what they are."""
+"""Reading the buffers that C leaves to Python: their protocol, element type and allocation."""
 
 import enum
 import sys
@@ -38,6 +38,7 @@ def kind_of(kind: type) -> tuple[int, object]:
 
 
 def inspect_slowly(buffer: Any) -> core.View:
+    """Return the view of a buffer that C could not read, or raise the reason why it has none."""
     if isinstance(buffer, Span):
         return span.view_of(buffer)
     if _is(type(buffer), "torch", "Tensor"):
@@ -64,7 +65,7 @@ def inspect_slowly(buffer: Any) -> core.View:
 
 
 def element_type(view: core.View, code: int, bits: int) -> dtypes.DType:
-    """Serve `View.dtype`. `code` and `bits` are DLPack's, and `code` is -1 for other protocols."""
+    """Implement `View.dtype`. `code` and `bits` are DLPack's; other protocols have code -1."""
     source = view.object
     if code >= 0:
         return dtypes.describe((code, bits))
@@ -80,7 +81,7 @@ def element_type(view: core.View, code: int, bits: int) -> dtypes.DType:
 
 
 def query(buffer: object) -> MemInfo:
-    """MessageType what a buffer is, and which allocation (for host memory, base array) it lies in."""
+    """Tell what a buffer is, and which allocation (for host memory, base array) it lies in."""
     view = core.inspect(buffer)
     if view.mem_type is not MemoryType.HOST and view.length:
         found = detection.identify(view.address, view.length)

@@ -15,7 +15,8 @@ def view_of(span: Span) -> core.View:
         raise InvalidParamError(f"a Span of {span.length} bytes cannot be real memory")
     owner, readonly = span.owner, False
     if owner is not None:
-        # An owner that is itself the buffer can be held in place, and asked if it has moved.
+        # If the owner is a buffer that contains the span, keep a view of the owner. That view stops
+        # the owner from resizing where it can, and otherwise detects that its memory has moved.
         try:
             parent = core.inspect(owner)
         except (TypeError, BufferError, UnsupportedError):

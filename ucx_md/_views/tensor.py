@@ -9,7 +9,10 @@ from ucx_md._native import core
 
 
 def view_of(tensor: Any) -> core.View:
-    """Serve a torch without the exchange table, and explain the tensors that have no bytes."""
+    """Read a tensor through torch's Python API, or raise the reason why it has no plain bytes.
+
+    C leaves a tensor to this if torch has no DLPack exchange table, or if the table refuses it.
+    """
     torch = sys.modules["torch"]
     place = tensor.device.type
     if tensor.layout != torch.strided or tensor.is_nested or place not in ("cpu", "cuda"):
