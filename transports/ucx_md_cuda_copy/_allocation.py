@@ -3,26 +3,24 @@
 import ctypes
 
 from ucx_md import MemoryType, OutOfMemoryError, UndoStack, cuda, limits
-from ucx_md_cuda_copy._calls import PORTABLE_AND_MAPPED, acquire
-
-_ATTACH_GLOBAL = 1
-# The function that allocates, its flags, and the one that frees.
-_CALLS: dict[MemoryType, tuple[str, tuple[int, ...], str]] = {
-    MemoryType.HOST: ("cuMemHostAlloc", (PORTABLE_AND_MAPPED,), "cuMemFreeHost"),
-    MemoryType.CUDA: ("cuMemAlloc_v2", (), "cuMemFree_v2"),
-    MemoryType.CUDA_MANAGED: ("cuMemAllocManaged", (_ATTACH_GLOBAL,), "cuMemFree_v2"),
-}
+from ucx_md_cuda_copy._calls import acquire
 
 
 def allocate(undo: UndoStack, mem_type: MemoryType, length: int, device: int) -> int:
     """Allocate in the current context, and return the address. Closing `undo` frees it."""
     operation = f"allocating {mem_type} memory"
+    driver, address = cuda.driver(), ctypes.c_uint64()
+    function, flags, free = "cuMemAlloc_v2", [], "cuMemFree_v2"
     if mem_type is MemoryType.HOST:
         limits.check_ram(operation, length)
-    elif mem_type is MemoryType.CUDA_MANAGED and length > cuda.call("cuMemGetInfo")[0]:
-        # The driver would say yes, and the process die when it touches the pages.
-        limits.check_ram(operation, length)
-    (function, flags, free), address = _CALLS[mem_type], ctypes.c_uint64()
+        function, free = "cuMemHostAlloc", "cuMemFreeHost"
+        flags = [driver.CU_MEMHOSTALLOC_PORTABLE | driver.CU_MEMHOSTALLOC_DEVICEMAP]
+    elif mem_type is MemoryType.CUDA_MANAGED:
+        # The driver grants managed memory of any size, and the process is killed when it touches
+        # the pages. So a request that does not fit on the GPU must fit in RAM.
+        if length > cuda.call("cuMemGetInfo")[0]:
+            limits.check_ram(operation, length)
+        function, flags = "cuMemAllocManaged", [driver.CUmemAttach_flags.CU_MEM_ATTACH_GLOBAL]
     words = ctypes.addressof(address), length, *flags
     try:
         cuda.check(operation, acquire(undo, function, *words, inverse=free, address=address))

@@ -9,8 +9,6 @@ import functools
 
 from ucx_md import UndoStack, cuda
 
-PORTABLE_AND_MAPPED = 1 | 2
-
 
 @functools.cache
 def _library() -> ctypes.CDLL:

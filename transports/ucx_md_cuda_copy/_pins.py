@@ -3,9 +3,7 @@
 import ctypes
 
 from ucx_md import Error, InvalidParamError, UndoStack, cuda, limits
-from ucx_md_cuda_copy._calls import PORTABLE_AND_MAPPED, acquire
-
-_READ_ONLY = 8
+from ucx_md_cuda_copy._calls import acquire
 
 
 def _register(undo: UndoStack, start: int, end: int, flags: int) -> int:
@@ -15,17 +13,16 @@ def _register(undo: UndoStack, start: int, end: int, flags: int) -> int:
     )
 
 
-def _next_foreign(start: int, end: int, flags: int) -> int:
+def _first_pinned_byte(start: int, end: int, flags: int) -> int:
     """Find the first byte that is pinned already. The driver can be asked only by trying."""
     while end - start > 1 and not cuda.pinned_range(start):
         middle = (start + end) // 2
         if foreign := cuda.pinned_range(middle):
             middle = max(foreign[0], start + 1)
         with UndoStack() as trial:
-            start, end = (
-                (start, middle) if _register(trial, start, middle, flags) else (middle, end)
-            )
+            refused = _register(trial, start, middle, flags)
             trial.close()
+        start, end = (start, middle) if refused else (middle, end)
     return start
 
 
@@ -33,17 +30,19 @@ def cover(undo: UndoStack, start: int, end: int, writable: bool) -> None:
     """Pin what no other library has pinned of a range. Closing `undo` works after an unmap too."""
     operation = f"pinning {end - start} bytes at {start:#x} for CUDA"
     limits.check_pinnable(operation, start, end - start)
-    flags, result = PORTABLE_AND_MAPPED | (0 if writable else _READ_ONLY), cuda.driver().CUresult
+    driver = cuda.driver()
+    result, read_only = driver.CUresult, 0 if writable else driver.CU_MEMHOSTREGISTER_READ_ONLY
+    flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP | read_only
     with cuda.context():
         while start < end and (status := _register(undo, start, end, flags)):
             if foreign := cuda.pinned_range(start):
                 start = foreign[1]
                 continue
-            if status == result.CUDA_ERROR_NOT_SUPPORTED and flags & _READ_ONLY:
-                flags ^= _READ_ONLY  # some GPUs lack it, and `bytes` has writable pages
+            if status == result.CUDA_ERROR_NOT_SUPPORTED and flags & read_only:
+                flags ^= read_only  # some GPUs lack it, and `bytes` has writable pages
                 continue
             if status == result.CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED:
-                edge = _next_foreign(start, end, flags)
+                edge = _first_pinned_byte(start, end, flags)
                 if edge > start and not (status := _register(undo, start, edge, flags)):
                     start = edge
                     continue
@@ -62,7 +61,7 @@ def _explain(operation: str, status: int, length: int, writable: bool, flags: in
         causes = "not all mapped"
         if writable:
             causes += ", read-only (pass access=Access.READ) or a shared mapping of a disk file"
-        elif not flags & _READ_ONLY:
+        elif not flags & cuda.driver().CU_MEMHOSTREGISTER_READ_ONLY:
             causes += ", or read-only, which this GPU cannot pin (copy needs no registration)"
         return InvalidParamError(f"{error}: the pages are {causes}")
     raise AssertionError(status)

@@ -62,10 +62,11 @@ class Pin:
     def _vmm_key(
         self, span: Span, chunks: tuple[Chunk, ...], device: int, fabric: bool | None
     ) -> Key:
-        allowed = _vmm.FD if fabric is False else _vmm.FD | _vmm.FABRIC
+        by_fd, by_fabric = _vmm.handle_types()
+        allowed = by_fd if fabric is False else by_fd | by_fabric
         for chunk in chunks:
             allowed &= _driver.attributes(chunk.address, "ALLOWED_HANDLE_TYPES")[0]
-        if fabric and not allowed & _vmm.FABRIC:
+        if fabric and not allowed & by_fabric:
             raise _no_fabric(span)
         if not allowed and _driver.attributes(span.address, "CONTEXT")[0]:
             raise _refusal(span, _FOREIGN)  # VMM memory has no context
@@ -77,9 +78,9 @@ class Pin:
                 f"TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC=1), or {_REMEDY}",
             )
         handles: tuple[bytes, ...] = ()
-        if allowed & _vmm.FABRIC:
-            handles = tuple(_driver.to_bytes(_vmm.export(c, device, _vmm.FABRIC)) for c in chunks)
-        ticket = self._ticket(chunks, device) if allowed & _vmm.FD else b""
+        if allowed & by_fabric:
+            handles = tuple(_driver.to_bytes(_vmm.export(c, device, by_fabric)) for c in chunks)
+        ticket = self._ticket(chunks, device) if allowed & by_fd else b""
         base, size = _driver.attributes(span.address, "RANGE_START_ADDR", "RANGE_SIZE")
         if not base <= chunks[0].address < chunks[-1].end <= base + size:
             base, size = chunks[0].address, chunks[-1].end - chunks[0].address
@@ -87,10 +88,11 @@ class Pin:
         return Key(_key.VMM, peers.origin(), gpu, chunks, handles, (base, size), ticket)
 
     def _ticket(self, chunks: tuple[Chunk, ...], device: int) -> bytes:
+        kind = _vmm.handle_types()[0]
         # A descriptor is made for each request, because an open one keeps its chunk's memory,
         # and because a large model has more chunks than a process may have descriptors.
         offer = self._offers.get(chunks) or self._offers.setdefault(
-            chunks, peers.Offer(lambda index: int(_vmm.export(chunks[index], device, _vmm.FD)))
+            chunks, peers.Offer(lambda index: int(_vmm.export(chunks[index], device, kind)))
         )
         return offer.ticket
 

@@ -24,8 +24,6 @@ from ucx_md_cuda_ipc import _driver, _key, _vmm
 from ucx_md_cuda_ipc._driver import Owned
 from ucx_md_cuda_ipc._key import Chunk, Key
 
-_LAZY_PEER_ACCESS = 1
-
 
 @dataclass(slots=True)
 class Import:
@@ -45,8 +43,8 @@ class _Opened(Owned):
         handle = cuda.driver().CUipcMemHandle()
         ctypes.memmove(handle.getPtr(), key.handles[0], _driver.HANDLE_BYTES)
         super().__init__(device)
-        close = cuda.driver().cuIpcCloseMemHandle
-        self.create("cuIpcOpenMemHandle", handle, _LAZY_PEER_ACCESS, undo=close)
+        lazy = cuda.driver().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        self.create("cuIpcOpenMemHandle", handle, lazy, undo=cuda.driver().cuIpcCloseMemHandle)
         self.address = self.mapped_at[0] = int(self.value)
         self.size = key.chunks[0].size
         _imported[id(self)] = self
@@ -65,7 +63,6 @@ class _Window(_vmm.Reservation):
         super().__init__(size, 0, device)
         _imported[id(self)] = self
         self.shift = self.address - base
-        self._device = device
         # A chunk stays listed until it is unmapped, which is after its reference has died.
         self._chunks: dict[Chunk, weakref.ref[Owned]] = {}
 
@@ -84,10 +81,10 @@ class _Window(_vmm.Reservation):
         return found
 
     def map(self, chunk: Chunk, handle: Owned) -> Owned:
-        with contextlib.closing(handle), (mapped := Owned(self._device)).undo:
+        with contextlib.closing(handle), (mapped := Owned(self.device)).undo:
             mapped.steps.push(functools.partial(self._forget, chunk))
             self._chunks[chunk] = weakref.ref(mapped)
-            _vmm.map_chunk(mapped, chunk.address + self.shift, chunk.size, handle, self._device)
+            _vmm.map_chunk(mapped, chunk.address + self.shift, chunk.size, handle, self.device)
         return mapped
 
     def _forget(self, chunk: Chunk) -> None:
@@ -186,30 +183,25 @@ def _open_vmm(peer: _Peer, key: Key, device: int, by_fd: bool) -> Import:
     try:
         for index, chunk in enumerate(key.chunks):
             if chunk not in mapped:
-                handle = (_by_fd if by_fd else _by_fabric)(key, index, device)
-                mapped[chunk] = window.map(chunk, handle)
+                mapped[chunk] = window.map(chunk, _import_chunk(key, index, device, by_fd))
     except BaseException:
         mapped.clear()  # or the traceback would keep them mapped
         raise
     return Import(device, window.shift, (peer, *mapped.values()))
 
 
-def _import(source: int, bit: int, device: int) -> Owned:
-    return _vmm.own_handle(device, "cuMemImportFromShareableHandle", source, _vmm.handle_type(bit))
-
-
-def _by_fd(key: Key, index: int, device: int) -> Owned:
-    fd = peers.fetch(key.ticket, index)
-    try:
-        return _import(fd, _vmm.FD, device)
-    finally:
-        os.close(fd)
-
-
-def _by_fabric(key: Key, index: int, device: int) -> Owned:
+def _import_chunk(key: Key, index: int, device: int, by_fd: bool) -> Owned:
+    """Return a handle to one chunk, by a descriptor from the exporter or by its fabric handle."""
+    function, (fd_type, fabric_type) = "cuMemImportFromShareableHandle", _vmm.handle_types()
+    if by_fd:
+        fd = peers.fetch(key.ticket, index)
+        try:
+            return _vmm.own_handle(device, function, fd, fd_type)
+        finally:
+            os.close(fd)
     data = ctypes.create_string_buffer(key.handles[index], _driver.HANDLE_BYTES)
     try:
-        return _import(ctypes.addressof(data), _vmm.FABRIC, device)
+        return _vmm.own_handle(device, function, ctypes.addressof(data), fabric_type)
     except (DriverError, UnsupportedError) as error:
         raise UnreachableError(
             f"the fabric handle does not open ({error}): its memory was freed, or this process "

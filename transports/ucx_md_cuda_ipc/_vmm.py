@@ -10,7 +10,6 @@ from ucx_md_cuda_ipc import _driver
 from ucx_md_cuda_ipc._driver import Owned
 from ucx_md_cuda_ipc._key import Chunk
 
-FD, FABRIC = 1, 8  # bits of CUmemAllocationHandleType
 IMEX = (
     "fabric handles need an IMEX channel: a device in /dev/nvidia-caps-imex-channels that this "
     "user can open, and across machines the nvidia-imex service"
@@ -21,8 +20,11 @@ _HANDLE_TYPES_OFFSET = 4  # of requestedHandleTypes in CUmemAllocationProp
 _refuses_fabric: set[int] = set()
 
 
-def handle_type(bit: int) -> Any:
-    return cuda.driver().CUmemAllocationHandleType(bit)
+@functools.cache
+def handle_types() -> tuple[Any, Any]:
+    """Return the two types of shareable handle, descriptor and fabric. Each is one bit."""
+    types = cuda.driver().CUmemAllocationHandleType
+    return types.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, types.CU_MEM_HANDLE_TYPE_FABRIC
 
 
 def own_handle(device: int, function: str, *args: object) -> Owned:
@@ -35,7 +37,7 @@ class Reservation(Owned):
         super().__init__(device)
         free = cuda.driver().cuMemAddressFree
         self.create("cuMemAddressReserve", size, alignment, 0, 0, undo=lambda at: free(at, size))
-        self.address, self.size = int(self.value), size
+        self.address, self.size, self.device = int(self.value), size, device
 
 
 def _locate(location: Any, device: int) -> None:
@@ -43,22 +45,22 @@ def _locate(location: Any, device: int) -> None:
     location.id = device
 
 
-def _properties(device: int, handle_types: int) -> Any:
+def _properties(device: int, mask: int) -> Any:
     driver = cuda.driver()
     properties = driver.CUmemAllocationProp()
     properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
     _locate(properties.location, device)
     # The bindings accept one member of the enumeration here, and the driver a mask.
-    ctypes.c_int.from_address(properties.getPtr() + _HANDLE_TYPES_OFFSET).value = handle_types
+    ctypes.c_int.from_address(properties.getPtr() + _HANDLE_TYPES_OFFSET).value = mask
     properties.allocFlags.gpuDirectRDMACapable = cuda.attribute(
         "GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED", device
     )
     return properties
 
 
-def _create(length: int, device: int, handle_types: int) -> tuple[Owned, int, int]:
+def _create(length: int, device: int, mask: int) -> tuple[Owned, int, int]:
     """Return the handle, the size and the granularity."""
-    properties = _properties(device, handle_types)
+    properties = _properties(device, mask)
     minimum = cuda.driver().CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
     granularity = cuda.call("cuMemGetAllocationGranularity", properties, minimum)
     size = length + -length % granularity
@@ -68,17 +70,18 @@ def _create(length: int, device: int, handle_types: int) -> tuple[Owned, int, in
 
 
 def _create_shareable(length: int, device: int, fabric: bool | None) -> tuple[Owned, int, int]:
+    by_fd, by_fabric = handle_types()
     # The device attribute says "supported" even with no IMEX channel: only trying tells.
     if fabric or (fabric is None and device not in _refuses_fabric):
         try:
-            return _create(length, device, FD | FABRIC)
+            return _create(length, device, by_fd | by_fabric)
         except (DriverError, UnsupportedError) as error:
             if fabric:
                 raise UnsupportedError(
                     f"cuda_ipc cannot allocate with fabric=yes ({error}); {IMEX}"
                 ) from error
             _refuses_fabric.add(device)
-    return _create(length, device, FD)
+    return _create(length, device, by_fd)
 
 
 def map_chunk(mapping: Owned, address: int, size: int, handle: Owned, device: int) -> None:
@@ -109,16 +112,17 @@ def allocate(length: int, device: int | None, alignment: int, fabric: bool | Non
     return room
 
 
-def export(chunk: Chunk, device: int, bit: int) -> Any:
+def export(chunk: Chunk, device: int, kind: Any) -> Any:
     """Return a new descriptor, or the fabric handle, of a chunk that is still mapped."""
     with cuda.context(device):
         if _driver.buffer_id(chunk.address) != chunk.buffer_id:
             raise StaleError(f"the GPU memory at {chunk.address:#x} was freed")
         handle = own_handle(device, "cuMemRetainAllocationHandle", chunk.address)
         try:
-            return cuda.call("cuMemExportToShareableHandle", handle.value, handle_type(bit), 0)
+            return cuda.call("cuMemExportToShareableHandle", handle.value, kind, 0)
         except DriverError as error:
-            if bit == FD and error.code == cuda.driver().CUresult.CUDA_ERROR_OPERATING_SYSTEM:
+            refused = error.code == cuda.driver().CUresult.CUDA_ERROR_OPERATING_SYSTEM
+            if refused and kind == handle_types()[0]:
                 raise limits.descriptors_exceeded("exporting GPU memory") from error
             raise
         finally:

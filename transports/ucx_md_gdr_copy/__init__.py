@@ -1,9 +1,8 @@
 """The gdr_copy domain: GPU memory mapped for the CPU, through GDRCopy."""
 
-import contextlib
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import pygdrcopy
 import ucx_md
@@ -15,7 +14,6 @@ __all__ = ["GdrCopyDomain"]
 Pins = tuple[pygdrcopy.Pin, ...]
 
 _ALLOCATION_ALIGNMENT = 256
-_CUDA_INVALID_VALUE, _CUDA_OUT_OF_MEMORY = 1, 2
 _AUTO: tuple[bool, ...] = (False,)
 
 
@@ -101,23 +99,28 @@ class GdrCopyDomain(ucx_md.MemoryDomain):
                 with cuda.context(part.device, address=part.address) as device:
                     _synchronize_copies(part.address)
                     if start < end:
-                        pins.append(self._map(start, end - start, device))
+                        self._map(pins, start, end - start, device)
                 covered = end
         except BaseException:
             self.unpin(tuple(pins))
             raise
         return tuple(pins)
 
-    def _map(self, address: int, length: int, device: int) -> pygdrcopy.Pin:
+    def _map(self, pins: list[pygdrcopy.Pin], address: int, length: int, device: int) -> None:
+        """Add a mapped pin to `pins`, trying each path that `use_pcie` allows.
+
+        The pin joins the list before it is mapped, so that the caller closes it after an interrupt.
+        """
+        before = len(pins)
         for force_pcie in self._pcie:
             try:
-                with contextlib.ExitStack() as undo:
-                    pin = undo.enter_context(self._gdr.pin(address, length, force_pcie=force_pcie))
-                    pin.map()
-                    undo.pop_all()
-                    return pin
+                pins.append(self._gdr.pin(address, length, force_pcie=force_pcie))
+                pins[-1].map()
+                return
             except pygdrcopy.Error as error:
                 failure = error
+            if len(pins) > before:
+                pins.pop().close()
         raise self._explain(failure, address, length, device) from failure
 
     def _explain(
@@ -128,7 +131,9 @@ class GdrCopyDomain(ucx_md.MemoryDomain):
         if dmabuf and _out_of_descriptors():
             return limits.descriptors_exceeded(operation)
         free, total = _bar1.room(device)
-        exhausted = error.errno == errno.ENOMEM or (dmabuf and error.errno == _CUDA_OUT_OF_MEMORY)
+        # The dma-buf back end may pass on a CUresult in place of an errno.
+        no_memory = cuda.driver().CUresult.CUDA_ERROR_OUT_OF_MEMORY
+        exhausted = error.errno == errno.ENOMEM or (dmabuf and error.errno == no_memory)
         if exhausted or (free is not None and free < length):
             return limits.exceeded(operation, "bar1", length, free, total)
         if dmabuf and cuda.identify(address, 1) is None:
@@ -146,26 +151,20 @@ class GdrCopyDomain(ucx_md.MemoryDomain):
         return ucx_md.DriverError(f"gdr_copy {error}; {advice}", code=error.errno)
 
     def unpin(self, handle: Pins) -> None:
+        # The stack closes every pin, even if closing one of them fails or is interrupted.
+        undo = ucx_md.UndoStack()
+        for pin in handle:
+            undo.push(pin.close)
         try:
-            with contextlib.ExitStack() as closing:
-                for pin in handle:
-                    closing.callback(pin.close)
+            undo.close()
         except pygdrcopy.Error as error:
             raise _translate(error) from error
 
     def cpu_read(self, handle: Pins, address: int, into: memoryview) -> None:
-        try:
-            for pin, offset, part in _split(handle, address, into):
-                pin.read_into(offset, part)
-        except (pygdrcopy.Error, ValueError) as error:
-            raise _translate(error) from error
+        _copy(pygdrcopy.Pin.read_into, handle, address, into)
 
     def cpu_write(self, handle: Pins, address: int, data: memoryview) -> None:
-        try:
-            for pin, offset, part in _split(handle, address, data):
-                pin.write(offset, part)
-        except (pygdrcopy.Error, ValueError) as error:
-            raise _translate(error) from error
+        _copy(pygdrcopy.Pin.write, handle, address, data)
 
 
 def _allocations(span: ucx_md.Span) -> Iterator[ucx_md.Span]:
@@ -196,14 +195,12 @@ def _synchronize_copies(address: int) -> None:
         pass  # VMM memory has no such attribute, and the context's flag is not ours to set
     except ucx_md.DriverError as error:
         # Another thread may have freed a neighbour in the same page.
-        if error.code != _CUDA_INVALID_VALUE:
+        if error.code != cuda.driver().CUresult.CUDA_ERROR_INVALID_VALUE:
             raise
 
 
-def _split(
-    pins: Pins, address: int, data: memoryview
-) -> list[tuple[pygdrcopy.Pin, int, memoryview]]:
-    """Give each pin its offset and its share of `data`."""
+def _copy(move: Callable[..., None], pins: Pins, address: int, data: memoryview) -> None:
+    """Call `move(pin, offset, part)` for each pin's part of `data`, if the pins cover all of it."""
     parts, done = [], 0
     for pin in pins:
         offset = address + done - pin.address
@@ -212,8 +209,14 @@ def _split(
             parts.append((pin, offset, part))
             done += len(part)
     if done < len(data):
-        raise ValueError(f"found no GPU allocation to map at {address + done:#x}")
-    return parts
+        raise ucx_md.InvalidParamError(
+            f"gdr_copy found no GPU allocation to map at {address + done:#x}"
+        )
+    try:
+        for pin, offset, part in parts:
+            move(pin, offset, part)
+    except (pygdrcopy.Error, ValueError) as error:
+        raise _translate(error) from error
 
 
 def _out_of_descriptors() -> bool:

@@ -10,6 +10,7 @@ from ucx_md import Access, MdFlag, MemoryType, options
 from ucx_md_ib import _devices, _regions
 from ucx_md_ib._devices import ProtectionDomain
 from ucx_md_ib._regions import MemoryRegion
+from ucx_md_ib._verbs import ffi
 
 __all__ = ["IbDomain"]
 
@@ -122,28 +123,28 @@ class IbDomain(ucx_md.MemoryDomain):
     @property
     def pd(self) -> int:
         """The address of the `ibv_pd`, for making queue pairs. Destroy those before closing."""
-        opened = self._offered()
+        opened = self._current_if_open()
         if opened.only_registers:
             raise ucx_md.UnsupportedError(
                 f"{self.name} has no ibv_pd to offer: use the one that cmd_fd and pd_handle name"
             )
-        return opened.address
+        return int(ffi.cast("uintptr_t", opened.pointer))
 
     @property
     def cmd_fd(self) -> int:
         """The descriptor for `ibv_import_device`. It stays this domain's: pass a duplicate."""
-        return int(self._offered().pointer.context.cmd_fd)
+        return int(self._current_if_open().pointer.context.cmd_fd)
 
     @property
     def pd_handle(self) -> int:
         """The handle for `ibv_import_pd`."""
-        return int(self._offered().pointer.handle)
+        return int(self._current_if_open().pointer.handle)
 
     def close(self) -> None:
         self._closed = True
         super().close()
 
-    def _offered(self) -> ProtectionDomain:
+    def _current_if_open(self) -> ProtectionDomain:
         if self._closed:
             raise ucx_md.InvalidParamError(f"the {self.name} domain is closed")
         return self._current()
@@ -228,7 +229,10 @@ class IbDomain(ucx_md.MemoryDomain):
 
 
 def _refusal(error: Exception) -> str:
-    """MessageType why one way to the GPU failed. A lack of room would stop the other too: raise it."""
+    """Say why one way to register GPU memory failed.
+
+    ENOMEM is raised instead, because a lack of room would stop the other way too.
+    """
     if not isinstance(error, OSError):
         return str(error)
     if error.errno == errno.ENOMEM:

@@ -14,6 +14,8 @@ from ucx_md import limits
 from ucx_md_ib._verbs import ffi, lib
 
 _log = logging.getLogger("ucx_md.ib")
+# With these statuses, either the provider cannot import, or the caller named no protection domain.
+_IMPORT_REFUSALS = (errno.EOPNOTSUPP, errno.EBADF, errno.EINVAL, errno.ENODEV, errno.ENOENT)
 
 
 @functools.cache
@@ -142,13 +144,7 @@ class ProtectionDomain:
         if not status:
             self.device = ffi.string(lib.md_verbs_device_name(context[0].device)).decode()
             self.pointer = pd[0]
-        elif status not in (
-            errno.EOPNOTSUPP,
-            errno.EBADF,
-            errno.EINVAL,
-            errno.ENODEV,
-            errno.ENOENT,
-        ):
+        elif status not in _IMPORT_REFUSALS:
             _check(status, "ibv_import_pd")
         elif status != errno.EOPNOTSUPP or not self._redirect(cmd_fd, handle):
             raise not_a_pd(cmd_fd, handle)
@@ -191,10 +187,6 @@ class ProtectionDomain:
     def _allocate_on(self, context: Any) -> None:
         _check(lib.md_verbs_alloc_pd(context, self._owned), f"ibv_alloc_pd on {self.device}")
         self.pointer = self._owned[0]
-
-    @property
-    def address(self) -> int:
-        return int(ffi.cast("uintptr_t", self.pointer))
 
     def max_mr_size(self) -> int:
         return _query(self.pointer.context)[0]

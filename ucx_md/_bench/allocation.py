@@ -14,7 +14,8 @@ from typing import Any
 import ucx_md
 from ucx_md import cuda
 from ucx_md._base import procfs, resources
-from ucx_md._bench.measure import Row, check, compare, medians, timed
+from ucx_md._bench import peers
+from ucx_md._bench.measure import Row, check, compare, medians, time_row, timed
 from ucx_md.limits import format_size
 
 _FULL_SIZE = 8 << 30
@@ -22,7 +23,7 @@ _BLOCK = 4096
 _TORCH_SETTING = "pinned_use_cuda_host_register:True,pinned_num_register_threads:16"
 
 
-def _awkward(size: int) -> int:
+def _just_over_half(size: int) -> int:
     """Return a size just over a power of two: 4.1 GiB for 8."""
     return size * 41 // 80
 
@@ -33,14 +34,14 @@ def _resident() -> int:
 
 def _percent_over(size: int, allocate: Callable[[int], Any]) -> float:
     before = _resident()
-    _held = allocate(size)
+    _kept = allocate(size)
     return (_resident() - before - size) / size * 100
 
 
 def _seconds_to(allocate: Callable[[], Any]) -> float:
     """Time an allocation without its release."""
-    held: list[Any] = []
-    return timed(lambda: held.append(allocate()))
+    kept: list[Any] = []
+    return timed(lambda: kept.append(allocate()))
 
 
 def _measure_torch(size: int, calls: int) -> dict[str, float] | str:
@@ -68,7 +69,7 @@ def _measure_torch(size: int, calls: int) -> dict[str, float] | str:
     (seconds,) = medians(trial, rounds=3 if empty_cache else 1, warmup=0)
     figures = {"block": block, "seconds": seconds}
     if empty_cache:
-        figures["over"] = _percent_over(_awkward(size), pinned)
+        figures["over"] = _percent_over(_just_over_half(size), pinned)
     return figures
 
 
@@ -146,11 +147,7 @@ def _size(quick: bool) -> int:
 
 def rows(quick: bool) -> Iterator[Row]:
     size, calls = _size(quick), 2000 if quick else 20000
-    try:
-        with cuda.context():
-            no_gpu = ""
-    except ucx_md.NoDeviceError as error:
-        no_gpu = str(error)
+    if no_gpu := peers.no_gpu():
         size = min(size, 1 << 30)
     gpu, full = not no_gpu, size == _FULL_SIZE
     seconds, note = _time_alloc(size, gpu)
@@ -159,41 +156,24 @@ def rows(quick: bool) -> Iterator[Row]:
 
     name = f"alloc {format_size(size)} pinned"
     if gpu:
-        yield Row(
-            name,
-            seconds,
-            "s",
-            peer="cuMemHostAlloc",
-            peer_value=_time_driver(size),
-            target_ratio=7 if full else None,
-            note=note,
-        )
+        theirs, target = _time_driver(size), 7 if full else None
+        yield time_row(name, "s", seconds, "cuMemHostAlloc", theirs, target_ratio=target, note=note)
     else:
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
-        yield Row(
-            f"alloc {format_size(size)} unpinned",
-            seconds,
-            "s",
-            peer="mmap with MAP_POPULATE",
-            peer_value=_seconds_to(lambda: mmap.mmap(-1, size, flags)),
-            note=note,
-        )
+        theirs = _seconds_to(lambda: mmap.mmap(-1, size, flags))
+        unpinned = f"alloc {format_size(size)} unpinned"
+        yield time_row(unpinned, "s", seconds, "mmap with MAP_POPULATE", theirs, note=note)
+    name += ", against torch"
     if no_peer:
-        yield Row(f"{name}, against torch", skipped=no_peer)
+        yield Row(name, skipped=no_peer)
     else:
-        yield Row(
-            f"{name}, against torch",
-            seconds,
-            "s",
-            peer="torch, host register, 16 threads",
-            peer_value=peer["seconds"],
-            target_ratio=1.5 if full else None,
-        )
+        tuned, least = "torch, host register, 16 threads", 1.5 if full else None
+        yield time_row(name, "s", seconds, tuned, peer["seconds"], target_ratio=least)
 
     allocate = functools.partial(ucx_md.alloc, domains=None if gpu else ())
     yield Row(
-        f"resident memory for {format_size(_awkward(size))}",
-        abs(_percent_over(_awkward(size), allocate)),
+        f"resident memory for {format_size(_just_over_half(size))}",
+        abs(_percent_over(_just_over_half(size), allocate)),
         "% off",
         target_value=None if quick else 1,
         note=f"torch takes {peer['over']:.0f}% more than asked" if "over" in peer else None,

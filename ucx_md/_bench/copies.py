@@ -145,6 +145,8 @@ def _batch(dsts: Any, srcs: Any, sizes: Any, stream: int) -> Work | None:
     function = getattr(ctypes.CDLL("libcuda.so.1"), "cuMemcpyBatchAsync_v2", None)
     if function is None:
         return None
+    # The six integers are one CUmemcpyAttributes, whose first field is the access order.
+    # It is set to CU_MEMCPY_SRC_ACCESS_ORDER_STREAM, a name that older bindings lack.
     in_stream_order, first = (ctypes.c_int * 6)(1), ctypes.c_size_t(0)
     arguments = (
         *(each.ctypes.data_as(ctypes.c_void_p) for each in (dsts, srcs, sizes)),
@@ -167,11 +169,14 @@ def _scattered(rig: _Rig, block: int, target: float) -> Iterator[Row]:
     random, room = numpy.random.default_rng(block), min(len(rig.pinned) // block, 4 * _BLOCKS)
     on_device, on_host = (random.permutation(room)[:_BLOCKS] for _ in range(2))
     host_rows = rig.pinned[: room * block].reshape(room, block)
-    stream = cuda.call("cuStreamCreate", 1)
+    stream = cuda.call("cuStreamCreate", cuda.driver().CUstream_flags.CU_STREAM_NON_BLOCKING)
 
     def ours(way: str) -> Work:
-        (dst, src), (to, of) = _ends(way, rig.device, rig.pinned), _ends(way, on_device, on_host)
-        return lambda: ucx_md.copy_blocks(dst, src, dst_blocks=to, src_blocks=of, block_bytes=block)
+        dst, src = _ends(way, rig.device, rig.pinned)
+        dst_blocks, src_blocks = _ends(way, on_device, on_host)
+        return lambda: ucx_md.copy_blocks(
+            dst, src, dst_blocks=dst_blocks, src_blocks=src_blocks, block_bytes=block
+        )
 
     host_rows += 1
     sent, witness = host_rows[on_host], numpy.empty_like(host_rows)

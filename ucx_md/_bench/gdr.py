@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import ucx_md
 from ucx_md import cuda
-from ucx_md._bench.measure import Row, check, compare
+from ucx_md._bench.measure import Row, check, compare, time_row
 
 _WRITE, _READ = "gdr_copy: write 8 B", "gdr_copy: read 8 B"
 
@@ -34,17 +34,14 @@ def _measure(registration: ucx_md.Registration, calls: int) -> list[Row]:
     # The domain has set SYNC_MEMOPS, so the driver's copy is complete when it returns.
     cuda.call("cuMemcpyHtoD", address, theirs, 8)
     check(registration.read(0, 8) == theirs, "a gdr_copy read")
-    write, upload, read, download = (
-        seconds * 1e6
-        for seconds in compare(
-            lambda: registration.write(0, ours),
-            lambda: driver.cuMemcpyHtoD(address, theirs, 8),
-            lambda: registration.read(0, 8),
-            lambda: driver.cuMemcpyDtoH(back, address, 8),
-            calls=calls,
-        )
+    write, upload, read, download = compare(
+        lambda: registration.write(0, ours),
+        lambda: driver.cuMemcpyHtoD(address, theirs, 8),
+        lambda: registration.read(0, 8),
+        lambda: driver.cuMemcpyDtoH(back, address, 8),
+        calls=calls,
     )
     return [
-        Row(_WRITE, write, "µs", peer="cuMemcpyHtoD", peer_value=upload),
-        Row(_READ, read, "µs", peer="cuMemcpyDtoH", peer_value=download),
+        time_row(_WRITE, "µs", write, "cuMemcpyHtoD", upload),
+        time_row(_READ, "µs", read, "cuMemcpyDtoH", download),
     ]

@@ -1,14 +1,18 @@
 """A benchmark's result, and the timing that all groups share."""
 
+import functools
 import gc
 import itertools
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 Work = Callable[[], object]
 Trial = Callable[[], float]
+
+_PER_SECOND = {"s": 1, "ms": 1e3, "µs": 1e6}
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,12 @@ class Row:
         return None
 
 
+def time_row(name: str, unit: str, ours: float, peer: str, theirs: float, **more: Any) -> Row:
+    """Return a row that gives our seconds and the peer's in `unit`."""
+    scale = _PER_SECOND[unit]
+    return Row(name, ours * scale, unit, peer=peer, peer_value=theirs * scale, **more)
+
+
 def timed(work: Work, calls: int = 1) -> float:
     """Return the seconds that one of `calls` calls took. The collector is off, as in `timeit`."""
     collecting = gc.isenabled()
@@ -91,11 +101,8 @@ def medians(*trials: Trial, rounds: int = 7, warmup: int = 1) -> list[float]:
 
 def compare(*works: Work, calls: int = 1, rounds: int = 7, warmup: int = 1) -> list[float]:
     """Return each work's median seconds a call, from interleaved rounds of `calls` calls."""
-
-    def trial(work: Work) -> Trial:
-        return lambda: timed(work, calls)
-
-    return medians(*map(trial, works), rounds=rounds, warmup=warmup)
+    trials = (functools.partial(timed, work, calls) for work in works)
+    return medians(*trials, rounds=rounds, warmup=warmup)
 
 
 def gb_per_s(nbytes: int, seconds: float) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 
 import ucx_md
 from ucx_md import _share, cuda
+from ucx_md._bench import peers
 from ucx_md._bench.measure import check, compare, gb_per_s
 from ucx_md._cache import context
 from ucx_md._share.groups import Group
@@ -31,13 +32,6 @@ def _pattern(rank: int, nbytes: int) -> bytes:
     # A prime period, so that a block at a wrong offset differs.
     period = random.Random(rank).randbytes(65521)
     return (period * (nbytes // len(period) + 1))[:nbytes]
-
-
-def _gpus() -> int:
-    try:
-        return cuda.device_count()
-    except ucx_md.NoDeviceError:
-        return 0
 
 
 class _Rank:
@@ -76,7 +70,7 @@ def run(pairs: int | None, quick: bool, as_json: bool) -> int:
 
     world = MPI.COMM_WORLD
     group, machine = Group(world), world.Split_type(MPI.COMM_TYPE_SHARED)
-    gpus = group.step(_gpus)
+    gpus = group.step(lambda: 0 if peers.no_gpu() else cuda.device_count())
     device = machine.Get_rank() % gpus[group.rank] if all(gpus) else None
     machine.Free()
     mem_type = "host" if device is None else "cuda"

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import ucx_md
-from ucx_md._bench.measure import Row, check, compare
+from ucx_md._bench.measure import Row, check, compare, time_row
 
 _VIEWS, _VIEW_BYTES = 10_000, 4096
 _NAME = f"NIXL: register + release {_VIEWS:,} {{}} views of one pool"
@@ -77,15 +77,9 @@ def rows(quick: bool) -> Iterator[Row]:
                 lambda: owner.deregister_memory(owner.register_memory(described)),
                 rounds=5 if quick else 15,
             )
-        return Row(
-            _NAME.format(kind),
-            value * 1e3,
-            "ms",
-            peer="NIXL's batch calls",
-            peer_value=peer * 1e3,
-            target_ratio=5,
-            note=f"nothing cached; NIXL takes {bare * 1e3:.1f} ms once it has the descriptors",
-        )
+        name = _NAME.format(kind)
+        note = f"nothing cached; NIXL takes {bare * 1e3:.1f} ms once it has the descriptors"
+        return time_row(name, "ms", value, "NIXL's batch calls", peer, target_ratio=5, note=note)
 
     # NIXL takes no NumPy array as a buffer, so its caller has to read the addresses.
     arrays = list(pool)

@@ -1,5 +1,6 @@
 """What `register` and `close` cost on a hit."""
 
+import contextlib
 import ctypes
 import importlib
 import itertools
@@ -12,7 +13,7 @@ from typing import Any
 import ucx_md
 from ucx_md import cuda
 from ucx_md._bench import nixl, peers
-from ucx_md._bench.measure import Row, Work, check, compare, medians, timed
+from ucx_md._bench.measure import Row, Work, check, compare, medians, time_row, timed
 from ucx_md._cache import watcher
 
 _MIB = 1 << 20
@@ -61,47 +62,31 @@ def _raw_pin(address: int) -> tuple[str, Work]:
 
 
 def _arrays(numpy: Any, calls: int) -> Iterator[Row]:
-    held, idle, bare = (numpy.full(_MIB, value, "uint8") for value in (1, 2, 3))
+    opened, idle, bare = (numpy.full(_MIB, value, "uint8") for value in (1, 2, 3))
     name, raw = _raw_pin(bare.ctypes.data)
     gpu = not peers.no_gpu()
     keeping = [ucx_md.open_domain("host", keep_idle=True)]
 
     def raw_trial() -> float:
-        if not gpu:
-            return timed(raw, 50)
-        with cuda.context():
+        with cuda.context() if gpu else contextlib.nullcontext():
             return timed(raw, 50)
 
-    with ucx_md.register(held) as registration:
+    with ucx_md.register(opened) as registration:
         before = ucx_md.stats().misses
         on_open, on_idle, peer = medians(
-            lambda: timed(lambda: ucx_md.register(held).close(), calls),
+            lambda: timed(lambda: ucx_md.register(opened).close(), calls),
             lambda: timed(lambda: ucx_md.register(idle, domains=keeping).close(), calls),
             raw_trial,
         )
         misses = ucx_md.stats().misses - before
-        check(registration.read(0, _MIB) == held.tobytes(), "registering")
-    yield Row(
-        _OPEN,
-        on_open * 1e6,
-        "µs",
-        peer=name,
-        peer_value=peer * 1e6,
-        target_ratio=100 if gpu else None,
-        note=f"in {registration.domains[0]}",
-    )
+        check(registration.read(0, _MIB) == opened.tobytes(), "registering")
+    note, target = f"in {registration.domains[0]}", 100 if gpu else None
+    yield time_row(_OPEN, "µs", on_open, name, peer, target_ratio=target, note=note)
     if misses > 1:
         yield Row(_IDLE, skipped=f"nothing stays idle: {watcher.mode()[1]}")
         return
-    yield Row(
-        _IDLE,
-        on_idle * 1e6,
-        "µs",
-        peer="under an open registration",
-        peer_value=on_open * 1e6,
-        target_difference=1.5,
-        note="in host with keep_idle, proved by the watcher",
-    )
+    name, note = "under an open registration", "in host with keep_idle, proved by the watcher"
+    yield time_row(_IDLE, "µs", on_idle, name, on_open, target_difference=1.5, note=note)
 
 
 def _tensor(calls: int) -> Row:
@@ -121,14 +106,8 @@ def _tensor(calls: int) -> Row:
         ours, lambda: timed(lambda: agent.deregister_memory(agent.register_memory(tensor)), 300)
     )
     check(bool((tensor == 1).all()), "registering a tensor")
-    return Row(
-        _TENSOR,
-        value * 1e6,
-        "µs",
-        peer="NIXL register_memory + deregister_memory",
-        peer_value=peer * 1e6,
-        target_ratio=10,
-    )
+    name = "NIXL register_memory + deregister_memory"
+    return time_row(_TENSOR, "µs", value, name, peer, target_ratio=10)
 
 
 def _many(numpy: Any, count: int, calls: int) -> Iterator[Row]:
@@ -155,15 +134,8 @@ def _many(numpy: Any, count: int, calls: int) -> Iterator[Row]:
     with_many, with_few = compare(on_large, on_small, calls=calls)
     check((large.stats().misses, small.stats().misses) == (count, 100), "hits among many regions")
     small.close()
-    yield Row(
-        _MANY.format(count),
-        with_many * 1e6,
-        "µs",
-        peer="among 100",
-        peer_value=with_few * 1e6,
-        target_ratio=1 / 1.5,
-        note="random order, in a domain that pins nothing",
-    )
+    name, note = _MANY.format(count), "random order, in a domain that pins nothing"
+    yield time_row(name, "µs", with_many, "among 100", with_few, target_ratio=1 / 1.5, note=note)
     large.close()
     # The cache takes its memory from Python's allocator, so that it can be traced.
     tracemalloc.start()

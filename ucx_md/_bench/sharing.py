@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import ucx_md
-from ucx_md._bench.measure import Row, check, medians, timed
+from ucx_md._bench.measure import Row, check, medians, time_row, timed
 from ucx_md.limits import format_size
 
 _PEER = "torch.multiprocessing"
@@ -19,7 +19,7 @@ def _receive(pipe: Any) -> None:
     """Take keys or tensors. Like a weight consumer, hold each set until the next has arrived."""
     import torch
 
-    held: dict[str, list[Any]] = {}
+    kept: dict[str, list[Any]] = {}
     while (message := pipe.recv()) is not None:
         way, tensors = message
         if way == "ucx_md":
@@ -27,7 +27,7 @@ def _receive(pipe: Any) -> None:
         pipe.send(len(tensors))
         first = pipe.recv()
         right = torch.stack([(each == first + i).all() for i, each in enumerate(tensors)]).all()
-        held[way] = tensors
+        kept[way] = tensors
         if len(tensors) == 1:
             gc.collect()  # or a full collection, due since the imports, may land in either trial
         del message, tensors
@@ -76,7 +76,7 @@ class _Sender:
         self._pipe.send(first)
         check(self._pipe.recv(), way)
         time.sleep(0.03)  # both ways release the last set in the background, or lazily
-        return seconds * 1e3
+        return seconds
 
 
 def _measure(name: str, device: str, count: int, nbytes: int, rounds: int) -> Iterator[Row]:
@@ -102,16 +102,10 @@ def _measure(name: str, device: str, count: int, nbytes: int, rounds: int) -> It
         receiver.join(30)
     finally:
         receiver.kill()
-    for when, (value, peer), target in ("warm", warm, 3), ("first time", cold, 1):
-        yield Row(
-            f"{name}, {when}",
-            value,
-            "ms",
-            peer=_PEER,
-            peer_value=peer,
-            target_ratio=target if device == "cuda" else None,
-            note="until the receiver holds torch tensors",
-        )
+    note = "until the receiver holds torch tensors"
+    for when, (value, peer), least in ("warm", warm, 3), ("first time", cold, 1):
+        target = least if device == "cuda" else None
+        yield time_row(f"{name}, {when}", "ms", value, _PEER, peer, target_ratio=target, note=note)
 
 
 def rows(quick: bool) -> Iterator[Row]:

@@ -39,7 +39,10 @@ def _try(domain: DomainInfo, size: int) -> Finding:
 
 
 def _unmet(name: str, trips: Sequence[Finding]) -> str | None:
-    """MessageType why a required domain does not work. A plain "ib" needs just one of its devices."""
+    """Say why a required domain does not work, or return None if it works.
+
+    A plain "ib" is met if any one of its devices works.
+    """
     name = discovery.canonical(name)
     matches = [trip for trip in trips if name in (trip.check, trip.check.partition(":")[0])]
     if not matches:

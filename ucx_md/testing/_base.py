@@ -17,8 +17,6 @@ from ucx_md._base.errors import BrokenPluginError
 from ucx_md.testing._buffers import Memory, read, write
 from ucx_md.testing._ledger import Ledger
 
-KIB, MIB = 1 << 10, 1 << 20
-
 
 def rounds(most: int, seconds: float) -> Iterator[int]:
     """Count to `most`, or for `seconds` if that is sooner, so that slow machines finish too."""
@@ -43,12 +41,6 @@ def require(domain: MemoryDomain, flags: MdFlag) -> None:
 def reg_types(domain: MemoryDomain, memory: Memory) -> list[MemoryType]:
     require(domain, MdFlag.REG)
     return memory.types(domain.attr.reg_mem_types, "register")
-
-
-def require_host(domain: MemoryDomain) -> None:
-    require(domain, MdFlag.REG)
-    if MemoryType.HOST not in domain.attr.reg_mem_types:
-        pytest.skip(f"{domain.name} does not register host memory")
 
 
 def in_child(function: Callable[[], None]) -> None:

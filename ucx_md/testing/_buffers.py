@@ -13,7 +13,6 @@ from ucx_md import MemoryDomain, MemoryType, Span, cuda
 from ucx_md._base.types import CUDA_TYPES
 
 _CUDA_ALIGNMENT = 256
-_ATTACH_GLOBAL = 1
 
 
 def part(span: Span, offset: int, length: int) -> Span:
@@ -88,7 +87,8 @@ class Memory:
                 if mem_type is MemoryType.CUDA:
                     base = int(cuda.call("cuMemAlloc", size))
                 else:
-                    base = int(cuda.call("cuMemAllocManaged", size, _ATTACH_GLOBAL))
+                    flags = cuda.driver().CUmemAttach_flags.CU_MEM_ATTACH_GLOBAL
+                    base = int(cuda.call("cuMemAllocManaged", size, flags))
             undo = functools.partial(_cuda_free, base)
         else:
             # Not mem_alloc, which would pin it too.

@@ -1,10 +1,11 @@
 """A record of what the core has asked a domain to pin and unpin."""
 
+import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from ucx_md import Access, MemoryDomain, Span
+from ucx_md import MemoryDomain, Span
 
 _HOOKS = ("pin", "unpin", "pin_many", "unpin_many", "shutdown")
 
@@ -20,61 +21,44 @@ class Ledger:
         self.failures: list[Exception] = []
         """What the hooks raised where the core can only log it."""
         self._domain = domain
-        self._hooks: dict[str, Callable[..., Any]] = {n: getattr(domain, n) for n in _HOOKS}
         self._lock = threading.RLock()
         self._thread = threading.local()
-        vars(domain).update({name: getattr(self, f"_{name}") for name in _HOOKS})
+        for name in _HOOKS:
+            vars(domain)[name] = functools.partial(self._call, name, getattr(domain, name))
 
     def detach(self) -> None:
         for name in _HOOKS:
             del vars(self._domain)[name]
 
-    def holds(self, handle: object) -> bool:
+    def is_pinned(self, handle: object) -> bool:
         with self._lock:
             return any(each is handle for each in self.live)
 
-    def _call(self, hook: str, *args: object) -> tuple[Any, bool]:
-        """Also tell whether the core made the call: one hook may call another."""
-        outermost = not getattr(self._thread, "inside", False)
+    def _call(self, name: str, hook: Callable[..., Any], *args: Any) -> Any:
+        """Call a hook, and record the outcome if the call came from the core.
+
+        One hook may call another, as `pin_many` may call `pin`. Such a call is not recorded,
+        because its pin would count twice.
+        """
+        if getattr(self._thread, "inside", False):
+            return hook(*args)
         self._thread.inside = True
         try:
-            return self._hooks[hook](*args), outermost
+            result = hook(*args)
         except Exception as error:
-            if outermost and hook not in ("pin", "pin_many"):
+            if name not in ("pin", "pin_many"):
                 self.failures.append(error)
             raise
         finally:
-            self._thread.inside = not outermost
-
-    def _add(self, spans: Sequence[Span], handles: Sequence[object]) -> None:
+            self._thread.inside = False
         with self._lock:
-            self.spans += spans
-            self.live += handles
-
-    def _remove(self, handles: Sequence[object]) -> None:
-        with self._lock:
-            for handle in handles:
-                del self.live[[each is handle for each in self.live].index(True)]
-
-    def _pin(self, span: Span, access: Access) -> object:
-        handle, outermost = self._call("pin", span, access)
-        if outermost:
-            self._add([span], [handle])
-        return handle
-
-    def _pin_many(self, requests: Sequence[tuple[Span, Access]]) -> object:
-        handles, outermost = self._call("pin_many", requests)
-        if outermost:
-            self._add([span for span, _ in requests], handles)
-        return handles
-
-    def _unpin(self, handle: object) -> None:
-        if self._call("unpin", handle)[1]:
-            self._remove([handle])
-
-    def _unpin_many(self, handles: Sequence[object]) -> None:
-        if self._call("unpin_many", handles)[1]:
-            self._remove(handles)
-
-    def _shutdown(self) -> None:
-        self._call("shutdown")
+            if name == "pin":
+                self.spans.append(args[0])
+                self.live.append(result)
+            elif name == "pin_many":
+                self.spans += [span for span, _ in args[0]]
+                self.live += result
+            else:
+                for handle in args[0] if name == "unpin_many" else args:
+                    del self.live[[each is handle for each in self.live].index(True)]
+        return result

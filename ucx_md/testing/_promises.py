@@ -30,6 +30,14 @@ def _page(domain: MemoryDomain) -> int:
     return max(domain.attr.reg_alignment, mmap.PAGESIZE)
 
 
+def _filled(domain: MemoryDomain, memory: Memory, pages: int) -> Iterator[Span]:
+    """Yield some pages of random bytes, in each type of memory that the domain registers."""
+    for mem_type in reg_types(domain, memory):
+        span = memory.allocate(pages * _page(domain), mem_type)
+        fill(domain, span)
+        yield span
+
+
 class _Refusing(MemoryDomain):
     name = "refusing"
 
@@ -53,7 +61,7 @@ class Promises(Base):
         covered = span.address
         for region in registration.regions(domain):
             assert region.address <= covered < region.address + region.length
-            assert ledger.holds(region.handle)
+            assert ledger.is_pinned(region.handle)
             covered = region.address + region.length
         assert covered >= span.address + span.length
         assert self.read_back(domain, registration) == read(domain, span)
@@ -86,13 +94,13 @@ class Promises(Base):
             orders = itertools.permutations(range(len(parts)))
             for spans, order in itertools.product((parts, parts[::-1]), orders):
                 with contextlib.ExitStack() as stack:
-                    held = [stack.enter_context(context.register(span)) for span in spans]
+                    opened = [stack.enter_context(context.register(span)) for span in spans]
                     for closed, index in enumerate(order):
                         fill(domain, whole)
                         for each in order[closed:]:
-                            self._check(domain, ledger, held[each])
-                        held[index].close()
-                        assert not held[index].valid
+                            self._check(domain, ledger, opened[each])
+                        opened[index].close()
+                        assert not opened[index].valid
                 context.flush()
                 assert not ledger.live
 
@@ -100,9 +108,7 @@ class Promises(Base):
         self, domain: MemoryDomain, ledger: Ledger, memory: Memory, context: Context
     ) -> None:
         alignment, page = domain.attr.reg_alignment, _page(domain)
-        for mem_type in reg_types(domain, memory):
-            whole = memory.allocate(4 * page, mem_type)
-            fill(domain, whole)
+        for whole in _filled(domain, memory, 4):
             for offset, length in ((page, page), (page + 16, 1), (2 * page - 16, 32)):
                 span = part(whole, offset, length)
                 ledger.spans.clear()
@@ -146,9 +152,7 @@ class Promises(Base):
     def test_a_view_of_an_open_registration_costs_no_pin(
         self, domain: MemoryDomain, ledger: Ledger, memory: Memory, context: Context
     ) -> None:
-        for mem_type in reg_types(domain, memory):
-            whole = memory.allocate(4 * _page(domain), mem_type)
-            fill(domain, whole)
+        for whole in _filled(domain, memory, 4):
             with context.register(whole):
                 ledger.spans.clear()
                 with context.register(part(whole, _page(domain) + 3, 100)) as view:
@@ -159,9 +163,7 @@ class Promises(Base):
         self, domain: MemoryDomain, ledger: Ledger, memory: Memory, context: Context
     ) -> None:
         page = _page(domain)
-        for mem_type in reg_types(domain, memory):
-            whole = memory.allocate(9 * page, mem_type)
-            fill(domain, whole)
+        for whole in _filled(domain, memory, 9):
             spans = [part(whole, index * page + 5, page - 9) for index in (4, 0, 8)]
             with context.register_many(spans):
                 ledger.spans.clear()
@@ -237,17 +239,14 @@ class Promises(Base):
                 if not ranges.randrange(4):
                     context.flush()
 
-        for mem_type in reg_types(domain, memory):
-            whole = memory.allocate(8 * _page(domain), mem_type)
-            fill(domain, whole)
+        for whole in _filled(domain, memory, 8):
             with ThreadPoolExecutor(4) as threads:
                 list(threads.map(work, [whole] * 4, range(4)))
 
     def test_open_registrations_outlive_the_domain(
         self, domain: MemoryDomain, ledger: Ledger, memory: Memory
     ) -> None:
-        span = memory.allocate(_page(domain), reg_types(domain, memory)[0])
-        fill(domain, span)
+        span = next(_filled(domain, memory, 1))
         with ucx_md.register(span, domains=[domain]) as registration:
             domain.close()
             domain.close()

@@ -16,20 +16,17 @@ import pytest
 
 import ucx_md
 from ucx_md import Access, MdFlag, MemoryDomain, MemoryHandle, MemoryType, Span
-from ucx_md.testing._base import (
-    KIB,
-    MIB,
-    Base,
-    fill,
-    in_child,
-    reg_types,
-    require,
-    require_host,
-    rounds,
-)
+from ucx_md.testing._base import Base, fill, in_child, reg_types, require, rounds
 from ucx_md.testing._buffers import Memory, part, read
 
+KIB, MIB = 1 << 10, 1 << 20
 _ALL = ~Access(0)
+
+
+def _require_host(domain: MemoryDomain) -> None:
+    require(domain, MdFlag.REG)
+    if MemoryType.HOST not in domain.attr.reg_mem_types:
+        pytest.skip(f"{domain.name} does not register host memory")
 
 
 def _span(memh: MemoryHandle, mem_type: MemoryType) -> Span:
@@ -164,13 +161,13 @@ class UctCases(Base):
             domain.mem_free(memh)
 
     def test_reg_multi_thread(self, domain: MemoryDomain, memory: Memory) -> None:
-        require_host(domain)
+        _require_host(domain)
         sizes, stop = random.Random(4), threading.Event()
 
         def churn() -> None:
             while not stop.wait(1e-4):
-                held = [bytearray(1 << power) for power in range(20)]
-                held.clear()
+                garbage = [bytearray(1 << power) for power in range(20)]
+                garbage.clear()
 
         thread = threading.Thread(target=churn)
         thread.start()
@@ -184,14 +181,14 @@ class UctCases(Base):
             thread.join()
 
     def test_reg_bad_arg(self, domain: MemoryDomain, memory: Memory) -> None:
-        require_host(domain)
+        _require_host(domain)
         span = memory.allocate(mmap.PAGESIZE)
         for address, length in ((0, 0), (0, span.length), (span.address, 0), (span.address, -1)):
             with pytest.raises(ucx_md.InvalidParamError):
                 domain.mem_reg(address, length)
 
     def test_dereg_bad_arg(self, domain: MemoryDomain, memory: Memory) -> None:
-        require_host(domain)
+        _require_host(domain)
         span = memory.allocate(mmap.PAGESIZE)
         nothing: Any = None
         for access in (Access.REMOTE_READ | Access.REMOTE_WRITE, Access.REMOTE_ATOMIC):
@@ -231,7 +228,7 @@ class UctCases(Base):
                 domain.mem_dereg(memh)
 
     def test_fork(self, domain: MemoryDomain, memory: Memory) -> None:
-        require_host(domain)
+        _require_host(domain)
         span = part(memory.allocate(mmap.PAGESIZE), 0, 100)
         data = fill(domain, span)
         ucx_md.register(span, domains=[domain]).close()
