@@ -4,7 +4,7 @@
         pin.map()
         pin.write(0, b"ping")
 
-Any thread may make any call. A forked child cannot use its parent's objects, and leaves them be.
+Any thread may make any call. A forked child cannot use its parent's objects, and never closes them.
 """
 
 import enum
@@ -46,7 +46,7 @@ def _failure(status: int, operation: str) -> Exception:
 
 
 def _unsigned(offset: int) -> int:
-    """Turn an offset that C cannot hold into one that it will find out of bounds."""
+    """Replace an offset that does not fit 64 bits with one that C will refuse as out of bounds."""
     return offset if 0 <= offset < 2**64 else 2**64 - 1
 
 
@@ -80,13 +80,13 @@ class PinInfo:
 class Gdr:
     """A libgdrapi context. It closes when it and all of its pins have been collected.
 
-    `library` is a path, where libgdrapi.so.2 is not on the loader's.
+    `library` is a path, for a libgdrapi.so.2 that the dynamic loader does not find itself.
     """
 
     version: tuple[int, int]
-    """The library's."""
+    """The version of libgdrapi."""
     driver_version: tuple[int, int] | None
-    """The gdrdrv module's; None on the dma-buf back end."""
+    """The version of the gdrdrv module, or None on the dma-buf back end."""
     page_size: int
     """A pin can be mapped if it starts at a multiple of this."""
     persistent: bool | None

@@ -1,4 +1,4 @@
-"""The exceptions, and why libgdrapi did not open: the library itself gives no reason."""
+"""Define the exceptions, and work out why libgdrapi did not open, as it gives no reason."""
 
 import errno
 import os

@@ -57,7 +57,7 @@ class CudaCopyDomain(MemoryDomain):
     def pin(self, span: Span, access: Access) -> UndoStack | None:
         cuda.driver()
         if span.mem_type is not MemoryType.HOST:
-            # The GPU reaches its own memory as it is, so there is only the range to check.
+            # GPU memory needs no pin, so only check that the range is allocated.
             info = cuda.identify(span.address, span.length)
             if info is None or span.address + span.length > info.base_address + info.alloc_length:
                 raise InvalidParamError(
@@ -65,8 +65,9 @@ class CudaCopyDomain(MemoryDomain):
                     "they do not lie within one live CUDA allocation"
                 )
             return None
-        # This is no `with` block, because an interrupt just after the block would leave the pin to
-        # its traceback, and a pin that the cache does not know of can go stale unseen.
+        # Use `try` here, not `with`. An interrupt just after a `with` block would leave the pin
+        # alive for as long as the traceback, and a pin that the cache does not know of can go stale
+        # unseen.
         undo = UndoStack()
         try:
             _pins.cover(undo, span.address, span.address + span.length, Access.WRITE in access)
@@ -96,7 +97,8 @@ class CudaCopyDomain(MemoryDomain):
         start, length = align_ptr_range(info.base_address, info.alloc_length, mmap.PAGESIZE)
         kind = cuda.driver().CUmemRangeHandleType.CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
         try:
-            os.close(os.open("/", os.O_PATH))  # the driver has no status for this
+            # The driver has no status for a lack of descriptors, so try to open one first.
+            os.close(os.open("/", os.O_PATH))
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 raise limits.descriptors_exceeded("exporting a dma-buf") from None

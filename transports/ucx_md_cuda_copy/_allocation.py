@@ -1,4 +1,4 @@
-"""The driver's own host, device and managed memory."""
+"""Allocate host, device and managed memory from the CUDA driver."""
 
 import ctypes
 

@@ -1,7 +1,7 @@
-"""Driver calls whose outcome survives a Ctrl-C.
+"""Call the driver so that Ctrl-C cannot lose the call's outcome.
 
 cuda-python runs Python code to wrap a status, so a signal that arrives during a long call is raised
-before the caller learns what the driver did. These few calls therefore go to the library itself.
+before the caller learns what the driver did. These few calls therefore go through ctypes.
 """
 
 import ctypes
@@ -26,7 +26,7 @@ def acquire(
 
     def undo_call(failed: int) -> None:
         status = 0 if failed else release(address)
-        # A pin that is no longer registered has gone with its context.
+        # "Not registered" is no failure: the pin ended when its context was destroyed.
         if status and status != cuda.driver().CUresult.CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED:
             cuda.check(inverse, status)
 

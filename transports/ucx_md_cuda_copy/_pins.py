@@ -1,4 +1,4 @@
-"""cuMemHostRegister over a range that other libraries may have pinned in part."""
+"""Pin a host range with cuMemHostRegister, around the parts that other libraries have pinned."""
 
 import ctypes
 
@@ -14,7 +14,11 @@ def _register(undo: UndoStack, start: int, end: int, flags: int) -> int:
 
 
 def _first_pinned_byte(start: int, end: int, flags: int) -> int:
-    """Find the first byte that is pinned already. The driver can be asked only by trying."""
+    """Find the first byte of a range that is pinned already.
+
+    The driver has no query for a range, so this bisects: it tries to pin the lower half, and unpins
+    that again at once.
+    """
     while end - start > 1 and not cuda.pinned_range(start):
         middle = (start + end) // 2
         if foreign := cuda.pinned_range(middle):
@@ -27,7 +31,10 @@ def _first_pinned_byte(start: int, end: int, flags: int) -> int:
 
 
 def cover(undo: UndoStack, start: int, end: int, writable: bool) -> None:
-    """Pin what no other library has pinned of a range. Closing `undo` works after an unmap too."""
+    """Pin every part of a range that no other library has pinned.
+
+    Closing `undo` unpins those parts, even if the memory has been unmapped since.
+    """
     operation = f"pinning {end - start} bytes at {start:#x} for CUDA"
     limits.check_pinnable(operation, start, end - start)
     driver = cuda.driver()
@@ -39,7 +46,9 @@ def cover(undo: UndoStack, start: int, end: int, writable: bool) -> None:
                 start = foreign[1]
                 continue
             if status == result.CUDA_ERROR_NOT_SUPPORTED and flags & read_only:
-                flags ^= read_only  # some GPUs lack it, and `bytes` has writable pages
+                # Some GPUs cannot pin read-only. Try an ordinary pin, which works if the pages
+                # themselves are writable, as those of a `bytes` object are.
+                flags ^= read_only
                 continue
             if status == result.CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED:
                 edge = _first_pinned_byte(start, end, flags)

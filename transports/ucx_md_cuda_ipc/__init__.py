@@ -70,7 +70,7 @@ class CudaIpcDomain(MemoryDomain):
         return Region(room.address, room.size, room)
 
     def free(self, handle: _vmm.Reservation) -> None:
-        handle.close()
+        _vmm.free(handle)
 
     def pack(self, handle: _exporter.Pin, span: Span) -> bytes:
         return handle.pack(span, self._fabric)

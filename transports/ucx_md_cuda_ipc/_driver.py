@@ -1,4 +1,4 @@
-"""What both kinds of handle need of the driver: identities, raw handles, waits and finalizers."""
+"""Provide the driver calls that legacy and VMM handles share, and the undoing of them."""
 
 import contextlib
 import ctypes
@@ -27,7 +27,8 @@ def buffer_id(address: int) -> int:
 
 
 def to_bytes(handle: Any, size: int = HANDLE_BYTES) -> bytes:
-    # The bindings' own accessors differ between releases, and some stop at a zero byte.
+    # Read the structure's memory directly. The bindings' accessors differ between releases, and
+    # some stop at a zero byte.
     return ctypes.string_at(handle.getPtr(), size)
 
 
@@ -52,13 +53,19 @@ def drain(device: int | None, address: int) -> None:
 
 
 class Owned:
-    """What driver calls have made on a GPU. `close()` or collection undoes them, last first."""
+    """Resources that driver calls have made on one GPU.
+
+    `steps` has the calls that release them. `undo` runs those, last first and in the right context,
+    at `close()`, at collection, or when a `with` block on it raises.
+    """
 
     value: Any  # what the latest `create` returned
 
     def __init__(self, device: int) -> None:
         self.steps = steps = UndoStack()
-        # A legacy mapping belongs to the context that opened it, which its address tells.
+        # A legacy mapping must be closed in the context that opened it, which is found by the
+        # mapping's address. The address is in a list so that the step need not refer to `self`,
+        # which would keep it alive.
         self.mapped_at = mapped = [0]
 
         def close_in_context() -> None:

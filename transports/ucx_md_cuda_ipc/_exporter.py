@@ -12,7 +12,10 @@ _FOREIGN = (
 
 
 class Pin:
-    """A registration. It remembers its keys, which hold for as long as the core trusts it."""
+    """A region's handle. It caches what its keys are made of.
+
+    That stays valid for the region's life, as the core drops a region whose memory was freed.
+    """
 
     def __init__(self) -> None:
         self._legacy: tuple[int, int, bytes] = (0, 0, b"")
@@ -69,7 +72,8 @@ class Pin:
         if fabric and not allowed & by_fabric:
             raise _no_fabric(span)
         if not allowed and _driver.attributes(span.address, "CONTEXT")[0]:
-            raise _refusal(span, _FOREIGN)  # VMM memory has no context
+            # VMM memory has no context, so this is a legacy mapping of another process's memory.
+            raise _refusal(span, _FOREIGN)
         if not allowed:
             raise _refusal(
                 span,
@@ -89,8 +93,9 @@ class Pin:
 
     def _ticket(self, chunks: tuple[Chunk, ...], device: int) -> bytes:
         kind = _vmm.handle_types()[0]
-        # A descriptor is made for each request, because an open one keeps its chunk's memory,
-        # and because a large model has more chunks than a process may have descriptors.
+        # Make a new descriptor for each request, and keep none. An open descriptor keeps its
+        # chunk's memory allocated, and a large model has more chunks than a process may have
+        # descriptors.
         offer = self._offers.get(chunks) or self._offers.setdefault(
             chunks, peers.Offer(lambda index: int(_vmm.export(chunks[index], device, kind)))
         )

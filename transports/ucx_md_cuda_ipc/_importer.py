@@ -1,6 +1,6 @@
-"""Map what a key names, each allocation once a process and GPU.
+"""Map the memory that a key names. A process maps each allocation once for each GPU.
 
-Mappings end with their last reference, so releasing one takes no lock.
+A mapping ends with its last reference, so releasing one takes no lock.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ class Import:
     mappings: tuple[object, ...] = ()
 
 
-# By id. `valuerefs` reads it without a lock.
+# Every live mapping of another process's memory, by id. `valuerefs` lists them without a lock.
 _imported: "weakref.WeakValueDictionary[int, _Opened | _Window]" = weakref.WeakValueDictionary()
 
 
@@ -54,20 +54,26 @@ class _Opened(Owned):
 
 
 class _Window(_vmm.Reservation):
-    """A mirror of the exporter's address reservation.
+    """An address reservation that mirrors the exporter's.
 
-    Buffers that share a chunk there then share its one mapping here.
+    Each chunk is mapped at the offset that it has in the exporter, so buffers that share a chunk
+    there share one mapping here.
     """
 
     def __init__(self, base: int, size: int, device: int) -> None:
         super().__init__(size, 0, device)
         _imported[id(self)] = self
         self.shift = self.address - base
-        # A chunk stays listed until it is unmapped, which is after its reference has died.
+        # A chunk stays listed until it is unmapped, which happens after its weak reference has
+        # died. So a dead reference means that the addresses are still taken.
         self._chunks: dict[Chunk, weakref.ref[Owned]] = {}
 
     def claim(self, chunks: tuple[Chunk, ...]) -> dict[Chunk, Owned] | None:
-        """Return those already mapped; None if they do not fit, or older memory is in the way."""
+        """Return the mappings that this window already has of `chunks`.
+
+        Return None if the window cannot serve them: they lie outside it, or an older chunk is still
+        mapped at their addresses.
+        """
         start, end = chunks[0].address, chunks[-1].end
         if not self.address <= start + self.shift <= self.address + self.size - (end - start):
             return None
@@ -92,7 +98,10 @@ class _Window(_vmm.Reservation):
 
 
 class _Peer:
-    """What is mapped of one process for one GPU. A silent peer holds up only its own lock."""
+    """The mappings of one exporting process on one GPU.
+
+    Each peer has its own lock, so that one which does not answer delays no import from another.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -145,7 +154,10 @@ def open_key(key: Key, device: int | None, fabric: bool | None) -> Import:
 
 
 def _own(key: Key, home: int | None, device: int) -> Import:
-    """The driver refuses to open a process's own handle, and the address is good as it is."""
+    """Open a key that this process packed, by using its addresses as they are.
+
+    The driver refuses to open a handle in the process that made it.
+    """
     if any(_driver.buffer_id(chunk.address) != chunk.buffer_id for chunk in key.chunks):
         raise StaleError(f"the key is stale: the memory at {key.chunks[0].address:#x} was freed")
     for chunk in key.chunks:
@@ -185,7 +197,8 @@ def _open_vmm(peer: _Peer, key: Key, device: int, by_fd: bool) -> Import:
             if chunk not in mapped:
                 mapped[chunk] = window.map(chunk, _import_chunk(key, index, device, by_fd))
     except BaseException:
-        mapped.clear()  # or the traceback would keep them mapped
+        # Drop the references, or the traceback would keep the chunks mapped.
+        mapped.clear()
         raise
     return Import(device, window.shift, (peer, *mapped.values()))
 

@@ -1,4 +1,4 @@
-"""The domain's part of a key. docs/key-format.md has the layout."""
+"""Pack and unpack this domain's part of a key. docs/key-format.md has the layout."""
 
 import itertools
 import struct

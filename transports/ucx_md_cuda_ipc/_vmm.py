@@ -1,11 +1,11 @@
-"""Virtual memory management: our own allocations, and shareable handles for anyone's chunks."""
+"""Allocate, map and export memory through CUDA's virtual memory management (VMM)."""
 
 import contextlib
 import ctypes
 import functools
 from typing import Any
 
-from ucx_md import DriverError, OutOfMemoryError, StaleError, UnsupportedError, cuda, limits
+from ucx_md import DriverError, Error, OutOfMemoryError, StaleError, UnsupportedError, cuda, limits
 from ucx_md_cuda_ipc import _driver
 from ucx_md_cuda_ipc._driver import Owned
 from ucx_md_cuda_ipc._key import Chunk
@@ -35,8 +35,8 @@ def own_handle(device: int, function: str, *args: object) -> Owned:
 class Reservation(Owned):
     def __init__(self, size: int, alignment: int, device: int) -> None:
         super().__init__(device)
-        free = cuda.driver().cuMemAddressFree
-        self.create("cuMemAddressReserve", size, alignment, 0, 0, undo=lambda at: free(at, size))
+        undo = cuda.driver().cuMemAddressFree
+        self.create("cuMemAddressReserve", size, alignment, 0, 0, undo=lambda at: undo(at, size))
         self.address, self.size, self.device = int(self.value), size, device
 
 
@@ -50,7 +50,8 @@ def _properties(device: int, mask: int) -> Any:
     properties = driver.CUmemAllocationProp()
     properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
     _locate(properties.location, device)
-    # The bindings accept one member of the enumeration here, and the driver a mask.
+    # Write `requestedHandleTypes` directly. The driver takes a mask of types there, but the
+    # bindings accept only one member of the enumeration.
     ctypes.c_int.from_address(properties.getPtr() + _HANDLE_TYPES_OFFSET).value = mask
     properties.allocFlags.gpuDirectRDMACapable = cuda.attribute(
         "GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED", device
@@ -71,7 +72,8 @@ def _create(length: int, device: int, mask: int) -> tuple[Owned, int, int]:
 
 def _create_shareable(length: int, device: int, fabric: bool | None) -> tuple[Owned, int, int]:
     by_fd, by_fabric = handle_types()
-    # The device attribute says "supported" even with no IMEX channel: only trying tells.
+    # Only an attempt tells whether fabric handles work. The device attribute says that they do even
+    # where there is no IMEX channel.
     if fabric or (fabric is None and device not in _refuses_fabric):
         try:
             return _create(length, device, by_fd | by_fabric)
@@ -85,20 +87,21 @@ def _create_shareable(length: int, device: int, fabric: bool | None) -> tuple[Ow
 
 
 def map_chunk(mapping: Owned, address: int, size: int, handle: Owned, device: int) -> None:
-    """Map memory for a GPU until `mapping` is closed. That keeps it alive without the handle."""
+    """Map memory for a GPU until `mapping` is closed. The handle may be closed before that."""
     access = cuda.driver().CUmemAccessDesc()
     _locate(access.location, device)
     access.flags = cuda.driver().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
     with mapping.undo:
-        # cuMemMap gives only a status, and so can be interrupted inside the bindings after it has
-        # worked. Its undo is therefore recorded first; unmapping nothing only returns an error.
-        mapping.steps.push(functools.partial(cuda.driver().cuMemUnmap, address, size))
+        # Record the undo first. cuMemMap returns only a status, so an interrupt can be raised
+        # inside the bindings after it has worked. Unmapping nothing only fails, and `mapping.undo`
+        # ignores that.
+        mapping.steps.push(functools.partial(cuda.call, "cuMemUnmap", address, size))
         cuda.call("cuMemMap", address, size, 0, handle.value, 0)
         cuda.call("cuMemSetAccess", address, size, [access], 1)
 
 
 def allocate(length: int, device: int | None, alignment: int, fabric: bool | None) -> Reservation:
-    """Return a reservation that is filled with new shareable memory. Closing it frees that."""
+    """Return a reservation in which new shareable memory is mapped."""
     with cuda.context(device) as device:
         try:
             handle, size, granularity = _create_shareable(length, device, fabric)
@@ -107,9 +110,16 @@ def allocate(length: int, device: int | None, alignment: int, fabric: bool | Non
         with contextlib.closing(handle):
             room = Reservation(size, max(alignment, granularity), device)
             map_chunk(room, room.address, size, handle, device)
-    # Unlike cuMemFree, cuMemUnmap does not wait for the kernels that use the memory.
-    room.steps.push(functools.partial(_driver.drain, device, room.address))
     return room
+
+
+def free(room: Reservation) -> None:
+    """Free what `allocate` returned. Unlike `room.close()`, this reports a failure to unmap."""
+    # Wait first: unlike cuMemFree, cuMemUnmap does not wait for the kernels that use the memory.
+    with contextlib.suppress(Error):
+        _driver.drain(room.device, room.address)
+    with cuda.context(room.device):
+        room.steps.close()
 
 
 def export(chunk: Chunk, device: int, kind: Any) -> Any:

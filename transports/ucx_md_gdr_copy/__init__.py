@@ -14,14 +14,13 @@ __all__ = ["GdrCopyDomain"]
 Pins = tuple[pygdrcopy.Pin, ...]
 
 _ALLOCATION_ALIGNMENT = 256
-_AUTO: tuple[bool, ...] = (False,)
 
 
 def _parse_pcie(name: str, value: object) -> tuple[bool, ...]:
     """Return the values of `force_pcie` to try, in order."""
     word = str(value).strip().lower()
     if word in ("try", "auto"):
-        return (True, False) if word == "try" else _AUTO
+        return (True, False) if word == "try" else (False,)
     try:
         return (options.parse_bool(name, value),)
     except ucx_md.InvalidParamError:
@@ -49,14 +48,15 @@ class GdrCopyDomain(ucx_md.MemoryDomain):
         use_pcie: bool | str | None = None,
         library: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._pcie = options.resolve("use_pcie", use_pcie, _parse_pcie, _AUTO, domain="gdr_copy")
+        self._pcie = options.resolve("use_pcie", use_pcie, _parse_pcie, (False,), domain="gdr_copy")
         path = options.resolve("library", library, _parse_path, None, domain="gdr_copy")
         try:
             self._gdr = pygdrcopy.Gdr(path)
         except pygdrcopy.UnavailableError as error:
             reason = str(error)
             if error.errno != errno.ELIBACC:
-                # The dma-buf back end stands on CUDA, so this may be the deeper cause.
+                # The library loaded but did not open. Its dma-buf back end needs CUDA, so a missing
+                # driver may be the real cause.
                 try:
                     cuda.driver()
                 except ucx_md.NoDeviceError as deeper:
@@ -87,7 +87,8 @@ class GdrCopyDomain(ucx_md.MemoryDomain):
         self._gdr.close()
 
     def pin(self, span: ucx_md.Span, access: ucx_md.Access) -> Pins:
-        # One pin cannot be trusted to cross allocations, or the chunks of VMM memory.
+        # Pin each allocation, and each chunk of VMM memory, by itself, because one pin that crosses
+        # them is not reliable.
         pins: list[pygdrcopy.Pin] = []
         covered = 0
         try:
@@ -168,7 +169,11 @@ class GdrCopyDomain(ucx_md.MemoryDomain):
 
 
 def _allocations(span: ucx_md.Span) -> Iterator[ucx_md.Span]:
-    """Yield each allocation's part of a span, whose first and last page may have neighbours."""
+    """Yield the part of a span that lies in each GPU allocation.
+
+    The span is rounded out to GPU pages, so its first and last page may include other allocations,
+    and gaps between them.
+    """
     address, end = span.address, span.address + span.length
     gap = address
     while address < end:
@@ -192,9 +197,12 @@ def _synchronize_copies(address: int) -> None:
     try:
         cuda.call("cuPointerSetAttribute", 1, attribute, address)
     except ucx_md.UnsupportedError:
-        pass  # VMM memory has no such attribute, and the context's flag is not ours to set
+        # VMM memory has no such attribute. The context has a flag with the same effect, but that
+        # would change the whole application's copies.
+        pass
     except ucx_md.DriverError as error:
-        # Another thread may have freed a neighbour in the same page.
+        # An invalid address is harmless: another thread may have just freed a neighbouring
+        # allocation in the same page.
         if error.code != cuda.driver().CUresult.CUDA_ERROR_INVALID_VALUE:
             raise
 
@@ -228,7 +236,7 @@ def _out_of_descriptors() -> bool:
 
 
 def _translate(error: pygdrcopy.Error | ValueError) -> ucx_md.Error:
-    # Such as a pin that another thread has just closed.
+    # A ValueError means a misuse, such as a copy through a pin that another thread has just closed.
     if not isinstance(error, pygdrcopy.Error):
         return ucx_md.InvalidParamError(f"gdr_copy {error}")
     if error.errno == errno.ESTALE:

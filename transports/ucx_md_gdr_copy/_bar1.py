@@ -1,4 +1,4 @@
-"""How full a GPU's BAR1 window is. Only NVML knows."""
+"""Ask NVML how full a GPU's BAR1 window is. The CUDA driver cannot tell."""
 
 import contextlib
 import ctypes
@@ -13,7 +13,7 @@ def room(device: int) -> tuple[int, int] | tuple[None, None]:
     """Return the free and total bytes, if they can be had."""
     with contextlib.suppress(OSError, AttributeError, ucx_md.Error):
         nvml = ctypes.CDLL(_LIBRARY)
-        # NVML numbers devices in its own way.
+        # Name the GPU by its bus id, because NVML's device numbers differ from CUDA's.
         bus_id = cuda.call("cuDeviceGetPCIBusId", 32, device).partition(b"\0")[0]
         if nvml.nvmlInit_v2():
             return None, None

@@ -1,4 +1,7 @@
-"""mlock, counted per page: the kernel does not count, so one munlock undoes every mlock."""
+"""Lock pages with mlock, and count the locks on each page.
+
+The kernel does not count them: one munlock undoes every mlock of a page.
+"""
 
 import bisect
 import contextlib
@@ -20,21 +23,27 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 @dataclass(frozen=True, eq=False, slots=True)
 class PageLock:
+    """One caller's lock on a range of pages. Equal ranges are still different locks."""
+
     start: int
     end: int
 
 
 class _Segment(NamedTuple):
+    """A run of pages that are all under the same locks."""
+
     start: int
     end: int
     locks: frozenset[PageLock]
-    foreign: bool  # someone else had locked it first, so it is not ours to unlock
+    # True if other code had locked the pages first. They are then never unlocked here.
+    foreign: bool
 
 
-# Sorted and disjoint. Each change is one assignment, so an interrupt cannot leave half of it.
-# A finalizer or signal handler may add a lock while a change is worked out, which then starts over.
+# The segments are sorted and disjoint. Each change is one assignment, so that an interrupt cannot
+# leave half of it. A finalizer or a signal handler may add a lock while the same thread is working
+# out a change. `_additions` reveals that, and the change then starts over.
 _segments: list[_Segment] = []
-_leaving: deque[PageLock] = deque()
+_released: deque[PageLock] = deque()  # released, but still in `_segments`
 _mutex = threading.Lock()
 _mutex_owner: int | None = None
 _additions = 0
@@ -58,7 +67,8 @@ def _is_locked(start: int, end: int) -> bool:
     return _call("msync", start, end, _MS_INVALIDATE) == errno.EBUSY
 
 
-def _untaken(start: int, end: int, lock: PageLock) -> list[_Segment]:
+def _new_segments(start: int, end: int, lock: PageLock) -> list[_Segment]:
+    """Describe pages that no segment covers yet, and note which of them other code has locked."""
     locks = frozenset({lock})
     if not _is_locked(start, end):
         return [_Segment(start, end, locks, False)]
@@ -73,13 +83,14 @@ def _overlapping(lock: PageLock) -> slice:
 
 
 def _count(lock: PageLock) -> bool:
+    """Add a lock to the segments. Return False if the change must start over."""
     global _additions
     additions = _additions
     place, cursor = _overlapping(lock), lock.start
     counted: list[_Segment] = []
     for old in _segments[place]:
         if cursor < old.start:
-            counted += _untaken(cursor, old.start, lock)
+            counted += _new_segments(cursor, old.start, lock)
         edges = (old.start, max(old.start, lock.start), min(old.end, lock.end), old.end)
         for index, (start, end) in enumerate(itertools.pairwise(edges)):
             if start < end:
@@ -87,7 +98,7 @@ def _count(lock: PageLock) -> bool:
                 counted.append(_Segment(start, end, locks, old.foreign))
         cursor = old.end
     if cursor < lock.end:
-        counted += _untaken(cursor, lock.end, lock)
+        counted += _new_segments(cursor, lock.end, lock)
     if additions != _additions:
         return False
     _segments[place] = counted
@@ -96,9 +107,10 @@ def _count(lock: PageLock) -> bool:
 
 
 def _uncount(lock: PageLock) -> bool:
+    """Remove a lock, and unlock the pages that only it covered. Return False to start over."""
     additions = _additions
     place = _overlapping(lock)
-    # With the neighbours, so that what this lock had split can join again.
+    # Include the two neighbouring segments, so that those which this lock split can join again.
     place = slice(max(place.start - 1, 0), place.stop + 1)
     kept: list[_Segment] = []
     for start, end, locks, foreign in _segments[place]:
@@ -108,24 +120,27 @@ def _uncount(lock: PageLock) -> bool:
         if locks:
             kept.append(_Segment(start, end, locks, foreign))
         elif not foreign and _call("munlock", start, end):
-            for part in _mappings(start, end):  # munlock stops at the first hole
+            # munlock stops at the first unmapped page, so unlock each mapping by itself.
+            for part in _mappings(start, end):
                 _call("munlock", *part)
     if additions == _additions:
         _segments[place] = kept
         return True
-    for segment in _segments[_overlapping(lock)]:  # the newcomer's pages may be among those
+    # A lock was added meanwhile, and its pages may be among those just unlocked: lock them again.
+    for segment in _segments[_overlapping(lock)]:
         _call("mlock", segment.start, segment.end)
     return False
 
 
-def _uncount_leaving() -> bool:
-    while _leaving:
-        if _uncount(_leaving[0]):
-            _leaving.popleft()
+def _uncount_released() -> bool:
+    while _released:
+        if _uncount(_released[0]):
+            _released.popleft()
     return True
 
 
-def _change(attempt: Callable[[], bool]) -> None:
+def _under_mutex(attempt: Callable[[], bool]) -> None:
+    """Repeat `attempt` until it succeeds. A finalizer may re-enter on the mutex's own thread."""
     global _mutex_owner
     thread = threading.get_ident()
     outer = thread if _mutex_owner == thread else None
@@ -139,14 +154,15 @@ def _change(attempt: Callable[[], bool]) -> None:
 
 
 def _drain() -> None:
-    # Whoever has the mutex comes here after, so a finalizer need not wait for it.
-    while _leaving and not _mutex.locked():
-        _change(_uncount_leaving)
+    # The thread that has the mutex calls this after releasing it, so a finalizer need not wait for
+    # the mutex.
+    while _released and not _mutex.locked():
+        _under_mutex(_uncount_released)
 
 
 def _release(lock: PageLock) -> None:
     """Unlock the pages that no other lock covers. Releasing twice is harmless."""
-    _leaving.append(lock)
+    _released.append(lock)
     _drain()
 
 
@@ -156,11 +172,13 @@ def acquire(undo: UndoStack, start: int, end: int) -> None:
     limits.check_pinnable(operation, start, end - start)
     lock = PageLock(start, end)
     undo.push(lambda: _release(lock))
-    _change(lambda: _count(lock))
+    _under_mutex(lambda: _count(lock))
     _drain()
-    # All of it, as counted pages may have been replaced since they were locked.
+    # Lock the whole range, even pages that are counted already: they may have been unmapped and
+    # replaced since they were locked.
     if error := _call("mlock", start, end):
-        undo.close()  # the error gives what is locked without this range
+        # Release first, so that the error's figure for locked memory leaves this range out.
+        undo.close()
         raise _explain(operation, lock, error)
 
 
@@ -182,7 +200,7 @@ def _after_fork() -> None:
     global _mutex, _mutex_owner
     _mutex, _mutex_owner = threading.Lock(), None
     _segments.clear()  # a child inherits no locks
-    _leaving.clear()
+    _released.clear()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -30,14 +30,14 @@ class PeerRegion:
 
 
 class IbDomain(ucx_md.MemoryDomain):
-    """Registers memory in one protection domain of one RDMA device.
+    """Registers memory in one protection domain (PD) of one RDMA device.
 
-    It makes its own on `device`, or on the first device with an active port. Or it adopts the
-    caller's, which must outlive it: `pd` is the address of an `ibv_pd`; `cmd_fd` and `pd_handle`
-    name one that another copy of libibverbs made.
+    By default it makes a PD on `device`, or on the first device with an active port. It can instead
+    adopt the caller's PD, which must outlive this domain. Pass `pd`, the address of an `ibv_pd`;
+    or, for a PD that another copy of libibverbs made, pass `cmd_fd` and `pd_handle`.
 
-    With `keep_idle`, regions with remote rights, and GPU memory, are cached too. A key then
-    may reach more than was asked for, and goes on working after `close()`.
+    With `keep_idle`, regions with remote rights and regions of GPU memory are cached too. A key may
+    then reach more memory than was asked for, and goes on working after `close()`.
     """
 
     name = "ib"
@@ -150,7 +150,8 @@ class IbDomain(ucx_md.MemoryDomain):
         return self._current()
 
     def _current(self) -> ProtectionDomain:
-        # A region made on the parent's descriptor would be the parent's, and outlive the child.
+        # Each process needs its own protection domain. A region that a forked child made on its
+        # parent's descriptor would belong to the parent, and outlive the child.
         pid = os.getpid()
         if pid not in self._pds:
             if self._adopted:
@@ -183,7 +184,8 @@ class IbDomain(ucx_md.MemoryDomain):
         exporter = self._exporter = self._exporter or ucx_md.open_domain("cuda_copy")
         if MemoryType.CUDA not in exporter.attr.dmabuf_mem_types:
             raise ucx_md.UnsupportedError("the GPU or its driver cannot export one")
-        # Not the whole allocation: a device maps all of a dma-buf, and that takes BAR1 space.
+        # Export only the span, not its whole allocation. A device maps all of a dma-buf, and that
+        # uses up BAR1 space.
         info = exporter.mem_query(span.address, span.length)
         return exporter.export_dmabuf(
             replace(info, base_address=span.address, alloc_length=span.length)
@@ -216,7 +218,9 @@ class IbDomain(ucx_md.MemoryDomain):
             "open kernel modules, or run modprobe nvidia-peermem, or go through host memory"
         )
 
-    # With no frame between, an interrupt cannot stop it short of revoking the key.
+    # The hook is `deregister` itself, not a method that calls it. The core repeats a hook that an
+    # interrupt stopped before its first line, and that line revokes the key. In a wrapper, an
+    # interrupt could land between the two functions, and leave the key working.
     unpin = staticmethod(_regions.deregister)
 
     def pack(self, handle: MemoryRegion, span: ucx_md.Span) -> bytes:

@@ -1,4 +1,4 @@
-"""Finding RDMA devices, and opening or adopting a protection domain on one."""
+"""Find RDMA devices, and make or adopt a protection domain on one."""
 
 import contextlib
 import errno
@@ -25,14 +25,16 @@ def _load() -> None:
         raise ucx_md.NoDeviceError(
             f"libibverbs does not load ({ffi.string(problem).decode()}); install rdma-core"
         )
-    # Since Linux 5.12, fork copies pinned pages for the child. Before, the parent could lose
-    # them at its next write, unless libibverbs keeps them out of the child altogether.
+    # Since Linux 5.12, fork copies pinned pages for the child, and nothing more is needed. On an
+    # older kernel, the parent's next write after a fork can move it to a new page, while the device
+    # keeps the old one. ibv_fork_init prevents that by leaving registered pages out of the child.
     kernel = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
     if kernel >= (5, 12):
         return
     if lib.md_verbs_fork_init():
         _log.warning("too late to make RDMA safe across fork on this kernel; set RDMAV_FORK_SAFE=1")
-    # The child would fault on an idle region's pages, which the heap may have handed out again.
+    # Release the idle regions before each fork. The heap may have reused their pages, and the
+    # child, which does not get those pages, would crash on touching them.
     os.register_at_fork(before=ucx_md.flush)
 
 
@@ -76,27 +78,33 @@ def _check(status: int, operation: str) -> None:
 
 
 class ProtectionDomain:
-    """An `ibv_pd`, and whatever had to be opened to get it. One of the methods fills it."""
+    """An `ibv_pd`, and whatever had to be opened to get it.
+
+    Call `allocate`, `adopt` or `adopt_handle` once to fill it.
+    """
 
     device: str
     pointer: Any
 
     def __init__(self) -> None:
         self.only_registers = False
+        # An UndoStack would not do here, because it also runs when it is collected. The device must
+        # stay open if `close` finds that the user's objects still depend on it.
         self._undo = contextlib.ExitStack()
         self._owned = ffi.new("md_ibv_pd **")
 
     def close(self) -> None:
         if self._owned[0]:
             if lib.md_verbs_dealloc_pd(self._owned[0]):
-                # Closing the device would leave the user's objects dangling.
+                # The user still has objects, such as queue pairs, in this protection domain. Keep
+                # the device open, or their pointers would dangle.
                 _log.warning("%s stays open: its protection domain is still in use", self.device)
                 return
             self._owned[0] = ffi.NULL
         self._undo.close()
 
     def allocate(self, name: str | None) -> None:
-        """Make a new one on a device, or on the first that has an active port."""
+        """Make a protection domain on the named device, or on the first with an active port."""
         problems = []
         with _devices() as devices:
             if name is not None and name not in devices:
@@ -120,7 +128,7 @@ class ProtectionDomain:
         )
 
     def adopt(self, address: int) -> None:
-        """Use an `ibv_pd` of this process. It stays its maker's."""
+        """Use an `ibv_pd` of this process. The caller still owns it, and `close` leaves it alone."""
         device = ffi.new("md_ibv_device **")
         with _devices() as devices:
             status = lib.md_verbs_device_of(address, device)
@@ -135,9 +143,13 @@ class ProtectionDomain:
         self.device, self.pointer = names[0], ffi.cast("md_ibv_pd *", address)
 
     def adopt_handle(self, cmd_fd: int, handle: int) -> None:
-        """Use the kernel's object, whichever library made it. It stays its maker's."""
+        """Use a protection domain by its kernel handle, whichever library made it.
+
+        The caller still owns it, and `close` leaves it alone.
+        """
         _load()
         context, pd = ffi.new("md_ibv_context **"), ffi.new("md_ibv_pd **")
+        # Each undo is recorded before the call, and acts only if C has filled its pointer.
         self._undo.callback(lambda: context[0] and lib.md_verbs_close(context[0]))
         self._undo.callback(lambda: pd[0] and lib.md_verbs_unimport_pd(pd[0]))
         status = lib.md_verbs_import_pd(cmd_fd, handle, context, pd)
@@ -150,8 +162,12 @@ class ProtectionDomain:
             raise not_a_pd(cmd_fd, handle)
 
     def _redirect(self, cmd_fd: int, handle: int) -> bool:
-        # Only mlx5 can import. But to register, a provider sends the kernel no more of a
-        # protection domain than its handle, on its context's descriptor: replace those two.
+        """Adopt a protection domain on a provider that cannot import one, as only mlx5 can.
+
+        To register memory, a provider sends the kernel only the protection domain's handle, on its
+        context's descriptor. So make a protection domain on the same device, and replace those two
+        fields with the caller's. Return False if `cmd_fd` belongs to no device.
+        """
         try:
             wanted = os.fstat(cmd_fd).st_rdev
         except OSError:
@@ -166,7 +182,8 @@ class ProtectionDomain:
             else:
                 return False
         self._allocate_on(context)
-        # Ours may be freed only after the two fields are put back.
+        # The protection domain made here must be freed after the two fields are restored, or the
+        # caller's would be freed in its place. So move its release from `close` to the stack.
         pd, self._owned[0] = self.pointer, ffi.NULL
         self._undo.callback(lib.md_verbs_dealloc_pd, pd)
         copy = os.dup(cmd_fd)

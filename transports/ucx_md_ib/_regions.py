@@ -1,4 +1,4 @@
-"""Memory regions: the verbs calls, and what their failures mean."""
+"""Register and deregister memory regions, and explain why a registration failed."""
 
 import errno
 import mmap
@@ -11,7 +11,7 @@ from ucx_md import Access, limits
 from ucx_md_ib._devices import ProtectionDomain
 from ucx_md_ib._verbs import ffi, lib
 
-# enum ibv_access_flags. Reading locally needs no flag.
+# These are the values of enum ibv_access_flags. Reading locally needs no flag.
 _FLAGS = {
     Access.WRITE: 1,
     Access.REMOTE_WRITE: 1 | 2,
@@ -33,9 +33,10 @@ class MemoryRegion:
 def register(
     pd: ProtectionDomain, span: ucx_md.Span, access: Access, dmabuf: tuple[int, int] | None = None
 ) -> MemoryRegion:
-    """Register by address, or by a dma-buf's descriptor, which is closed, and an offset in it.
+    """Register a span by its address, or by `dmabuf`, which is a descriptor and an offset in it.
 
-    A refusal is an `OSError`.
+    The descriptor is closed in every case. A refusal is an `OSError`. C stores the new region in
+    `mr` before it returns, so an interrupt cannot come between the call and its record.
     """
     mr = None
     try:
@@ -71,12 +72,15 @@ def deregister(handle: MemoryRegion) -> None:
 
 
 def takes_regions(pd: ProtectionDomain) -> bool:
-    """Tell whether the kernel knows it. It first sees the handle when something is registered."""
+    """Tell whether the kernel knows this protection domain.
+
+    Only a registration tells, because that is when the kernel first sees the handle.
+    """
     return _probe(pd, dmabuf=False) not in (errno.EINVAL, errno.ENOENT)
 
 
 def takes_dmabufs(pd: ProtectionDomain) -> bool:
-    """Tell whether the device gets as far as looking at the descriptor."""
+    """Tell whether the device supports dma-buf. Only one that does rejects a bad descriptor."""
     return _probe(pd, dmabuf=True) == errno.EBADF
 
 
@@ -84,7 +88,8 @@ def _probe(pd: ProtectionDomain, *, dmabuf: bool) -> int | None:
     """Register one byte for a moment, or descriptor -1 as a dma-buf, and return the errno."""
     byte = ffi.new("char *")
     span = ucx_md.Span(int(ffi.cast("uintptr_t", byte)), 1)
-    # The kernel first checks that offset and address agree within a page.
+    # Give an offset that agrees with the address within a page, because the kernel checks that
+    # before it looks at the descriptor.
     source = (-1, span.address % mmap.PAGESIZE) if dmabuf else None
     try:
         deregister(register(pd, span, Access.WRITE, source))

@@ -16,7 +16,11 @@ _AGENT = ("backend_mems", "get_reg_descs", "register_memory", "deregister_memory
 
 
 class NixlError(ucx_md.DriverError, ucx_md.OutOfMemoryError):
-    """NIXL gives one status for every cause, so the core must try again without idle regions."""
+    """A refusal by NIXL, which gives one status for every cause.
+
+    The cause may be a lack of memory. So this is also an `OutOfMemoryError`, which makes the core
+    release idle regions and try again.
+    """
 
     status = ucx_md.DriverError.status
 
@@ -28,7 +32,8 @@ class NixlDomain(ucx_md.MemoryDomain):
     """
 
     name = "nixl"
-    # Releasing a region early would protect nothing, as NIXL does not revoke.
+    # Regions with remote rights may stay idle. NIXL does not revoke a peer's access, so releasing
+    # them early would protect nothing.
     cache_remote = True
 
     def __init__(self, *, agent: Any = None) -> None:
@@ -55,10 +60,10 @@ class NixlDomain(ucx_md.MemoryDomain):
 
     @property
     def lock(self) -> AbstractContextManager[None]:
-        """Keeps this package's calls out of the agent during a `with` block. It nests.
+        """A lock that keeps this package's calls out of the agent during a `with` block. It nests.
 
-        A region may be released on any thread, so hold it around calls of your own, unless the
-        agent was made with a `sync_mode` that locks.
+        A region may be released on any thread, so take the lock around your own calls to the agent,
+        unless the agent was made with a `sync_mode` that locks.
         """
         return self._own_table()
 
@@ -87,7 +92,9 @@ class NixlDomain(ucx_md.MemoryDomain):
         return entries
 
     def unpin(self, handle: Entry) -> None:
-        self._table.released.append(handle)  # first, so that no interrupt can lose it
+        # Queue the entry in the first line, so that an interrupt cannot lose it. If `tidy` is
+        # interrupted, the next call finishes its work.
+        self._table.released.append(handle)
         self._table.tidy()
 
     def unpin_many(self, handles: Sequence[Entry]) -> None:

@@ -1,4 +1,4 @@
-"""An agent's table of registrations, changed by one thread at a time."""
+"""Keep track of a NIXL agent's registrations, and change them one thread at a time."""
 
 import bisect
 import collections
@@ -28,18 +28,19 @@ _Place = tuple[str, int, int]  # an entry less its end
 
 
 class Table:
-    """Use `with` to keep other threads' calls out. It nests."""
+    """One agent's registrations. A `with` block keeps other threads' calls out, and may nest."""
 
     def __init__(self, agent: Any) -> None:
         self.agent = agent
         self.pid = os.getpid()
         self.released: list[Entry] = []
-        """What `tidy` is to deregister. Any thread may append."""
+        """The entries that `tidy` has yet to deregister. Any thread may append."""
         self._lock = threading.RLock()
         self._changing = False
         self._entries: list[Entry] = []
         self._bridges: dict[_Place, int] = {}
-        self._unbridged: set[Entry] = set()  # came or went since the bridges were last right
+        # The entries that were added or removed since the bridges were last rebuilt.
+        self._unbridged: set[Entry] = set()
 
     def __enter__(self) -> None:
         self._lock.acquire()
@@ -49,34 +50,35 @@ class Table:
         self.tidy()
 
     def add(self, entries: Sequence[Entry]) -> None:
-        """Register all or none."""
+        """Register all of the entries, or none if any is refused or an interrupt comes."""
         added: list[Entry] = []
         try:
             with self._lock:
-                self._add(entries, added)
+                try:
+                    self._changing = True
+                    # Remove the released entries first. Of equal entries NIXL uses the oldest,
+                    # which may be stale.
+                    self._remove_released()
+                    for batch in _batches(entries):
+                        self._call_register(batch)
+                        added += batch
+                        for entry in batch:
+                            bisect.insort(self._entries, entry)
+                    self._unbridged.update(added)
+                    self._rebuild_bridges()
+                finally:
+                    self._changing = False
             self.tidy()
         except BaseException:
             self.released += added
             self.tidy()
             raise
 
-    def _add(self, entries: Sequence[Entry], added: list[Entry]) -> None:
-        try:
-            self._changing = True
-            # NIXL prefers the oldest of equal entries, and that one may be stale.
-            self._remove_released()
-            for batch in _batches(entries):
-                self._call_register(batch)
-                added += batch
-                for entry in batch:
-                    bisect.insort(self._entries, entry)
-            self._unbridged.update(added)
-            self._rebuild_bridges()
-        finally:
-            self._changing = False
-
     def tidy(self) -> None:
-        """Deregister now, or leave that to the thread that holds the lock: finalizers call this."""
+        """Deregister the released entries, or leave that to the thread that has the lock.
+
+        This never waits for the lock, because finalizers call it.
+        """
         while self.released and self.pid == os.getpid() and self._lock.acquire(blocking=False):
             if self._changing:
                 self._lock.release()
@@ -92,7 +94,8 @@ class Table:
         entries = self.released[:]
         if not entries:
             return
-        # An interrupt during this, the slow part, leaves them for the next call.
+        # Build the descriptors, which is the slow part, before the entries leave the queue. An
+        # interrupt here then leaves them for the next call.
         batches = list(map(self._describe, _batches(entries)))
         self._unbridged.update(entries)
         del self.released[: len(entries)]
@@ -103,15 +106,16 @@ class Table:
                 index = bisect.bisect_left(self._entries, entry)
                 if self._entries[index : index + 1] == [entry]:
                     del self._entries[index]
-        with contextlib.suppress(Exception):  # NIXL has logged it; the next change tries again
+        # Ignore a failure: NIXL has logged it, and the next change rebuilds the bridges again.
+        with contextlib.suppress(Exception):
             self._rebuild_bridges()
 
     def _needed_bridges(self) -> dict[_Place, int]:
-        """Give the end of the bridge, or 0, for each place that the changes bear on.
+        """Return the end of the bridge, or 0 for none, at each place that the changes affect.
 
         NIXL looks for an address only in the entries that start nearest to it, so a small entry
-        inside a large one hides the rest of that. A bridge is an extra entry from the small one's
-        start to the large one's end.
+        inside a large one hides the rest of the large one. A bridge is an extra entry, from the
+        small one's start to the large one's end, that makes those addresses visible again.
         """
         needed: dict[_Place, int] = {}
         for segment, device, start, end in sorted(self._unbridged):
@@ -141,13 +145,16 @@ class Table:
     def _call_register(self, batch: list[Entry]) -> None:
         descriptors = self._describe(batch)
         try:
-            # Given a context, UCX would also pin host memory for CUDA. Such a pin refuses
-            # overlaps, and must not stay idle, as it changes every library's copies.
+            # Register host memory with no CUDA context current. With one, UCX would also pin the
+            # memory for CUDA. Such a pin refuses overlaps, and must not stay idle, as it changes
+            # every library's copies.
             with cuda.no_context() if batch[0].segment == "DRAM" else contextlib.nullcontext():
                 self.agent.register_memory(descriptors)
         except BaseException as error:
-            # An interrupt is raised once the call has returned, so the batch is in. A refusal can
-            # leave an empty segment, and peers reject such metadata: removing nothing drops it.
+            # An interrupt is raised after NIXL's call has returned, so the batch is registered, and
+            # must be deregistered. After a refusal nothing is registered, but NIXL may keep an
+            # empty segment, and peers reject metadata that has one. Deregistering an empty list
+            # drops that segment.
             if isinstance(error, Exception):
                 descriptors.clear()
             with contextlib.suppress(Exception):
@@ -177,7 +184,11 @@ def table_of(agent: Any) -> Table:
 
 
 def _batches(entries: Iterable[Entry]) -> Iterable[list[Entry]]:
-    """Group by segment. Equal entries go apart: in one batch, NIXL would free the first twice."""
+    """Group entries into batches, each of one segment.
+
+    Equal entries go into different batches, because within one batch NIXL would free the first of
+    them twice.
+    """
     batches = collections.defaultdict(list)
     seen: dict[Entry, int] = {}
     for entry in entries:

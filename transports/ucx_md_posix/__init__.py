@@ -24,7 +24,8 @@ __all__ = ["PosixDomain"]
 _KEY = struct.Struct("<QQ")  # the segment's address and size; the ticket follows
 _TICKET_BYTES = 48
 
-# By ticket, this process's own and the imported alike, so that each is mapped once.
+# The segments by ticket. It has this process's own as well as the imported ones, so that no segment
+# is mapped twice.
 _segments: weakref.WeakValueDictionary[bytes, Segment] = weakref.WeakValueDictionary()
 os.register_at_fork(after_in_child=_segments.clear)
 
@@ -93,10 +94,10 @@ class PosixDomain(MemoryDomain):
         handle.segment = None
 
     def synchronize(self, span: Span) -> None:
-        # Only pinned memory can have a copy still queued.
+        # A GPU copy can still be queued only if the memory is pinned for CUDA.
         if cuda.pinned_range(span.address):
             with cuda.context(address=span.address):
                 cuda.call("cuCtxSynchronize")
 
     def drain(self, span: Span) -> None:
-        """Wait for nothing: in the background, `synchronize` would break a graph capture."""
+        """Do not wait. This runs in the background, where `synchronize` would break a capture."""

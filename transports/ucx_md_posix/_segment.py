@@ -1,4 +1,7 @@
-"""Mappings of memfds. Each is unmapped when its last reference goes, so no lock is needed."""
+"""Create and map the memfds that processes share.
+
+A segment is unmapped when its last reference goes, so releasing one needs no lock.
+"""
 
 import contextlib
 import ctypes
@@ -45,6 +48,8 @@ def _checked(result: int) -> int:
 
 
 class Segment:
+    """An aligned mapping of a memfd. It is placed in a reservation that has room to align it."""
+
     def __init__(self, fd: int, size: int, alignment: int) -> None:
         room = size + max(alignment - mmap.PAGESIZE, 0)
         self._undo = UndoStack()
@@ -72,9 +77,12 @@ class _File:
 
 
 class OwnSegment(Segment):
+    """A segment that this process allocated, and can offer to its peers."""
+
     def __init__(self, length: int, alignment: int) -> None:
         size = length + -length % mmap.PAGESIZE
-        # The kernel would grant any size, and kill the process when the pages are touched.
+        # Check first, because the kernel grants a memfd of any size, and kills the process when the
+        # pages are touched.
         limits.check_ram("a shared allocation", size)
         self._offer: peers.Offer | None = None
         self._offering = threading.Lock()
@@ -97,7 +105,7 @@ class OwnSegment(Segment):
             return self._offer.ticket
 
     def withdraw(self) -> bytes:
-        """Let go of the memfd, and return the ticket that it had, if any."""
+        """Stop offering the memfd and drop the reference to it. Return its ticket, if any."""
         self._file = None
         if self._offer is None:
             return b""
@@ -106,11 +114,15 @@ class OwnSegment(Segment):
 
 
 def import_segment(fd: int, base: int) -> Segment:
-    """Map a peer's memfd, as well aligned as it is at `base` there, and close the descriptor."""
+    """Map a peer's memfd, and close the descriptor.
+
+    The mapping gets the alignment of `base`, which is the segment's address in the peer.
+    """
     size = 0
     try:
         with contextlib.suppress(OSError):
-            # Unsealed, the peer could cut it short and so kill this process with SIGBUS.
+            # Accept only a memfd that is sealed against shrinking. The peer could truncate any
+            # other, and so kill this process with SIGBUS.
             if fcntl.fcntl(fd, _F_GET_SEALS) & _SEAL_SHRINK:
                 size = os.fstat(fd).st_size
         if not size:

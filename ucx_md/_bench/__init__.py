@@ -1,3 +1,6 @@
-"""The groups of `ucx-md bench`. Each is a module with `rows(quick: bool) -> Iterator[Row]`."""
+"""This package has the groups of `ucx-md bench`.
+
+Each group is a module with a function `rows(quick: bool) -> Iterator[Row]`.
+"""
 
 GROUPS = ("startup", "registration", "copies", "allocation", "gdr", "sharing", "nixl")

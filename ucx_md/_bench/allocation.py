@@ -1,4 +1,4 @@
-"""Large pinned allocations, the memory that they take, and blocks from a pool."""
+"""Measure large pinned allocations, the memory that they take, and blocks from a pool."""
 
 import functools
 import importlib.util
@@ -24,7 +24,10 @@ _TORCH_SETTING = "pinned_use_cuda_host_register:True,pinned_num_register_threads
 
 
 def _just_over_half(size: int) -> int:
-    """Return a size just over a power of two: 4.1 GiB for 8."""
+    """Return a size just over half of a power of two, such as 4.1 GiB for 8.
+
+    That is the worst case for an allocator that rounds up to a power of two, as torch's does.
+    """
     return size * 41 // 80
 
 
@@ -45,7 +48,10 @@ def _seconds_to(allocate: Callable[[], Any]) -> float:
 
 
 def _measure_torch(size: int, calls: int) -> dict[str, float] | str:
-    """Runs in a process of its own, because torch reads its allocator's setting only once."""
+    """Measure torch's pinned allocator.
+
+    This runs in a process of its own, because torch reads its allocator's setting only once.
+    """
     import torch
 
     if not torch.cuda.is_available():
@@ -65,7 +71,7 @@ def _measure_torch(size: int, calls: int) -> dict[str, float] | str:
             empty_cache()
         return seconds
 
-    # If its cache cannot be emptied, only the first allocation is a real one.
+    # If torch's cache cannot be emptied, only the first allocation is a real one.
     (seconds,) = medians(trial, rounds=3 if empty_cache else 1, warmup=0)
     figures = {"block": block, "seconds": seconds}
     if empty_cache:
@@ -101,7 +107,8 @@ def _check_ends(buffer: ucx_md.Buffer, gpu: bool) -> None:
 def _time_alloc(size: int, gpu: bool) -> tuple[float, str]:
     """Return the seconds for `alloc`, and a note on where they went."""
     allocate = functools.partial(ucx_md.alloc, size, domains=None if gpu else ())
-    with allocate() as buffer:  # a virtual machine's first touch of its RAM is slow
+    # This first allocation is not timed, because a virtual machine's first touch of RAM is slow.
+    with allocate() as buffer:
         huge = buffer.huge_page_bytes / size
         _check_ends(buffer, gpu)
     start = time.perf_counter()
@@ -126,7 +133,8 @@ def _time_driver(size: int) -> float:
 
 def _time_pool(live: int, calls: int, gpu: bool) -> float:
     with ucx_md.Pool((live + 1) * _BLOCK * 2, domains=None if gpu else ()) as pool:
-        # Live blocks of many sizes, with holes between them that are too small to use.
+        # Keep every other block, so that the pool has live blocks of many sizes, with holes between
+        # them that are too small to use.
         blocks = [pool.alloc(256 * (1 + n % 13)) for n in range(2 * live)][::2]
         alloc = pool.alloc
         (seconds,) = compare(lambda: alloc(_BLOCK).close(), calls=calls)
@@ -180,15 +188,12 @@ def rows(quick: bool) -> Iterator[Row]:
     )
 
     for live in (10, 1000 if quick else 100_000):
-        yield Row(
-            f"pool.alloc + close, {live:,} blocks live",
-            _time_pool(live, calls, gpu) * 1e6,
-            "µs",
-            peer="torch, cached pinned block" if peer else None,
-            peer_value=peer["block"] * 1e6 if peer else None,
-            target_ratio=1 if peer else None,
-            note=no_peer and f"no peer: {no_peer}",
-        )
+        name, seconds = f"pool.alloc + close, {live:,} blocks live", _time_pool(live, calls, gpu)
+        if no_peer:
+            yield Row(name, seconds * 1e6, "µs", note=f"no peer: {no_peer}")
+        else:
+            cached = "torch, cached pinned block"
+            yield time_row(name, "µs", seconds, cached, peer["block"], target_ratio=1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Copy rates: registered, pageable and scattered, beside the link's rate and torch."""
+"""Measure registered, pageable and scattered copies, beside the link's rate and torch's."""
 
 import ctypes
 import importlib
@@ -54,7 +54,7 @@ class _Rig:
         return work
 
     def verify(self, host: Any) -> None:
-        """Send new bytes up and down again, with the bare driver as the witness between."""
+        """Upload new bytes, download them again, and check both by the driver's own copy."""
         host += 1
         self.ours("upload", host)()
         witness = self.numpy.empty_like(host)
@@ -70,6 +70,7 @@ def _ends(way: str, device: Any, host: Any) -> tuple[Any, Any]:
 
 
 def _rate(name: str, size: int, ours: float, peer: str, theirs: float, /, **more: Any) -> Row:
+    """Return a row that gives, as rates, our seconds and the peer's for `size` bytes."""
     return Row(
         name,
         gb_per_s(size, ours),
@@ -141,7 +142,10 @@ def _pageable(rig: _Rig, targets: dict[int, float | None]) -> Iterator[Row]:
 
 
 def _batch(dsts: Any, srcs: Any, sizes: Any, stream: int) -> Work | None:
-    """The driver's batch call on ready arrays, by ctypes, so that no list is converted."""
+    """Return work that makes the driver's batch call, or None if the driver lacks it.
+
+    It goes through ctypes on ready arrays, so that the peer's time includes no conversion of lists.
+    """
     function = getattr(ctypes.CDLL("libcuda.so.1"), "cuMemcpyBatchAsync_v2", None)
     if function is None:
         return None
@@ -190,7 +194,7 @@ def _scattered(rig: _Rig, block: int, target: float) -> Iterator[Row]:
     for way in _WAYS:
         name = f"{_BLOCKS:,} scattered blocks of {format_size(block)} {way}"
         batch = _batch(*_ends(way, *addresses), numpy.full(_BLOCKS, block), int(stream))
-        # The link's rate is that of a long copy, which has no start-up cost to speak of.
+        # Take the link's rate from a long copy, whose start-up cost is negligible.
         long = max(size, min(len(rig.pinned), 256 * _MIB))
         calls = max(256 * _MIB // size, 2)
         times = compare(ours(way), rig.link(way, long), *filter(None, [batch]), calls=calls)

@@ -1,4 +1,4 @@
-"""The latency of one word to and from the GPU: through a gdr_copy mapping, and by the driver."""
+"""Measure the latency of one word to and from the GPU, through gdr_copy and by the driver."""
 
 from collections.abc import Iterator
 
@@ -15,17 +15,13 @@ def rows(quick: bool) -> Iterator[Row]:
     except ucx_md.NoDeviceError as error:
         yield from (Row(name, skipped=str(error)) for name in (_WRITE, _READ))
         return
-    with domain, cuda.context():
-        address = int(cuda.call("cuMemAlloc", 2 << 20))
-        try:
-            with ucx_md.register(ucx_md.Span(address, 8), domains=[domain]) as registration:
-                measured = _measure(registration, calls=200 if quick else 2000)
-        finally:
-            cuda.call("cuMemFree", address)
-    yield from measured
+    with domain, cuda.context(), ucx_md.alloc(2 << 20, mem_type="cuda", domains=()) as memory:
+        word = ucx_md.Span(memory.address, 8)
+        with ucx_md.register(word, domains=[domain]) as registration:
+            yield from _measure(registration, calls=200 if quick else 2000)
 
 
-def _measure(registration: ucx_md.Registration, calls: int) -> list[Row]:
+def _measure(registration: ucx_md.Registration, calls: int) -> Iterator[Row]:
     driver, address = cuda.driver(), registration.address
     ours, theirs, back = b"gdr_copy", b"cuMemcpy", bytearray(8)
     registration.write(0, ours)
@@ -41,7 +37,5 @@ def _measure(registration: ucx_md.Registration, calls: int) -> list[Row]:
         lambda: driver.cuMemcpyDtoH(back, address, 8),
         calls=calls,
     )
-    return [
-        time_row(_WRITE, "µs", write, "cuMemcpyHtoD", upload),
-        time_row(_READ, "µs", read, "cuMemcpyDtoH", download),
-    ]
+    yield time_row(_WRITE, "µs", write, "cuMemcpyHtoD", upload)
+    yield time_row(_READ, "µs", read, "cuMemcpyDtoH", download)

@@ -1,4 +1,4 @@
-"""A benchmark's result, and the timing that all groups share."""
+"""Define a benchmark's row, and the timing that all groups share."""
 
 import functools
 import gc
@@ -84,10 +84,10 @@ def timed(work: Work, calls: int = 1) -> float:
 
 
 def medians(*trials: Trial, rounds: int = 7, warmup: int = 1) -> list[float]:
-    """Return the median of what each trial reports. For work that needs untimed set-up.
+    """Return the median of what each trial reports. Use this for work that needs untimed set-up.
 
-    The trials take turns, and each round starts with the next one, so that neither drift in
-    the machine's speed nor going first favours any.
+    The trials take turns, and each round starts with the next one, so that neither drift in the
+    machine's speed nor going first favours any.
     """
     samples: list[list[float]] = [[] for _ in trials]
     for turn in range(-warmup, rounds):

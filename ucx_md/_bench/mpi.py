@@ -1,4 +1,4 @@
-"""`bench --mpi`: how fast each rank reads each other rank's shared buffer."""
+"""Measure how fast each rank reads each other rank's shared buffer, for `bench --mpi`."""
 
 import functools
 import json
@@ -29,7 +29,7 @@ def sample_pairs(ranks: int, most: int | None) -> list[tuple[int, int]]:
 
 
 def _pattern(rank: int, nbytes: int) -> bytes:
-    # A prime period, so that a block at a wrong offset differs.
+    # The pattern's period is a prime, so that a block read from a wrong offset has other bytes.
     period = random.Random(rank).randbytes(65521)
     return (period * (nbytes // len(period) + 1))[:nbytes]
 

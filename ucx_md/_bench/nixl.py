@@ -1,4 +1,4 @@
-"""Many views of one pool, registered through the nixl domain and through NIXL's batch calls."""
+"""Measure registering many views of one pool, by the nixl domain and by NIXL's batch calls."""
 
 import importlib
 import itertools
@@ -20,7 +20,7 @@ def agent() -> Any:
     os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
     if not os.path.exists("/dev/infiniband"):
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
-        # That module loads the wheel's own libnl, which can crash when the process exits.
+        # UCX's ib module loads the wheel's own libnl, which can crash when the process exits.
         os.environ.setdefault("UCX_MODULES", "^ib")
     nixl = importlib.import_module("nixl")
     # A progress thread spins, and would slow down whatever is measured.
@@ -35,7 +35,8 @@ def transfer(initiator: Any, operation: str, local: Any, target: Any, remote: An
         request = initiator.initialize_xfer(operation, local, remote, name)
         state, deadline = initiator.transfer(request), time.monotonic() + 30
         while state == "PROC" and time.monotonic() < deadline:
-            target.get_new_notifs()  # lets it make progress
+            # The target has no progress thread, so it makes progress only inside a call.
+            target.get_new_notifs()
             state = initiator.check_xfer_state(request)
         request.release()
     finally:

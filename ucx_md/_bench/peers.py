@@ -1,4 +1,4 @@
-"""The libraries that the rows measure against. Each is optional."""
+"""Find the optional libraries and devices that the rows measure against."""
 
 import importlib
 from typing import Any

@@ -1,4 +1,4 @@
-"""What `register` and `close` cost on a hit."""
+"""Measure what `register` and `close` cost on a cache hit."""
 
 import contextlib
 import ctypes
@@ -23,8 +23,11 @@ _TENSOR = "register + close: torch CUDA tensor"
 _MANY = "register + close: among {:,} cached regions"
 
 
-class _Listing(ucx_md.MemoryDomain):
-    """Pins nothing, so that the cache alone is measured, at sizes that no real limit allows."""
+class _NullDomain(ucx_md.MemoryDomain):
+    """A domain that pins nothing, so that the cache alone is measured.
+
+    It lets the cache grow to a size that no real locked-memory limit allows.
+    """
 
     name = "listing"
 
@@ -33,10 +36,10 @@ class _Listing(ucx_md.MemoryDomain):
         return ucx_md.MdAttr(flags=ucx_md.MdFlag.REG, reg_mem_types=host, cache_mem_types=host)
 
     def pin(self, span: ucx_md.Span, access: ucx_md.Access) -> None:
-        return None
+        """Pin nothing."""
 
     def unpin(self, handle: None) -> None:
-        return None
+        """Unpin nothing."""
 
 
 def rows(quick: bool) -> Iterator[Row]:
@@ -116,11 +119,12 @@ def _many(numpy: Any, count: int, calls: int) -> Iterator[Row]:
         return
     memory = numpy.frombuffer(mmap.mmap(-1, 128 * count, mmap.MAP_PRIVATE), "uint8")
     views = [memory[start : start + 64] for start in range(0, len(memory), 128)]
-    # Both sides draw at random from as many views as they have regions.
+    # The large and the small cache are both asked for views in a random order, and each is asked
+    # only for the views that it has.
     order = random.Random(0).choices(range(count), k=calls)
 
     def fill(size: int) -> ucx_md.Context:
-        context = ucx_md.Context(domains=_Listing(), max_regions=size)
+        context = ucx_md.Context(domains=_NullDomain(), max_regions=size)
         for view in views[:size]:
             context.register(view).close()
         return context

@@ -1,4 +1,4 @@
-"""Handing many tensors to a running process, against torch.multiprocessing."""
+"""Measure handing many tensors to a running process, against torch.multiprocessing."""
 
 import functools
 import gc
@@ -16,7 +16,10 @@ _PEER = "torch.multiprocessing"
 
 
 def _receive(pipe: Any) -> None:
-    """Take keys or tensors. Like a weight consumer, hold each set until the next has arrived."""
+    """Receive sets of keys or tensors, and check their values.
+
+    Like a consumer of model weights, it keeps each set until the next has arrived.
+    """
     import torch
 
     kept: dict[str, list[Any]] = {}
@@ -29,7 +32,9 @@ def _receive(pipe: Any) -> None:
         right = torch.stack([(each == first + i).all() for i, each in enumerate(tensors)]).all()
         kept[way] = tensors
         if len(tensors) == 1:
-            gc.collect()  # or a full collection, due since the imports, may land in either trial
+            # Collect during the warm-up. A full collection is due after the imports, and would
+            # otherwise land in a timed trial.
+            gc.collect()
         del message, tensors
         pipe.send(bool(right))
 
@@ -42,13 +47,13 @@ class _Sender:
     def tensors(self, way: str, count: int, nbytes: int) -> list[Any]:
         import torch
 
+        words = nbytes // 4
         if self._device == "cuda":
-            return [
-                torch.empty(nbytes // 4, dtype=torch.int32, device="cuda") for _ in range(count)
-            ]
-        # Slices of one block, because torch needs a descriptor for each shared storage.
+            return [torch.empty(words, dtype=torch.int32, device="cuda") for _ in range(count)]
+        # The tensors are slices of one block, because torch needs a descriptor for each shared
+        # storage.
         if way == _PEER:
-            block = torch.empty((count, nbytes // 4), dtype=torch.int32).share_memory_()
+            block = torch.empty((count, words), dtype=torch.int32).share_memory_()
         else:
             memory = ucx_md.alloc(count * nbytes, shared=True, domains=())
             block = torch.from_dlpack(memory.view((count, -1), "int32"))
@@ -75,7 +80,9 @@ class _Sender:
         seconds = timed(lambda: self._hand_over(way, tensors))
         self._pipe.send(first)
         check(self._pipe.recv(), way)
-        time.sleep(0.03)  # both ways release the last set in the background, or lazily
+        # Both ways release the previous set in the background or lazily. Let that finish before the
+        # next trial.
+        time.sleep(0.03)
         return seconds
 
 
@@ -89,7 +96,8 @@ def _measure(name: str, device: str, count: int, nbytes: int, rounds: int) -> It
     theirs.close()
     sender, ways = _Sender(ours, device), ("ucx_md", _PEER)
     try:
-        # One small tensor each, so that "first time" leaves out imports and context creation.
+        # Send one small tensor each way first, so that "first time" leaves out imports and context
+        # creation.
         starters = [sender.tensors(way, 1, 4096) for way in ways]
         for way, tensors in zip(ways, starters, strict=True):
             sender.trial(way, tensors)

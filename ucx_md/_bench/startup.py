@@ -1,4 +1,4 @@
-"""What it costs to import the package."""
+"""Measure what it costs to import the package."""
 
 import functools
 import os

@@ -1,4 +1,4 @@
-"""The `ucx-md` command: its arguments, logging and exit status."""
+"""Parse the `ucx-md` command's arguments, run the subcommand, and choose the exit status."""
 
 import argparse
 import logging
@@ -127,6 +127,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        # Or the interpreter would flush again at exit, and complain.
+        # Point stdout at /dev/null. Otherwise the interpreter flushes the broken pipe again at
+        # exit, and prints an error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 128 + signal.SIGPIPE

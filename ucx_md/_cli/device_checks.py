@@ -1,4 +1,4 @@
-"""The doctor's checks of GPUs and RDMA devices, and of where they sit."""
+"""Check the GPUs, the RDMA devices and their NUMA nodes, for the doctor."""
 
 import glob
 import os
@@ -52,7 +52,8 @@ def _bar1() -> Iterator[Finding]:
     if not gpus:
         yield Finding("bar1", "note", "there is no GPU")
     for gpu in gpus:
-        # BAR1 is the largest of a GPU's six windows; its line differs between models.
+        # The first six lines are the GPU's PCI windows. BAR1 is the largest, and which line it has
+        # differs between models.
         lines = _text(f"/sys/bus/pci/devices/{gpu.bus_id}/resource").splitlines()[:6]
         ends = [[int(word, 16) for word in line.split()[:2]] for line in lines]
         size = max((last + 1 - first for first, last in ends if last), default=0)
@@ -86,7 +87,8 @@ def _gpu_direct() -> Iterator[Finding]:
     gpus = machine.gpus()
     lacking = [str(g.ordinal) for g in gpus if not cuda.attribute("DMA_BUF_SUPPORTED", g.ordinal)]
     peermem = bool(_paths("/sys/module/nvidia_peermem") or _paths("/sys/kernel/mm/memory_peers/*"))
-    # Either one gives an RDMA device the GPU's memory.
+    # An RDMA device needs either dma-buf or nvidia-peermem to reach GPU memory, so warn only if
+    # there is such a device and both are missing.
     needed = bool(lacking and not peermem and _paths("/sys/class/infiniband/*"))
     if not gpus:
         yield Finding("dma-buf", "note", "there is no GPU")

@@ -1,10 +1,14 @@
-"""One line of the doctor's report."""
+"""Define one line of the doctor's report."""
 
 from typing import Literal, NamedTuple
 
 
 class Finding(NamedTuple):
-    """A note is an absent feature, a warning a limit or a slow-down, a failure a fault."""
+    """The result of one check.
+
+    A note means that a feature is absent, a warning that something is limited or slow, and a
+    failure that something is broken.
+    """
 
     check: str
     status: Literal["ok", "note", "warn", "fail"]

@@ -1,4 +1,4 @@
-"""The doctor's checks of the process and the kernel."""
+"""Check the process's options and limits and the kernel's features, for the doctor."""
 
 import os
 import re
@@ -27,7 +27,8 @@ def _options() -> Iterator[Finding]:
 
 def _ignores_memlock() -> bool:
     capabilities = re.search(r"CapEff:\s*(\w+)", procfs.read("/proc/self/status"))
-    # The kernel counts the capability only in the first user namespace.
+    # CAP_IPC_LOCK lifts the limit only in the initial user namespace, which maps every user id to
+    # itself.
     users = procfs.read("/proc/self/uid_map").split()
     first = users in ([], ["0", "0", "4294967295"])
     return bool(capabilities and int(capabilities[1], 16) >> _CAP_IPC_LOCK & 1 and first)

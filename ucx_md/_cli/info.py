@@ -1,4 +1,4 @@
-"""`ucx-md info`: every domain's attributes, like `ucx_info -d`."""
+"""`ucx-md info` prints every domain's attributes, like `ucx_info -d`."""
 
 import dataclasses
 from typing import Any

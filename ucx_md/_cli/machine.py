@@ -1,4 +1,4 @@
-"""What this machine is, and which versions run on it."""
+"""Describe this machine's hardware, and the versions of its software."""
 
 import importlib.metadata
 import platform
@@ -39,7 +39,7 @@ def gpus() -> list[Gpu]:
 
 
 def cuda_driver() -> str:
-    """Return the CUDA version that the driver supports, and the kernel module's if it shows."""
+    """Return the CUDA version that the driver supports, and the kernel module's if /proc has it."""
     number = cuda.call("cuDriverGetVersion")
     module = re.search(r"\d{3}\.[\d.]+", procfs.read("/proc/driver/nvidia/version"))
     return f"{number // 1000}.{number % 1000 // 10}" + (f" (driver {module[0]})" if module else "")

@@ -1,4 +1,4 @@
-"""Text for a terminal or a pipe. Only a terminal gets colour and folded lines."""
+"""Print text for a terminal or a pipe. Only a terminal gets colour and folded lines."""
 
 import json
 import logging
@@ -14,7 +14,8 @@ _COLOURS = {"ok": 32, "met": 32, "warn": 33, "MISSED": 33, "FAIL": 31}
 def start_logging(level: int) -> None:
     logging.basicConfig(format="ucx-md: %(levelname)s: %(message)s")
     logging.getLogger("ucx_md").setLevel(level)
-    # Each command reports these once, and without a line of our source.
+    # Each command reports misspelt variables itself, once. Python's warning would repeat that, and
+    # quote a line of this package's source.
     warnings.filterwarnings("ignore", "UCX_?MD_.* is not an option", RuntimeWarning)
 
 

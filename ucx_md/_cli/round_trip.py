@@ -30,7 +30,7 @@ def _window(span: Span) -> Span:
 
 @contextlib.contextmanager
 def _memory(mem_type: MemoryType, size: int, alignment: int = 1) -> Iterator[Span]:
-    """Lend memory that the domain under test did not allocate, as an application's would be."""
+    """Provide memory for a `with` block, as an application would before it registers that."""
     size = ucx_md.align_ptr_range(0, size, alignment)[1]
     if mem_type is MemoryType.HOST:
         limits.check_ram("the round trip", size)

@@ -1,4 +1,4 @@
-"""Find the mistakes in `UCXMD_` variables now, that a program would meet one at a time."""
+"""Find all the mistakes in `UCXMD_` variables at once. A program meets them one at a time."""
 
 from collections.abc import Iterator
 
@@ -30,7 +30,7 @@ def _useless_domains(variable: str, text: object) -> str | None:
     try:
         domains = selection.parse(variable, text).open(MemoryType.HOST)
     except InvalidParamError:
-        return None  # a bad value, and reported as one
+        return None  # `bad_values` reports this one
     except Error as error:
         return f"{variable}={text!r}: {error}"
     if any(domain.attr.reg_mem_types for domain in domains):

@@ -1,4 +1,4 @@
-"""Run a generator in a process of its own, so that its crash or its chatter harms nothing."""
+"""Run a generator in a process of its own, so that its crash or its output harms nothing."""
 
 import contextlib
 import importlib
@@ -15,7 +15,7 @@ from ucx_md._cli import output
 from ucx_md._domains import discovery
 
 _log = logging.getLogger("ucx_md")
-# -P, or a folder named ucx_md in the working directory would hide the installed package.
+# Without -P, a folder named ucx_md in the working directory would hide the installed package.
 _COMMAND = ("-P", "-c", "from ucx_md._cli.worker import serve; serve()")
 
 
@@ -31,11 +31,13 @@ def results(module: str, function: str, *arguments: object) -> Generator[Any]:
     ) as child:
         assert child.stdin and child.stdout
         try:
-            # On stdin, because other users can read a command line, and this may hold a key.
+            # The request goes on stdin, because it may contain a key, and other users can read a
+            # command line.
             with contextlib.suppress(BrokenPipeError), child.stdin:
                 child.stdin.write(request)
             for text in child.stdout:
-                if not text.startswith('["'):  # printed while the interpreter started
+                # Skip what the interpreter printed as it started, before `serve` redirected stdout.
+                if not text.startswith('["'):
                     continue
                 kind, value = json.loads(text)
                 if kind == "error":
@@ -51,6 +53,7 @@ def results(module: str, function: str, *arguments: object) -> Generator[Any]:
 
 
 def serve() -> None:
+    """Run the request that is on stdin. Results go to stdout, and all other output to stderr."""
     level, module, function, arguments = json.load(sys.stdin)
     output.start_logging(level)
     with open(os.dup(1), "w", buffering=1) as channel:

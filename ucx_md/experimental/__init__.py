@@ -1,4 +1,4 @@
-"""What has not run on hardware. Anything here may change or go in any release."""
+"""These features have not run on hardware. Any of them may change or go in any release."""
 
 from ucx_md.experimental._multicast import Multicast, multicast
 

@@ -1,4 +1,4 @@
-"""NVLink multicast: one address whose writes reach a copy on every rank's GPU."""
+"""Set up NVLink multicast: one address whose writes reach a copy on every rank's GPU."""
 
 import contextlib
 import ctypes
@@ -60,7 +60,11 @@ class Multicast:
 
 
 class _Member:
-    """One rank's part of the object. Its methods are the steps, with a barrier after each."""
+    """One rank's part of the multicast object.
+
+    Its public methods are the steps of the set-up, and all ranks meet at a barrier after each.
+    Closing or collecting `undo` releases what the steps made.
+    """
 
     def __init__(self) -> None:
         self.undo = core.UndoStack()
@@ -77,7 +81,7 @@ class _Member:
         return self.nbytes, cuda.uuid(self.device), peers.origin()
 
     def create(self, ranks: int, kind: int, leads: bool) -> bytes:
-        """Return, on the leader, what the others import the object by."""
+        """Settle the size. The leader also makes the object, and returns its shareable handle."""
         driver = cuda.driver()
         self._kind = driver.CUmemAllocationHandleType(kind)
         properties = driver.CUmulticastObjectProp()
@@ -115,7 +119,11 @@ class _Member:
             cuda.call("cuMulticastAddDevice", self._object, self.device)
 
     def bind(self) -> None:
-        """Binding waits for the whole team, and so would hang had any rank not joined."""
+        """Allocate this rank's memory, bind it to the object, and map the multicast address.
+
+        This is a step of its own because binding waits for every rank's GPU, and so would hang if
+        any rank had failed to join.
+        """
         size, driver = self._size, cuda.driver()
         memory = ucx_md.alloc(
             size,
@@ -132,8 +140,9 @@ class _Member:
         self.local, made, team = memory.address, self._made, self._object
         made.push(memory.close)
         with self._explained():
-            # A call that gives only a status can be interrupted inside the bindings, so its undo
-            # is recorded first. Undoing what was not done only returns an error.
+            # Record the undo before any call that returns only a status, because an interrupt can
+            # be raised inside the bindings after the call has worked. Undoing a call that never
+            # happened only returns an error.
             made.push(partial(driver.cuMulticastUnbind, team, self.device, 0, size))
             cuda.call("cuMulticastBindAddr", team, 0, self.local, size, 0)
             request, free = (size, self._granularity, 0, 0), driver.cuMemAddressFree
@@ -144,7 +153,8 @@ class _Member:
             made.push(partial(driver.cuMemUnmap, address, size))
             cuda.call("cuMemMap", address, size, 0, team, 0)
             cuda.call("cuMemSetAccess", address, size, [access], 1)
-            # Freed first, because cuMemFree waits for the kernels that may still be writing.
+            # This byte is allocated last, so it is freed first. cuMemFree then waits for the
+            # kernels that may still be writing, before anything is unmapped.
             cuda.create(made, "cuMemAlloc", 1, undo=driver.cuMemFree)
 
     @contextlib.contextmanager

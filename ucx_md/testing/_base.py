@@ -1,4 +1,4 @@
-"""The fixtures and helpers under every case, and the methods that a plugin may override."""
+"""Provide every case's fixtures and helpers, and the methods that a plugin may override."""
 
 import os
 import random
@@ -14,7 +14,7 @@ import pytest
 import ucx_md
 from ucx_md import MdFlag, MemoryDomain, MemoryType, Span
 from ucx_md._base.errors import BrokenPluginError
-from ucx_md.testing._buffers import Memory, read, write
+from ucx_md.testing._buffers import Memory, read, span_of, write
 from ucx_md.testing._ledger import Ledger
 
 
@@ -75,9 +75,7 @@ class Base:
         """Return a registration's bytes, through the domain's pin if its driver has a way."""
         if registration.mem_type is MemoryType.HOST or domain._md_defines("cpu_read"):
             return registration.read(0, registration.length)
-        return read(
-            domain, Span(registration.address, registration.length, mem_type=registration.mem_type)
-        )
+        return read(domain, span_of(registration, registration.mem_type))
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if isinstance(self.domains, str) or not self.domains:

@@ -1,4 +1,8 @@
-"""Memory of each type to test with. Host and CUDA memory owe nothing to the domain under test."""
+"""Allocate, read and write memory of each type for the cases.
+
+Host and CUDA memory are handled without the domain under test, so that a fault in the domain cannot
+hide itself.
+"""
 
 import contextlib
 import ctypes
@@ -17,6 +21,11 @@ _CUDA_ALIGNMENT = 256
 
 def part(span: Span, offset: int, length: int) -> Span:
     return Span(span.address + offset, length, mem_type=span.mem_type, device=span.device)
+
+
+def span_of(region: ucx_md.Registration | ucx_md.MemoryHandle, mem_type: MemoryType) -> Span:
+    """Return the range of a registration or a handle, as memory of `mem_type`."""
+    return Span(region.address, region.length, mem_type=mem_type)
 
 
 def _cuda_free(address: int) -> None:
@@ -52,7 +61,10 @@ def write(domain: MemoryDomain, span: Span, data: bytes) -> None:
 
 
 class Memory:
-    """Allocates at the domain's `reg_alignment`. Other types than host and CUDA come from it."""
+    """Allocates at the domain's `reg_alignment`.
+
+    Memory that is neither host nor CUDA memory comes from the domain itself.
+    """
 
     def __init__(self, domain: MemoryDomain) -> None:
         self._domain = domain
@@ -77,7 +89,7 @@ class Memory:
         undo: Callable[[], None]
         if mem_type is MemoryType.HOST:
             pages = mmap.mmap(-1, length + alignment - 1, flags=mmap.MAP_PRIVATE)
-            # A driver may charge a whole huge page to the locked-memory limit.
+            # Avoid huge pages, because a driver may charge a whole one to the locked-memory limit.
             with contextlib.suppress(OSError):
                 pages.madvise(mmap.MADV_NOHUGEPAGE)
             base, undo = ctypes.addressof(ctypes.c_char.from_buffer(pages)), pages.close
@@ -91,7 +103,7 @@ class Memory:
                     base = int(cuda.call("cuMemAllocManaged", size, flags))
             undo = functools.partial(_cuda_free, base)
         else:
-            # Not mem_alloc, which would pin it too.
+            # `mem_alloc` would also pin the memory, which is for the case to do.
             memh = self._domain._md_allocate(length, mem_type, None, max(alignment, mmap.PAGESIZE))
             base, undo = memh.address, memh._undo.close
         address = (base + alignment - 1) & -alignment

@@ -1,4 +1,4 @@
-"""A record of what the core has asked a domain to pin and unpin."""
+"""Record what the core has asked a domain to pin and unpin."""
 
 import functools
 import threading
@@ -11,7 +11,7 @@ _HOOKS = ("pin", "unpin", "pin_many", "unpin_many", "shutdown")
 
 
 class Ledger:
-    """Stands between the core and one instance's hooks until `detach`."""
+    """Wraps one domain's hooks, and records their calls until `detach`."""
 
     def __init__(self, domain: MemoryDomain) -> None:
         self.spans: list[Span] = []
@@ -19,7 +19,7 @@ class Ledger:
         self.live: list[object] = []
         """The handles that are not unpinned yet."""
         self.failures: list[Exception] = []
-        """What the hooks raised where the core can only log it."""
+        """The errors of `unpin`, `unpin_many` and `shutdown`, which the core only logs."""
         self._domain = domain
         self._lock = threading.RLock()
         self._thread = threading.local()

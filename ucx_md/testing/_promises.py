@@ -1,4 +1,4 @@
-"""What `register` promises, checked on one domain."""
+"""Check the promises of `register` on one domain."""
 
 import contextlib
 import gc
@@ -14,7 +14,7 @@ import pytest
 import ucx_md
 from ucx_md import Access, Context, MdAttr, MdFlag, MemoryDomain, MemoryType, Registration, Span
 from ucx_md.testing._base import Base, fill, in_child, reg_types, require, rounds
-from ucx_md.testing._buffers import Memory, part, read
+from ucx_md.testing._buffers import Memory, part, read, span_of
 from ucx_md.testing._ledger import Ledger
 
 # Offsets and lengths, in eighths of a page.
@@ -55,9 +55,9 @@ class Promises(Base):
             yield context
 
     def _check(self, domain: MemoryDomain, ledger: Ledger, registration: Registration) -> None:
-        """Every byte is under a live pin, and reads the same through the domain."""
+        """Check that every byte is under a live pin, and reads the same through the domain."""
         assert registration.valid
-        span = Span(registration.address, registration.length, mem_type=registration.mem_type)
+        span = span_of(registration, registration.mem_type)
         covered = span.address
         for region in registration.regions(domain):
             assert region.address <= covered < region.address + region.length
@@ -186,7 +186,7 @@ class Promises(Base):
                     ucx_md.register_many(spans, domains=[fresh]).close()
             return len(os.listdir("/proc/self/fd"))
 
-        # Libraries open some once, and keep them.
+        # Count after one cycle, because libraries open some descriptors once and keep them.
         before = open_after(1)
         if open_after(4) >= before + 4:
             gc.collect()

@@ -17,20 +17,17 @@ import pytest
 import ucx_md
 from ucx_md import Access, MdFlag, MemoryDomain, MemoryHandle, MemoryType, Span
 from ucx_md.testing._base import Base, fill, in_child, reg_types, require, rounds
-from ucx_md.testing._buffers import Memory, part, read
+from ucx_md.testing._buffers import Memory, part, read, span_of
 
 KIB, MIB = 1 << 10, 1 << 20
 _ALL = ~Access(0)
+_NOTHING: Any = None  # passed where a handle belongs
 
 
 def _require_host(domain: MemoryDomain) -> None:
     require(domain, MdFlag.REG)
     if MemoryType.HOST not in domain.attr.reg_mem_types:
         pytest.skip(f"{domain.name} does not register host memory")
-
-
-def _span(memh: MemoryHandle, mem_type: MemoryType) -> Span:
-    return Span(memh.address, memh.length, mem_type=mem_type)
 
 
 def _large(domain: MemoryDomain, limit: int) -> int:
@@ -58,13 +55,13 @@ class UctCases(Base):
         keys = []
         for memh, mem_type, release in _regions(domain, memory, 4 * MIB):
             keys.append(domain.rkey_unpack(domain.mkey_pack(memh)))
-            ours = _span(memh, mem_type)
+            ours = span_of(memh, mem_type)
             theirs = Span(domain.rkey_ptr(keys[-1], memh.address), memh.length, mem_type=mem_type)
             assert domain.rkey_ptr(keys[-1], memh.address + 7) == theirs.address + 7
             assert fill(domain, ours) == read(domain, theirs)
             assert fill(domain, theirs) == read(domain, ours)
             release(memh)
-        # As upstream does: only once the memory is gone.
+        # As upstream does, release the keys only after their memory is gone.
         for rkey in keys:
             domain.rkey_release(rkey)
 
@@ -84,7 +81,7 @@ class UctCases(Base):
                 assert memh.address
                 assert memh.length >= size
                 if mem_type is MemoryType.HOST:
-                    span = part(_span(memh, mem_type), 0, size)
+                    span = part(span_of(memh, mem_type), 0, size)
                     assert fill(domain, span) == read(domain, span)
                 if domain.attr.rkey_packed_size:
                     assert domain.mkey_pack(memh)
@@ -157,7 +154,7 @@ class UctCases(Base):
         for mem_type in memory.types(attr.alloc_mem_types & attr.access_mem_types, "access"):
             memh = domain.mem_alloc(_large(domain, attr.max_alloc), mem_type=mem_type)
             domain.mem_advise(memh, memh.address + 7, min(32 * KIB, memh.length - 7))
-            assert fill(domain, _span(memh, mem_type)) == read(domain, _span(memh, mem_type))
+            assert fill(domain, span_of(memh, mem_type)) == read(domain, span_of(memh, mem_type))
             domain.mem_free(memh)
 
     def test_reg_multi_thread(self, domain: MemoryDomain, memory: Memory) -> None:
@@ -190,11 +187,10 @@ class UctCases(Base):
     def test_dereg_bad_arg(self, domain: MemoryDomain, memory: Memory) -> None:
         _require_host(domain)
         span = memory.allocate(mmap.PAGESIZE)
-        nothing: Any = None
         for access in (Access.REMOTE_READ | Access.REMOTE_WRITE, Access.REMOTE_ATOMIC):
             memh = domain.mem_reg(span.address, span.length, Access.READ | access)
             with pytest.raises(ucx_md.InvalidParamError):
-                domain.mem_dereg(nothing)
+                domain.mem_dereg(_NOTHING)
             with pytest.raises(ucx_md.InvalidParamError):
                 domain.mem_free(memh)
             domain.mem_dereg(memh)
@@ -203,10 +199,9 @@ class UctCases(Base):
 
     def test_rkey_compare_params_check(self, domain: MemoryDomain, memory: Memory) -> None:
         require(domain, MdFlag.NEED_RKEY)
-        nothing: Any = None
         for memh, _, release in _regions(domain, memory, mmap.PAGESIZE):
             rkey = domain.rkey_unpack(domain.mkey_pack(memh))
-            for pair in ((rkey, nothing), (nothing, rkey)):
+            for pair in ((rkey, _NOTHING), (_NOTHING, rkey)):
                 with pytest.raises(ucx_md.InvalidParamError):
                     domain.rkey_compare(*pair)
             domain.rkey_release(rkey)
@@ -269,7 +264,11 @@ class UctCases(Base):
                 assert info.base_address <= info.address == span.address + offset
 
     def test_sparse_regions(self, domain: MemoryDomain, memory: Memory) -> None:
-        """No region spans CUDA allocations here, so one call registers the survivors apart."""
+        """Register the CUDA allocations that remain after some of their neighbours are freed.
+
+        Upstream covers them with one region. Here no region spans CUDA allocations, so one call
+        registers each by itself.
+        """
         require(domain, MdFlag.REG)
         attr = domain.attr
         memory.types(attr.reg_mem_types & attr.cache_mem_types & {MemoryType.CUDA}, "cache")

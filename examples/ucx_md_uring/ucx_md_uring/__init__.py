@@ -28,7 +28,8 @@ class UringDomain(ucx_md.MemoryDomain):
         if not 0 < self._slots <= _MAX_SLOTS:
             raise ucx_md.InvalidParamError(f"slots={self._slots}: use 1 to {_MAX_SLOTS}")
         self._rings: dict[int, Ring] = {}
-        # A ring takes locked memory too. With none left the domain still opens, and `pin` says so.
+        # A ring takes locked memory too. If none is left, open the domain anyway: `pin` tries
+        # again, and reports the limit.
         with contextlib.suppress(ucx_md.OutOfMemoryError):
             self._ring()
 

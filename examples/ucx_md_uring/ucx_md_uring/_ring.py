@@ -1,4 +1,4 @@
-"""Just enough io_uring (Linux 5.19 and later) to fill a buffer table and read through it."""
+"""Use just enough of io_uring (Linux 5.19 and later) to fill a buffer table and read through it."""
 
 import collections
 import ctypes
