@@ -14,13 +14,14 @@ __all__ = ["GdrCopyDomain"]
 Pins = tuple[pygdrcopy.Pin, ...]
 
 _ALLOCATION_ALIGNMENT = 256
+_AUTO: tuple[bool, ...] = (False,)
 
 
 def _parse_pcie(name: str, value: object) -> tuple[bool, ...]:
     """Return the values of `force_pcie` to try, in order."""
     word = str(value).strip().lower()
     if word in ("try", "auto"):
-        return (True, False) if word == "try" else (False,)
+        return (True, False) if word == "try" else _AUTO
     try:
         return (options.parse_bool(name, value),)
     except ucx_md.InvalidParamError:
@@ -48,7 +49,7 @@ class GdrCopyDomain(ucx_md.MemoryDomain):
         use_pcie: bool | str | None = None,
         library: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._pcie = options.resolve("use_pcie", use_pcie, _parse_pcie, (False,), domain="gdr_copy")
+        self._pcie = options.resolve("use_pcie", use_pcie, _parse_pcie, _AUTO, domain="gdr_copy")
         path = options.resolve("library", library, _parse_path, None, domain="gdr_copy")
         try:
             self._gdr = pygdrcopy.Gdr(path)

@@ -128,7 +128,7 @@ class ProtectionDomain:
         )
 
     def adopt(self, address: int) -> None:
-        """Use an `ibv_pd` of this process. The caller still owns it, and `close` leaves it alone."""
+        """Use an `ibv_pd` of this process. The caller owns it, and `close` leaves it alone."""
         device = ffi.new("md_ibv_device **")
         with _devices() as devices:
             status = lib.md_verbs_device_of(address, device)
