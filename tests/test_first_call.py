@@ -118,3 +118,28 @@ os._exit(0)
 def test_forks_survive_threads_that_come_and_go_and_make_garbage():
     """Reading other threads' frames in a fork hook crashes Python 3.11 here."""
     command.python(CHURN)
+
+
+PLAIN_IMPORT = """
+import importlib, os, signal, sys, threading, time, ucx_md
+
+class SlowToFind:
+    def find_spec(self, name, *_):
+        if name == "ucx_md._base.errors" and not begun.is_set():
+            begun.set()
+            time.sleep(0.3)
+
+begun = threading.Event()
+sys.meta_path.insert(0, SlowToFind())
+threading.Thread(target=importlib.import_module, args=["ucx_md.cuda"]).start()
+begun.wait()
+if not os.fork():
+    signal.alarm(10)
+    ucx_md.register(bytearray(100), domains="host").close()
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+
+
+def test_a_fork_waits_for_another_threads_plain_import_of_a_public_module():
+    command.python(PLAIN_IMPORT)

@@ -113,3 +113,11 @@ def interrupt_calls_and_undos():
 
 def test_a_storm_of_interrupts_loses_no_step_and_repeats_none():
     in_subprocess(interrupt_calls_and_undos)
+
+
+@pytest.mark.parametrize("wrong", [{"undo": None}, {"undo": print, "key": "handle"}])
+def test_a_step_that_cannot_be_called_is_refused_before_the_call(wrong):
+    made = []
+    with pytest.raises(TypeError, match="callable"):
+        UndoStack().call(made.append, 1, **wrong)
+    assert not made

@@ -34,8 +34,8 @@ def buffer():
 def watched(**options):
     """Return a Buffer, and a function that tells whether its memory is still there."""
     buffer = ucx_md.alloc(4096, domains=(), **options)
-    keeper = weakref.ref(buffer._allocation)
-    return buffer, lambda: keeper() is not None
+    allocation = weakref.ref(buffer._allocation)
+    return buffer, lambda: allocation() is not None
 
 
 def test_a_buffer_is_flat_bytes(buffer):

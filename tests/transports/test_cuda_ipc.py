@@ -253,3 +253,12 @@ def test_chunks_with_only_fabric_handles_travel_between_those_on_the_channel(spa
     # The package's own memory has a descriptor too.
     key = exporter("ucx_md.alloc(5, mem_type='cuda', shared=True).export()")
     assert peer("ucx_md.attach(key).length", key=key) == 5
+
+
+@pytest.mark.sim_gpu
+def test_a_failure_to_unmap_an_allocation_is_reported():
+    with ucx_md.open_domain("cuda_ipc") as domain:
+        memory = domain.mem_alloc(CHUNK, mem_type="cuda")
+        sim_cuda.fail("cuMemUnmap", 999)
+        with pytest.raises(ucx_md.DriverError, match="cuMemUnmap"):
+            domain.mem_free(memory)

@@ -10,6 +10,7 @@ import resource
 import pytest
 
 import ucx_md
+from support.interrupts import interrupt_at
 from support.pages import PAGE, Pages, anonymous, libc
 from support.processes import in_fork, in_subprocess
 from support.threads import in_threads
@@ -162,3 +163,23 @@ def exceed_the_limit():
 
 def test_the_locked_memory_limit_evicts_and_then_says_how_to_raise_it():
     in_subprocess(exceed_the_limit)
+
+
+def test_an_interrupted_pin_leaves_nothing_locked_while_its_traceback_lives():
+    pages, errors = Pages(2), []
+
+    def cycle():
+        try:
+            domain.unpin(domain.pin(pages.span(), ucx_md.Access.READ))
+        except KeyboardInterrupt as error:
+            errors.append(error)
+
+    def in_pin(frame, event):
+        return frame.f_code.co_name == "pin" or "acquire" in frame.f_code.co_name
+
+    with ucx_md.open_domain("host") as domain:
+        for point in itertools.count():
+            if not interrupt_at(point, cycle, in_pin).reached:
+                break
+            assert not locked(pages), point
+    assert len(errors) >= 3

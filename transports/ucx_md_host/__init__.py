@@ -33,8 +33,12 @@ class HostDomain(MemoryDomain):
         )
 
     def pin(self, span: Span, access: Access) -> UndoStack:
-        with UndoStack() as undo:
+        undo = UndoStack()
+        try:
             _locks.acquire(undo, span.address, span.address + span.length)
+        except BaseException:
+            undo.close()
+            raise
         return undo
 
     def unpin(self, handle: UndoStack) -> None:

@@ -8,6 +8,8 @@ locks, in any order.
 
 import _thread
 import os
+import sys
+import time
 
 # `import ucx_md` loads this module and must stay fast. So this module imports only what the
 # interpreter has already loaded, which `typing` is not.
@@ -55,7 +57,17 @@ class LazyModule:
         return getattr(import_module(self._name), attribute)
 
 
+def _is_being_imported(name: str) -> bool:
+    return getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False)
+
+
 def _before_fork() -> None:
+    # A program's own `import ucx_md.cuda` does not go through `load`, so ask the import system.
+    deadline = time.monotonic() + _FORK_TIMEOUT
+    while _thread.get_ident() not in _loaders and time.monotonic() < deadline:
+        if not any(_is_being_imported(n) for n in list(sys.modules) if n.startswith("ucx_md")):
+            break
+        time.sleep(0.002)
     _forking.acquire()
     for thread, lock in _loaders.copy().items():
         if thread != _thread.get_ident() and lock.acquire(timeout=_FORK_TIMEOUT):

@@ -97,8 +97,10 @@ static int unwind(undo_stack *self, bool run)
 }
 
 /* A forked child drops its parent's steps before it records any of its own. */
-static step *new_step(undo_stack *self)
+static step *new_step(undo_stack *self, PyObject *function, PyObject *key)
 {
+    if (!PyCallable_Check(function) || (key != Py_None && !PyCallable_Check(key)))
+        return (step *)PyErr_Format(PyExc_TypeError, "an undo step and its key must be callable");
     if (self->generation != md_generation)
         unwind(self, false);
     self->generation = md_generation;
@@ -108,7 +110,7 @@ static step *new_step(undo_stack *self)
 
 static PyObject *push(undo_stack *self, PyObject *function)
 {
-    step *top = new_step(self);
+    step *top = new_step(self, function, Py_None);
     if (!top)
         return NULL;
     *top = (step){self->top, Py_NewRef(function), NULL};
@@ -126,7 +128,7 @@ static PyObject *call(undo_stack *self, PyObject *args, PyObject *keywords)
         head && rest &&
         PyArg_ParseTupleAndKeywords(head, keywords, "OO|O:call", names, &function, &undo, &key);
     /* The step's memory comes first, so that recording it cannot fail. */
-    step *top = parsed ? new_step(self) : NULL;
+    step *top = parsed ? new_step(self, undo, key) : NULL;
     PyObject *result = top ? PyObject_Call(function, rest, NULL) : NULL;
     PyObject *argument = result && key != Py_None ? PyObject_CallFunctionObjArgs(key, result, NULL)
                                                   : Py_XNewRef(result);
@@ -171,7 +173,7 @@ static PyMethodDef methods[] = {
      "`itemgetter`, as a Python function could be interrupted."},
     {"push", (PyCFunction)push, METH_O,
      "push($self, step, /)\n--\n\n"
-     "Record `step()`. It runs again if it is interrupted, so a repeat must be harmless."},
+     "Record `step()`. It runs again if it raises, so a repeat must be harmless."},
     {"close", (PyCFunction)close_stack, METH_NOARGS,
      "close($self, /)\n--\n\n"
      "Take the steps, last first. One that raises stops no other; the first exception is\n"

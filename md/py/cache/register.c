@@ -53,8 +53,8 @@ static PyObject *single_domain(PyObject *domains)
     if (PyUnicode_CheckExact(domains)) {
         /* This is None until a domain is opened. PyDict_GetItem finds nothing in None. */
         PyObject *by_name = PyObject_GetAttr(md_python.open_domains, md_names.existing);
-        domains = PyDict_GetItem(by_name, domains);
-        Py_DECREF(by_name);
+        domains = by_name ? PyDict_GetItem(by_name, domains) : NULL;
+        Py_XDECREF(by_name);
         return domains;
     }
     bool is_domain = PyObject_TypeCheck(domains, md_domain_type);
