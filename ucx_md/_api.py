@@ -14,6 +14,7 @@ from ucx_md._base.errors import OutOfMemoryError as OutOfMemoryError
 from ucx_md._base.errors import StaleError as StaleError
 from ucx_md._base.errors import UnreachableError as UnreachableError
 from ucx_md._base.errors import UnsupportedError as UnsupportedError
+from ucx_md._base.errors import UsageWarning as UsageWarning
 from ucx_md._base.ranges import align_ptr_range as align_ptr_range
 from ucx_md._base.types import Access as Access
 from ucx_md._base.types import DomainInfo as DomainInfo

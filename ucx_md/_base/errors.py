@@ -71,3 +71,7 @@ class DriverError(Error):
     def __init__(self, *args: object, code: int | None = None) -> None:
         super().__init__(*args)
         self.code = code
+
+
+class UsageWarning(UserWarning):
+    """The call works, but is probably not what was meant."""
