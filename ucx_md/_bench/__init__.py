@@ -3,4 +3,4 @@
 Each group is a module with a function `rows(quick: bool) -> Iterator[Row]`.
 """
 
-GROUPS = ("startup", "registration", "copies", "allocation", "gdr", "sharing", "nixl")
+GROUPS = ("startup", "registration", "copies", "allocation", "gdr", "sharing", "nixl", "growth")

@@ -23,7 +23,7 @@ _TENSOR = "register + close: torch CUDA tensor"
 _MANY = "register + close: among {:,} cached regions"
 
 
-class _NullDomain(ucx_md.MemoryDomain):
+class NullDomain(ucx_md.MemoryDomain):
     """A domain that pins nothing, so that the cache alone is measured.
 
     It lets the cache grow to a size that no real locked-memory limit allows.
@@ -124,7 +124,7 @@ def _many(numpy: Any, count: int, calls: int) -> Iterator[Row]:
     order = random.Random(0).choices(range(count), k=calls)
 
     def fill(size: int) -> ucx_md.Context:
-        context = ucx_md.Context(domains=_NullDomain(), max_regions=size)
+        context = ucx_md.Context(domains=NullDomain(), max_regions=size)
         for view in views[:size]:
             context.register(view).close()
         return context
