@@ -8,6 +8,8 @@ typedef struct {
     bool known; /* device, managed or pinned host memory */
     bool on_device, managed;
     bool read_only; /* for the GPU */
+    /* For device memory, a GPU whose kernels may use the address, if `mapped_at` is not 0. That is
+     * the GPU that holds the memory, unless the mapping was made for another one. */
     int device;
     uintptr_t context;    /* 0 for VMM and pool memory */
     uintptr_t start, end; /* the allocation, registration or VMM chunk */

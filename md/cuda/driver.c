@@ -20,12 +20,13 @@ enum {
     MAPPING_SIZE = 18,
     MAPPING_START = 19,
 };
-enum { HOST_MEMORY = 1, READ_ONLY = 1, CAPTURE_RELAXED = 2 };
+enum { HOST_MEMORY = 1, READ_ONLY = 1, CAPTURE_RELAXED = 2, LOCATION_DEVICE = 1 };
 
 md_driver md_cuda;
 
 static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool loaded, running, inherited;
+static atomic_int gpu_count; /* 0 until it is first needed */
 static _Atomic(md_handle) primaries[MD_MAX_DEVICES];
 
 static const char *load(int flags)
@@ -109,6 +110,48 @@ const char *md_cuda_status_name(int status)
     return loaded && !md_cuda.error_name(status, &name) ? name : NULL;
 }
 
+static int count_gpus(void)
+{
+    int count;
+    if (!gpu_count && !md_cuda.device_count(&count))
+        gpu_count = count;
+    return gpu_count;
+}
+
+/* VMM memory can be used only by the GPUs that were given access to the mapping, and the GPU that
+ * holds it need not be among them. Memory from a stream-ordered pool fails the query, and is left
+ * as it is. */
+static void find_gpu_with_access(uintptr_t address, md_pointer *found)
+{
+    for (int i = 0, count = count_gpus(); i < count; i++) {
+        struct {
+            int type, id;
+        } gpu = {LOCATION_DEVICE, (found->device + i) % count};
+        unsigned long long access = 0;
+        if (md_cuda.mapping_access(&access, &gpu, address))
+            return;
+        if (access) {
+            found->device = gpu.id;
+            found->read_only = access == READ_ONLY;
+            found->mapped_at = address;
+            return;
+        }
+    }
+    found->mapped_at = 0;
+}
+
+/* A legacy IPC mapping belongs to the context that opened it, which may be on another GPU than the
+ * memory. */
+static void find_gpu_of_context(md_pointer *found)
+{
+    md_handle context = (md_handle)found->context;
+    bool at_home = (unsigned)found->device < MD_MAX_DEVICES && primaries[found->device] == context;
+    if (!at_home && !md_cuda.context_push(context)) {
+        md_cuda.context_device(&found->device);
+        md_cuda.context_pop(&context);
+    }
+}
+
 int md_cuda_pointer(uintptr_t address, md_pointer *found)
 {
     unsigned type = 0, managed = 0, access = 0;
@@ -137,6 +180,13 @@ int md_cuda_pointer(uintptr_t address, md_pointer *found)
     }
     if (address < found->start || address >= found->end)
         *found = (md_pointer){0};
+    /* With one GPU, which has access, there is nothing more to ask. */
+    if (found->on_device && !managed && (!access || count_gpus() > 1)) {
+        if (found->context)
+            find_gpu_of_context(found);
+        else
+            find_gpu_with_access(address, found);
+    }
     return 0;
 }
 

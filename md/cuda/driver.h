@@ -34,6 +34,7 @@ typedef void *md_handle; /* a context, stream, event, module or function */
     F(capture_mode, "cuThreadExchangeStreamCaptureMode", int *)                                \
     F(pointer_attribute, "cuPointerGetAttribute", void *, int, uintptr_t)                      \
     F(pointer_attributes, "cuPointerGetAttributes", unsigned, int *, void **, uintptr_t)       \
+    F(mapping_access, "cuMemGetAccess", unsigned long long *, const void *, uintptr_t)         \
     F(host_alloc, "cuMemHostAlloc", void **, size_t, unsigned)                                 \
     F(copy, "cuMemcpyAsync", uintptr_t, uintptr_t, size_t, md_handle)                          \
     F(copy_peer, "cuMemcpyPeerAsync", uintptr_t, md_handle, uintptr_t, md_handle, size_t,      \

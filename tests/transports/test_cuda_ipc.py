@@ -262,3 +262,26 @@ def test_a_failure_to_unmap_an_allocation_is_reported():
         sim_cuda.fail("cuMemUnmap", 999)
         with pytest.raises(ucx_md.DriverError, match="cuMemUnmap"):
             domain.mem_free(memory)
+
+
+@pytest.mark.sim_gpu
+@pytest.mark.parametrize("make", [Malloc, Vmm])
+def test_memory_attached_for_another_gpu_is_used_only_from_a_gpu_with_access(spawn, make):
+    memory, data = make(), bytes(range(256))
+    write(memory.address, data)
+    code = """
+        view = ucx_md.attach(key, device=1)
+        copies = []
+        for device in 0, 1:
+            target = ucx_md.alloc(48, mem_type="cuda", device=device)
+            blocks = {"dst_blocks": [0, 1, 2], "src_blocks": [9, 2, 5], "block_bytes": 16}
+            copies.append((ucx_md.copy_blocks(target, view, **blocks).path, contents(target)))
+        by_address = ucx_md.query(ucx_md.Span(view.address, 8))
+        view.device, ucx_md.query(view).device, by_address.device, copies
+    """
+    blocks = data[144:160] + data[32:48] + data[80:96]
+    with register(memory) as registration:
+        found = spawn()(code, key=registration.export())
+        assert found == (1, 1, 1, [("direct", blocks), ("kernel", blocks)])
+        with ucx_md.attach(registration.export(), device=1) as own:
+            assert own.device == ucx_md.query(own).device == 1

@@ -1,5 +1,6 @@
 """Reading the buffers that C leaves to Python: their protocol, element type and allocation."""
 
+import dataclasses
 import enum
 import sys
 from typing import Any
@@ -86,7 +87,10 @@ def query(buffer: object) -> MemInfo:
     if view.mem_type is not MemoryType.HOST and view.length:
         found = detection.identify(view.address, view.length)
         if found is not None:
-            return found
+            # A process that attaches its own memory for another GPU gets the same address, so only
+            # the Buffer knows which GPU is meant.
+            ours = isinstance(buffer, core.BufferBase)
+            return dataclasses.replace(found, device=view.device) if ours else found
     return MemInfo(
         address=view.address,
         length=view.length,

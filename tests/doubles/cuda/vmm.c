@@ -185,6 +185,17 @@ EXPORT cuMemSetAccess(uint64_t address, size_t size, const struct access_request
     return OK;
 }
 
+EXPORT cuMemGetAccess(uint64_t *flags, const struct location *location, uint64_t address)
+{
+    ENTER(NEED_INIT);
+    struct memory *memory = table_find(&memories, address);
+    REQUIRE(flags && location && location->type == LOCATION_DEVICE && memory &&
+            memory->kind == MAPPED, INVALID_VALUE);
+    TRY(device_check(location->id));
+    *flags = memory->access[location->id];
+    return OK;
+}
+
 EXPORT cuMemRetainAllocationHandle(uint64_t *handle, void *address)
 {
     ENTER(NEED_INIT);
