@@ -15,12 +15,26 @@ import pygdrcopy
 import ucx_md
 import ucx_md.testing
 from support.gdr import PAGE, EveryLibrary
+from support.witnesses import witness_of
 from ucx_md import cuda
 
 
 class TestMd(ucx_md.testing.DomainTests):
     # A plugin whose name was taken is listed as "name (module)", and cannot be opened.
     domains = tuple(each.name for each in ucx_md.domains() if " " not in each.name)
+
+    @pytest.fixture(autouse=True)
+    def _watch(self, domain):
+        self.witness = witness_of(domain)
+
+    def live_handles(self, domain):
+        return self.witness.live_handles()
+
+    def _has_own_checks(self):
+        return False  # where `read_back` falls back on the default, it has checked nothing
+
+    def read_back(self, domain, registration):
+        return self.witness.read_back(registration) or super().read_back(domain, registration)
 
 
 class TestGdrCopy(EveryLibrary):

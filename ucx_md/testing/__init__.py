@@ -6,18 +6,25 @@ class TestMine(ucx_md.testing.DomainTests):
 
 import pytest
 
-pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in ("_base", "_promises", "_uct")))
+pytest.register_assert_rewrite(
+    *(f"{__name__}.{name}" for name in ("_base", "_driver", "_promises", "_uct"))
+)
 
+from ucx_md.testing._driver import DriverCases  # noqa: E402
+from ucx_md.testing._each import each_domain  # noqa: E402
 from ucx_md.testing._promises import Promises  # noqa: E402
 from ucx_md.testing._uct import UctCases  # noqa: E402
 
-__all__ = ["DomainTests"]
+__all__ = ["DomainTests", "each_domain"]
+
+each_domain.__module__ = __name__
 
 
-class DomainTests(UctCases, Promises):
+class DomainTests(UctCases, Promises, DriverCases):
     """UCX's test_md.cc and this package's promises, for each of `domains`.
 
     Give the subclass a name that starts with "Test". A case skips when the domain's attributes
     rule it out, and all skip when the plugin raises `NoDeviceError`. Override `open_domain` to
-    pass options, and `read_back` to have the bytes checked through the driver's own pin.
+    pass options. Override `live_handles` and `read_back` to give the suite the driver's own word:
+    without them, the cases that need it skip, and say what is unverified.
     """

@@ -1,5 +1,7 @@
 """Provide every case's fixtures and helpers, and the methods that a plugin may override."""
 
+import functools
+import mmap
 import os
 import random
 import signal
@@ -8,6 +10,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import pytest
 
@@ -31,6 +34,10 @@ def fill(domain: MemoryDomain, span: Span) -> bytes:
     data = random.randbytes(span.length)
     write(domain, span, data)
     return data
+
+
+def page_of(domain: MemoryDomain) -> int:
+    return max(domain.attr.reg_alignment, mmap.PAGESIZE)
 
 
 def require(domain: MemoryDomain, flags: MdFlag) -> None:
@@ -63,19 +70,77 @@ def in_child(function: Callable[[], None]) -> None:
     assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 0, "the forked child failed"
 
 
+def open_or_skip(open_domain: Callable[[str], MemoryDomain], name: str) -> MemoryDomain:
+    """Open a domain. Missing hardware skips the test, but a broken plugin fails it."""
+    try:
+        return open_domain(name)
+    except BrokenPluginError:
+        raise
+    except ucx_md.NoDeviceError as error:
+        pytest.skip(f"{name} is unavailable: {error}")
+
+
+class _Unpinned(bytes):
+    """Bytes that were read from a buffer itself, and so say nothing about its pin."""
+
+
+def reads_back(case: Callable[..., None]) -> Callable[..., None]:
+    """Make a case end in a skip, not a pass, if none of its bytes were read through a pin."""
+
+    @functools.wraps(case)
+    def run(self: "Base", **fixtures: Any) -> None:
+        case(self, **fixtures)
+        if not self._read_through_a_pin:
+            pytest.skip(
+                f"unverified: that the pins of {fixtures['domain'].name} reach the buffer's "
+                "bytes; override read_back"
+            )
+
+    return run
+
+
 class Base:
     domains: Sequence[str] = ()
     """The names of the domains to test."""
+
+    _read_through_a_pin = False
 
     def open_domain(self, name: str) -> MemoryDomain:
         """Return a new instance, which the suite closes. Each case gets its own."""
         return ucx_md.open_domain(name)
 
     def read_back(self, domain: MemoryDomain, registration: ucx_md.Registration) -> bytes:
-        """Return a registration's bytes, through the domain's pin if its driver has a way."""
-        if registration.mem_type is MemoryType.HOST or domain._md_defines("cpu_read"):
+        """Return a registration's bytes as the driver sees them, through the domain's pins.
+
+        The default can do that only for device memory and a domain with `cpu_read`. Otherwise it
+        returns the buffer's own bytes, which prove nothing. If the driver cannot move bytes,
+        assert that it holds the pins, and then return the default's result.
+        """
+        if registration.mem_type is not MemoryType.HOST and domain._md_defines("cpu_read"):
             return registration.read(0, registration.length)
-        return read(domain, span_of(registration, registration.mem_type))
+        return _Unpinned(read(domain, span_of(registration, registration.mem_type)))
+
+    def live_handles(self, domain: MemoryDomain) -> int | None:
+        """Return how many pins and allocations the driver itself holds, or None if it cannot say.
+
+        Ask the driver or the kernel, never the plugin's own records. Only differences matter, so
+        the number may be that of the whole process, and may count pages or bytes.
+        """
+        return None
+
+    def _has_own_checks(self) -> bool:
+        """Tell whether to trust a `read_back` that ends by returning the default's bytes.
+
+        An override may do that after it has asserted that its driver holds the pins.
+        """
+        return type(self).read_back is not Base.read_back
+
+    def _check_bytes(self, domain: MemoryDomain, registration: ucx_md.Registration) -> None:
+        """Check that the driver sees what the buffer holds. The case needs `reads_back`."""
+        seen = self.read_back(domain, registration)
+        if not isinstance(seen, _Unpinned) or self._has_own_checks():
+            assert seen == read(domain, span_of(registration, registration.mem_type))
+            self._read_through_a_pin = True
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if isinstance(self.domains, str) or not self.domains:
@@ -85,12 +150,7 @@ class Base:
 
     @pytest.fixture
     def _opened(self, domain_name: str) -> Iterator[tuple[MemoryDomain, Ledger, Memory]]:
-        try:
-            domain = self.open_domain(domain_name)
-        except BrokenPluginError:
-            raise
-        except ucx_md.NoDeviceError as error:
-            pytest.skip(str(error))
+        domain = open_or_skip(self.open_domain, domain_name)
         ledger, memory = Ledger(domain), Memory(domain)
         yield domain, ledger, memory
         domain.close()

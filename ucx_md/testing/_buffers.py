@@ -8,6 +8,9 @@ import contextlib
 import ctypes
 import functools
 import mmap
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable, Collection
 
 import pytest
@@ -17,6 +20,17 @@ from ucx_md import MemoryDomain, MemoryType, Span, cuda
 from ucx_md._base.types import CUDA_TYPES
 
 _CUDA_ALIGNMENT = 256
+_PEER = """
+import sys
+name, key, output, *sys.path = sys.argv[1:]
+import ucx_md
+with ucx_md.open_domain(name) as domain, open(output, "wb") as file:
+    rkey = domain.rkey_unpack(bytes.fromhex(key))
+    data = bytearray(rkey.length)
+    ucx_md.copy(data, ucx_md.Span(domain.rkey_ptr(rkey), rkey.length)).wait()
+    domain.rkey_release(rkey)
+    file.write(data)
+"""
 
 
 def part(span: Span, offset: int, length: int) -> Span:
@@ -53,6 +67,15 @@ def read(domain: MemoryDomain, span: Span) -> bytes:
     buffer = ctypes.create_string_buffer(span.length)
     _copy(domain, _host(buffer), span)
     return buffer.raw
+
+
+def read_as_peer(domain_name: str, key: bytes) -> bytes:
+    """Return the bytes that a new process finds when it maps a key."""
+    with tempfile.NamedTemporaryFile() as output:
+        command = [sys.executable, "-c", _PEER, domain_name, key.hex(), output.name, *sys.path]
+        if status := subprocess.run(command, timeout=120, check=False).returncode:
+            pytest.fail(f"a peer that mapped a key of {domain_name} ended with status {status}")
+        return output.read()
 
 
 def write(domain: MemoryDomain, span: Span, data: bytes) -> None:

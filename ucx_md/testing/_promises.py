@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import itertools
-import mmap
 import os
 import random
 from collections.abc import Iterator
@@ -13,8 +12,17 @@ import pytest
 
 import ucx_md
 from ucx_md import Access, Context, MdAttr, MdFlag, MemoryDomain, MemoryType, Registration, Span
-from ucx_md.testing._base import Base, fill, in_child, reg_types, require, rounds
-from ucx_md.testing._buffers import Memory, part, read, span_of
+from ucx_md.testing._base import (
+    Base,
+    fill,
+    in_child,
+    page_of,
+    reads_back,
+    reg_types,
+    require,
+    rounds,
+)
+from ucx_md.testing._buffers import Memory, part, span_of
 from ucx_md.testing._ledger import Ledger
 
 # Offsets and lengths, in eighths of a page.
@@ -26,14 +34,10 @@ _LAYOUTS = {
 }
 
 
-def _page(domain: MemoryDomain) -> int:
-    return max(domain.attr.reg_alignment, mmap.PAGESIZE)
-
-
 def _filled(domain: MemoryDomain, memory: Memory, pages: int) -> Iterator[Span]:
     """Yield some pages of random bytes, in each type of memory that the domain registers."""
     for mem_type in reg_types(domain, memory):
-        span = memory.allocate(pages * _page(domain), mem_type)
+        span = memory.allocate(pages * page_of(domain), mem_type)
         fill(domain, span)
         yield span
 
@@ -64,7 +68,7 @@ class Promises(Base):
             assert ledger.is_pinned(region.handle)
             covered = region.address + region.length
         assert covered >= span.address + span.length
-        assert self.read_back(domain, registration) == read(domain, span)
+        self._check_bytes(domain, registration)
 
     def test_the_attributes_agree_with_the_hooks(self, domain: MemoryDomain) -> None:
         attr = domain.attr
@@ -84,10 +88,11 @@ class Promises(Base):
         assert (MdFlag.ALLOC in attr.flags) == bool(attr.alloc_mem_types and attr.max_alloc)
 
     @pytest.mark.parametrize("layout", _LAYOUTS)
+    @reads_back
     def test_overlaps_close_in_any_order(
         self, domain: MemoryDomain, ledger: Ledger, memory: Memory, context: Context, layout: str
     ) -> None:
-        eighth = _page(domain) // 8
+        eighth = page_of(domain) // 8
         for mem_type in reg_types(domain, memory):
             whole = memory.allocate(32 * eighth, mem_type)
             parts = [part(whole, offset * eighth, n * eighth) for offset, n in _LAYOUTS[layout]]
@@ -104,10 +109,11 @@ class Promises(Base):
                 context.flush()
                 assert not ledger.live
 
+    @reads_back
     def test_only_the_aligned_request_is_pinned(
         self, domain: MemoryDomain, ledger: Ledger, memory: Memory, context: Context
     ) -> None:
-        alignment, page = domain.attr.reg_alignment, _page(domain)
+        alignment, page = domain.attr.reg_alignment, page_of(domain)
         for whole in _filled(domain, memory, 4):
             for offset, length in ((page, page), (page + 16, 1), (2 * page - 16, 32)):
                 span = part(whole, offset, length)
@@ -142,27 +148,29 @@ class Promises(Base):
         self, domain: MemoryDomain, ledger: Ledger, memory: Memory, context: Context
     ) -> None:
         for mem_type in reg_types(domain, memory):
-            span = memory.allocate(_page(domain), mem_type)
+            span = memory.allocate(page_of(domain), mem_type)
             for domains in itertools.permutations([domain, _Refusing()]):
                 with pytest.raises(ucx_md.DriverError, match="refuses everything"):
                     context.register(span, domains=list(domains))
                 context.flush()
                 assert not ledger.live
 
+    @reads_back
     def test_a_view_of_an_open_registration_costs_no_pin(
         self, domain: MemoryDomain, ledger: Ledger, memory: Memory, context: Context
     ) -> None:
         for whole in _filled(domain, memory, 4):
             with context.register(whole):
                 ledger.spans.clear()
-                with context.register(part(whole, _page(domain) + 3, 100)) as view:
+                with context.register(part(whole, page_of(domain) + 3, 100)) as view:
                     self._check(domain, ledger, view)
                 assert not ledger.spans
 
+    @reads_back
     def test_a_batch_gives_each_buffer_its_own_pin(
         self, domain: MemoryDomain, ledger: Ledger, memory: Memory, context: Context
     ) -> None:
-        page = _page(domain)
+        page = page_of(domain)
         for whole in _filled(domain, memory, 9):
             spans = [part(whole, index * page + 5, page - 9) for index in (4, 0, 8)]
             with context.register_many(spans):
@@ -178,7 +186,7 @@ class Promises(Base):
         self, domain: MemoryDomain, domain_name: str, memory: Memory
     ) -> None:
         types = reg_types(domain, memory) if MdFlag.REG in domain.attr.flags else []
-        spans = [memory.allocate(_page(domain), mem_type) for mem_type in types]
+        spans = [memory.allocate(page_of(domain), mem_type) for mem_type in types]
 
         def open_after(cycles: int) -> int:
             for _ in range(cycles):
@@ -192,12 +200,13 @@ class Promises(Base):
             gc.collect()
             assert open_after(0) < before + 4
 
+    @reads_back
     def test_a_reused_address_is_pinned_afresh(
         self, domain: MemoryDomain, ledger: Ledger, memory: Memory, context: Context
     ) -> None:
         for mem_type in reg_types(domain, memory):
             for _ in range(5):
-                span = memory.allocate(2 * _page(domain), mem_type)
+                span = memory.allocate(2 * page_of(domain), mem_type)
                 fill(domain, span)
                 ledger.spans.clear()
                 with context.register(span) as registration:
@@ -205,6 +214,7 @@ class Promises(Base):
                 assert ledger.spans
                 memory.free(span)
 
+    @reads_back
     def test_a_forked_child_leaves_the_parent_alone(
         self, domain: MemoryDomain, ledger: Ledger, memory: Memory, context: Context
     ) -> None:
@@ -216,16 +226,17 @@ class Promises(Base):
             # A domain may refuse to work in a child, but must not spoil its parent's pins.
             if MemoryType.HOST in domain.attr.reg_mem_types:
                 with contextlib.suppress(ucx_md.Error):
-                    ucx_md.register(memory.allocate(_page(domain)), domains=[domain]).close()
+                    ucx_md.register(memory.allocate(page_of(domain)), domains=[domain]).close()
             domain.close()
 
         for mem_type in reg_types(domain, memory):
-            span = memory.allocate(_page(domain), mem_type)
+            span = memory.allocate(page_of(domain), mem_type)
             with context.register(span) as registration:
                 in_child(child)
                 fill(domain, span)
                 self._check(domain, ledger, registration)
 
+    @reads_back
     def test_threads_register_at_once(
         self, domain: MemoryDomain, ledger: Ledger, memory: Memory, context: Context
     ) -> None:
@@ -243,6 +254,7 @@ class Promises(Base):
             with ThreadPoolExecutor(4) as threads:
                 list(threads.map(work, [whole] * 4, range(4)))
 
+    @reads_back
     def test_open_registrations_outlive_the_domain(
         self, domain: MemoryDomain, ledger: Ledger, memory: Memory
     ) -> None:

@@ -16,8 +16,8 @@ import pytest
 
 import ucx_md
 from ucx_md import Access, MdFlag, MemoryDomain, MemoryHandle, MemoryType, Span
-from ucx_md.testing._base import Base, fill, in_child, reg_types, require, rounds
-from ucx_md.testing._buffers import Memory, part, read, span_of
+from ucx_md.testing._base import Base, fill, in_child, reads_back, reg_types, require, rounds
+from ucx_md.testing._buffers import Memory, part, read, read_as_peer, span_of
 
 KIB, MIB = 1 << 10, 1 << 20
 _ALL = ~Access(0)
@@ -50,20 +50,31 @@ def _regions(
 
 
 class UctCases(Base):
-    def test_rkey_ptr(self, domain: MemoryDomain, memory: Memory) -> None:
+    def test_rkey_ptr(self, domain: MemoryDomain, domain_name: str, memory: Memory) -> None:
         require(domain, MdFlag.RKEY_PTR)
-        keys = []
+        keys, verified = [], True
         for memh, mem_type, release in _regions(domain, memory, 4 * MIB):
             keys.append(domain.rkey_unpack(domain.mkey_pack(memh)))
             ours = span_of(memh, mem_type)
             theirs = Span(domain.rkey_ptr(keys[-1], memh.address), memh.length, mem_type=mem_type)
             assert domain.rkey_ptr(keys[-1], memh.address + 7) == theirs.address + 7
-            assert fill(domain, ours) == read(domain, theirs)
-            assert fill(domain, theirs) == read(domain, ours)
+            if theirs.address != ours.address:
+                assert fill(domain, ours) == read(domain, theirs)
+                assert fill(domain, theirs) == read(domain, ours)
+            elif type(self).open_domain is Base.open_domain:
+                # The owner gets its own address back, so only another process can test the key.
+                assert fill(domain, ours) == read_as_peer(domain_name, domain.mkey_pack(memh))
+            else:
+                verified = False
             release(memh)
         # As upstream does, release the keys only after their memory is gone.
         for rkey in keys:
             domain.rkey_release(rkey)
+        if not verified:
+            pytest.skip(
+                f"unverified: that a peer can map the keys of {domain.name}; another process "
+                "can open only an installed domain, with no override of open_domain"
+            )
 
     def test_alloc(self, domain: MemoryDomain) -> None:
         require(domain, MdFlag.ALLOC)
@@ -101,9 +112,12 @@ class UctCases(Base):
                 assert (info.mem_type, info.address, info.length) == (mem_type, address, length)
                 end = info.base_address + info.alloc_length
                 assert info.base_address <= address < address + length <= end
-                if mem_type is MemoryType.CUDA:
+                if mem_type is not MemoryType.HOST:
                     assert info.base_address == whole.base_address <= span.address
                     assert info.alloc_length == whole.alloc_length >= span.length
+            if mem_type is not MemoryType.HOST:
+                for edge in (whole.base_address, whole.base_address + whole.alloc_length - 1):
+                    assert domain.mem_query(edge, 1).base_address == whole.base_address
 
     def test_mem_query(self, domain: MemoryDomain, memory: Memory) -> None:
         assert domain.attr.reg_alignment > 0
@@ -222,6 +236,7 @@ class UctCases(Base):
                 domain.rkey_release(rkey)
                 domain.mem_dereg(memh)
 
+    @reads_back
     def test_fork(self, domain: MemoryDomain, memory: Memory) -> None:
         _require_host(domain)
         span = part(memory.allocate(mmap.PAGESIZE), 0, 100)
@@ -232,9 +247,9 @@ class UctCases(Base):
             assert read(domain, span) == data
 
         in_child(child)
-        data = fill(domain, span)
+        fill(domain, span)
         with ucx_md.register(span, domains=[domain]) as registration:
-            assert self.read_back(domain, registration) == data
+            self._check_bytes(domain, registration)
 
     def test_md_open(self, domain: MemoryDomain, domain_name: str) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
@@ -263,6 +278,7 @@ class UctCases(Base):
                 assert (info.mem_type, info.dmabuf_offset) == (mem_type, offset)
                 assert info.base_address <= info.address == span.address + offset
 
+    @reads_back
     def test_sparse_regions(self, domain: MemoryDomain, memory: Memory) -> None:
         """Register the CUDA allocations that remain after some of their neighbours are freed.
 
@@ -277,9 +293,9 @@ class UctCases(Base):
         memory.free(spans.pop(2))
         with ucx_md.register_many(spans, domains=[domain]):
             for span in spans:
-                data = fill(domain, span)
+                fill(domain, span)
                 with ucx_md.register(span, domains=[domain]) as registration:
-                    assert self.read_back(domain, registration) == data
+                    self._check_bytes(domain, registration)
                 if attr.rkey_packed_size:
                     memh = domain.mem_reg(span.address, span.length)
                     assert domain.mkey_pack(memh)

@@ -1,7 +1,10 @@
 """The conformance suite on the installed plugin, and what is special to io_uring."""
 
+import contextlib
 import mmap
+import re
 import resource
+from pathlib import Path
 
 import pytest
 import ucx_md
@@ -12,6 +15,16 @@ from ucx_md_uring import UringDomain
 
 class TestUring(ucx_md.testing.DomainTests):
     domains = ("uring",)
+
+    def live_handles(self, domain: ucx_md.MemoryDomain) -> int:
+        # The kernel lists each ring's table as "slot: 0xaddress/length". Depending on its version,
+        # an empty slot is "<none>", or has a length below a page.
+        lengths = []
+        for info in Path("/proc/self/fdinfo").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                table = info.read_text().partition("UserBufs:")[2]
+                lengths += re.findall(r"(?m)^ *\d+: 0x\w+/(\d+)$", table)
+        return sum(int(length) >= mmap.PAGESIZE for length in lengths)
 
     def read_back(self, domain: ucx_md.MemoryDomain, registration: ucx_md.Registration) -> bytes:
         assert isinstance(domain, UringDomain)

@@ -109,6 +109,14 @@ class TestConformance(ucx_md.testing.DomainTests):
     def open_domain(self, name):
         return ucx_md.open_domain(name, agent=pair()[0])
 
+    def live_handles(self, domain):
+        # What the agent tells its peers has an entry for each of its registrations.
+        with domain.lock:
+            return len(pair()[0].get_agent_metadata())
+
+    def _has_own_checks(self):
+        return False  # where `read_back` falls back on the default, it has checked nothing
+
     def read_back(self, domain, registration):
         if registration.mem_type != "host":
             return super().read_back(domain, registration)
