@@ -1,4 +1,5 @@
-/* A shim over libgdrapi 2.x that adds what the library lacks: locks, bounds and fork checks.
+/* A shim over libgdrapi 2.x that adds what the library lacks: locks, bounds, fork checks and
+ * handles that are never confused.
  *
  * Functions return 0, a positive code of the library's, or one of the negative codes below.
  * Any thread may call any of them, except that nothing may race with an object's `_free`. */
@@ -15,7 +16,9 @@ enum {
     SHIM_REVOKED = -5,    /* the GPU driver took the pages back */
     SHIM_TOO_OLD = -6,    /* the library lacks the symbol that this takes */
     SHIM_NO_LIBRARY = -7, /* see the context's `problem` */
-    SHIM_NO_BACKEND = -8  /* gdr_open failed, and it gives no reason */
+    SHIM_NO_BACKEND = -8, /* gdr_open failed, and it gives no reason */
+    SHIM_MAPPED = -9,
+    SHIM_NO_HANDLES = -10 /* the context can make no more pins */
 };
 
 typedef struct shim_context shim_context;
@@ -25,7 +28,8 @@ typedef struct {
     char problem[512];
     int major, minor;
     int driver_major, driver_minor; /* 0 on dma-buf */
-    int dmabuf, persistent, force_pcie;
+    int dmabuf, force_pcie;
+    int persistent; /* -1 if it cannot be known */
 } shim_features;
 
 typedef struct {

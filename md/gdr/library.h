@@ -21,6 +21,7 @@ struct gdr_pin_info {
 _Static_assert(offsetof(struct gdr_pin_info, mapping_type) == 40, "the size of version 1");
 _Static_assert(sizeof(struct gdr_pin_info) == 48, "the size of version 2");
 
+enum { GPU_PAGE_SIZE = 1 << 16 };
 enum { MAPPING_NONE, MAPPING_WRITE_COMBINING, MAPPING_CACHING };
 enum { PIN_FORCE_PCIE = 1 };
 enum { ATTRIBUTE_PERSISTENT = 1, ATTRIBUTE_FORCE_PCIE, ATTRIBUTE_DMABUF };

@@ -10,19 +10,21 @@
 #include "api.h"
 #include "library.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/queue.h>
+#include <unistd.h>
 
 struct shim_context {
     unsigned generation;
     struct library library;
     gdr_context gdr; /* null once closed */
-    bool persistent;
+    bool persistent, dmabuf;
+    uint64_t next_handle; /* the number that gdrdrv will give to the next pin */
     LIST_HEAD(, shim_pin) pins;
 };
 
@@ -30,7 +32,7 @@ struct shim_pin {
     unsigned generation;
     pthread_rwlock_t lock;
     shim_context *context; /* null once closed */
-    LIST_ENTRY(shim_pin) link;
+    LIST_ENTRY(shim_pin) link, dmabuf_link;
     gdr_handle handle;
     size_t length;
     char *mapping;
@@ -38,6 +40,7 @@ struct shim_pin {
 
 static pthread_mutex_t control = PTHREAD_MUTEX_INITIALIZER;
 static unsigned generation;
+static LIST_HEAD(, shim_pin) dmabuf_pins; /* of every context */
 
 /* The parent's objects are refused by their generation, before any of their locks is touched. */
 static void after_fork(void)
@@ -78,37 +81,6 @@ void shim_context_free(shim_context *context)
     free(context);
 }
 
-static int attribute(const shim_context *context, int which)
-{
-    int value = 0;
-    const struct library *library = &context->library;
-    return library->get_attribute && !library->get_attribute(context->gdr, which, &value) && value;
-}
-
-int shim_open(shim_context *context, const char *path, shim_features *features)
-{
-    const struct library *library = &context->library;
-    const char *problem = library_load(&context->library, path);
-    if (problem) {
-        snprintf(features->problem, sizeof features->problem, "%s", problem);
-        return SHIM_NO_LIBRARY;
-    }
-    library->runtime_get_version(&features->major, &features->minor);
-    pthread_mutex_lock(&control);
-    context->gdr = library->open();
-    if (context->gdr) {
-        features->persistent = context->persistent = attribute(context, ATTRIBUTE_PERSISTENT);
-        features->force_pcie = attribute(context, ATTRIBUTE_FORCE_PCIE);
-        features->dmabuf = attribute(context, ATTRIBUTE_DMABUF);
-        /* On dma-buf this call aborts the process. */
-        if (!features->dmabuf)
-            library->driver_get_version(context->gdr, &features->driver_major,
-                                        &features->driver_minor);
-    }
-    pthread_mutex_unlock(&control);
-    return context->gdr ? 0 : SHIM_NO_BACKEND;
-}
-
 static int unmap_locked(shim_pin *pin)
 {
     shim_context *context = pin->context;
@@ -123,8 +95,93 @@ static int unpin_locked(shim_pin *pin)
     int unmapped = unmap_locked(pin);
     int unpinned = context->library.unpin_buffer(context->gdr, pin->handle);
     LIST_REMOVE(pin, link);
+    if (context->dmabuf)
+        LIST_REMOVE(pin, dmabuf_link);
     pin->context = NULL;
     return unmapped ? unmapped : unpinned;
+}
+
+static void lock_control(void)
+{
+    pthread_mutex_lock(&control);
+}
+
+static void unlock_control(void)
+{
+    pthread_mutex_unlock(&control);
+}
+
+/* A child inherits each dma-buf pin's mapping and descriptor, which would keep the GPU's memory and
+ * BAR1 space for as long as it lives. Unpinning there only unmaps and closes the child's copies. */
+static void drop_inherited_dmabufs(void)
+{
+    while (!LIST_EMPTY(&dmabuf_pins))
+        unpin_locked(LIST_FIRST(&dmabuf_pins));
+}
+
+/* A fork waits for `control`, so that the child finds the library's lists whole. This is set up
+ * after the CUDA driver has started: a fork then takes `control` before any lock of the driver's,
+ * as a pin does. */
+static void watch_forks_for_dmabufs(void)
+{
+    pthread_atfork(lock_control, unlock_control, drop_inherited_dmabufs);
+}
+
+/* The library aborts later if its descriptor is 0, so fill that place if standard input is
+ * closed. */
+static gdr_context open_above_standard_input(const struct library *library)
+{
+    int filler = open("/", O_PATH | O_CLOEXEC);
+    if (filler > 0)
+        close(filler);
+    gdr_context gdr = library->open();
+    if (filler == 0)
+        close(filler);
+    return gdr;
+}
+
+/* Returns 1 or 0, or -1 if the library does not answer. */
+static int attribute(const shim_context *context, int which)
+{
+    int value = 0;
+    const struct library *library = &context->library;
+    if (!library->get_attribute || library->get_attribute(context->gdr, which, &value))
+        return -1;
+    return value != 0;
+}
+
+static void read_features(shim_context *context, shim_features *features)
+{
+    features->persistent = attribute(context, ATTRIBUTE_PERSISTENT);
+    features->force_pcie = attribute(context, ATTRIBUTE_FORCE_PCIE) == 1;
+    features->dmabuf = context->dmabuf = attribute(context, ATTRIBUTE_DMABUF) == 1;
+    /* On dma-buf this call aborts the process. */
+    if (!context->dmabuf)
+        context->library.driver_get_version(context->gdr, &features->driver_major,
+                                            &features->driver_minor);
+    /* gdrdrv 2.4 may be persistent but cannot be asked, and the library then answers "no". */
+    if (features->driver_major == 2 && features->driver_minor == 4)
+        features->persistent = -1;
+    context->persistent = features->persistent == 1;
+}
+
+int shim_open(shim_context *context, const char *path, shim_features *features)
+{
+    static pthread_once_t watching = PTHREAD_ONCE_INIT;
+    const char *problem = library_load(&context->library, path);
+    if (problem) {
+        snprintf(features->problem, sizeof features->problem, "%s", problem);
+        return SHIM_NO_LIBRARY;
+    }
+    context->library.runtime_get_version(&features->major, &features->minor);
+    pthread_mutex_lock(&control);
+    context->gdr = open_above_standard_input(&context->library);
+    if (context->gdr)
+        read_features(context, features);
+    pthread_mutex_unlock(&control);
+    if (context->dmabuf)
+        pthread_once(&watching, watch_forks_for_dmabufs);
+    return context->gdr ? 0 : SHIM_NO_BACKEND;
 }
 
 int shim_close(shim_context *context)
@@ -162,26 +219,46 @@ void shim_pin_free(shim_pin *pin)
     free(pin);
 }
 
+/* gdrdrv numbers a context's pins with a counter that grows by each pin's host pages. It takes one
+ * pin for another in two cases, and both are ruled out here. Before 2.4.2 it does not round the
+ * length, so a short pin may not advance the counter. And the library keeps only 32 bits of a
+ * number. */
+static int pin_locked(shim_pin *pin, shim_context *context, uint64_t address, size_t length,
+                      bool force_pcie)
+{
+    const struct library *library = &context->library;
+    if (!context->gdr)
+        return SHIM_CLOSED;
+    if (context->next_handle > UINT32_MAX)
+        return SHIM_NO_HANDLES;
+    size_t padded = length + (context->dmabuf ? 0 : -(address + length) % GPU_PAGE_SIZE);
+    int status;
+    if (force_pcie)
+        status =
+            library->pin_buffer_v2(context->gdr, address, padded, PIN_FORCE_PCIE, &pin->handle);
+    else
+        status = library->pin_buffer(context->gdr, address, padded, 0, 0, &pin->handle);
+    if (status)
+        return status;
+    pin->context = context;
+    pin->length = length;
+    LIST_INSERT_HEAD(&context->pins, pin, link);
+    if (context->dmabuf)
+        LIST_INSERT_HEAD(&dmabuf_pins, pin, dmabuf_link);
+    else
+        context->next_handle += (address % GPU_PAGE_SIZE + padded) / (size_t)getpagesize();
+    return 0;
+}
+
 int shim_pin_buffer(shim_pin *pin, shim_context *context, uint64_t address, size_t length,
                     int force_pcie)
 {
-    const struct library *library = &context->library;
     if (context->generation != generation)
         return SHIM_FORKED;
-    if (force_pcie && !library->pin_buffer_v2)
+    if (force_pcie && !context->library.pin_buffer_v2)
         return SHIM_TOO_OLD;
-    int status = SHIM_CLOSED;
     pthread_mutex_lock(&control);
-    if (context->gdr && force_pcie)
-        status = library->pin_buffer_v2(context->gdr, address, length, PIN_FORCE_PCIE,
-                                        &pin->handle);
-    else if (context->gdr)
-        status = library->pin_buffer(context->gdr, address, length, 0, 0, &pin->handle);
-    if (!status) {
-        pin->context = context;
-        pin->length = length;
-        LIST_INSERT_HEAD(&context->pins, pin, link);
-    }
+    int status = pin_locked(pin, context, address, length, force_pcie);
     pthread_mutex_unlock(&control);
     return status;
 }
@@ -254,7 +331,10 @@ int shim_map(shim_pin *pin, int mapping_type, uintptr_t *mapping)
         return status;
     const struct library *library = &pin->context->library;
     void *start = NULL;
-    if (revoked(pin))
+    /* The library's code for a second mapping is also its code for a failure in the kernel. */
+    if (pin->mapping)
+        status = SHIM_MAPPED;
+    else if (revoked(pin))
         status = SHIM_REVOKED;
     else if (!mapping_type)
         status = library->map(pin->context->gdr, pin->handle, &start, pin->length);
@@ -263,9 +343,6 @@ int shim_map(shim_pin *pin, int mapping_type, uintptr_t *mapping)
     else
         status = SHIM_TOO_OLD;
     if (!status) {
-        /* Keep the mapping out of forked children. gdrdrv does that itself, but dma-buf does
-         * not. */
-        madvise(start, pin->length, MADV_DONTFORK);
         pin->mapping = start;
         *mapping = (uintptr_t)start;
     }

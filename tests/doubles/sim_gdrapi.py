@@ -1,8 +1,16 @@
 """Controls of the libgdrapi double, which maps the simulated driver's device memory.
 
-`gdr_open` reads these variables: `SIM_GDRAPI_MODULE` (1: gdrdrv is loaded),
-`SIM_GDRAPI_PERSISTENT` (1 from 2.5), `SIM_GDRAPI_COHERENT` (0), and on 2.6 the real library's
-`GDRCOPY_USE_DMABUF_MMAP`. Misuse aborts the process.
+Misuse aborts the process. `gdr_open` reads these variables:
+
+    SIM_GDRAPI_MODULE        1: gdrdrv is loaded. Without it, 2.6 falls back to dma-buf
+    SIM_GDRAPI_MODULE_MINOR  the module's release, by default the library's
+    SIM_GDRAPI_PERSISTENT    1 from module 2.5
+    SIM_GDRAPI_FORCE_PCIE    1: the module was built with support for that flag
+    SIM_GDRAPI_COHERENT      0: the CPU has no coherent link to the GPU
+    SIM_GDRAPI_LIBCUDA_SO    1: the name libcuda.so resolves, as dma-buf needs
+    GDRCOPY_USE_DMABUF_MMAP  as in the real 2.6
+
+With `SIM_CUDA_DMABUF_MMAP=0`, the GPUs export dma-bufs that cannot be mapped.
 """
 
 import contextlib
@@ -42,16 +50,25 @@ def active() -> bool:
 
 @dataclass(frozen=True)
 class Variant:
-    """One release of the library, in one mode: "revoking", "persistent" or "dmabuf"."""
+    """One release of the library, in one mode: "revoking", "persistent" or "dmabuf".
+
+    `module` is the minor version of gdrdrv, if that is not the library's.
+    """
 
     minor: int
     mode: str
+    module: int | None = None
 
     def __str__(self) -> str:
-        return f"2.{self.minor}-{self.mode}"
+        return f"2.{self.minor}-{self.mode}" + (f"-gdrdrv2.{self.module}" if self.module else "")
+
+    @property
+    def module_minor(self) -> int:
+        return self.module or self.minor
 
     def select(self, monkeypatch) -> Path:
         """Set the mode for the next `gdr_open`, and return the library's path."""
+        monkeypatch.setenv("SIM_GDRAPI_MODULE_MINOR", str(self.module_minor))
         monkeypatch.setenv("SIM_GDRAPI_PERSISTENT", str(int(self.mode != "revoking")))
         monkeypatch.setenv("GDRCOPY_USE_DMABUF_MMAP", str(int(self.mode == "dmabuf")))
         return build(self.minor)
@@ -94,6 +111,9 @@ VARIANTS = (
     Variant(4, "persistent"),
     Variant(5, "revoking"),
     Variant(5, "persistent"),
+    Variant(6, "revoking", module=3),
+    Variant(6, "persistent", module=4),
+    Variant(3, "persistent", module=6),
     DEFAULT,
     DMABUF,
 )

@@ -134,8 +134,8 @@ class TestSanity(EveryLibrary):
             validate(pin)
 
     def test_data_validation_mix_mappings_cumemalloc(self, coherent, gpu):
-        if coherent.driver_version is None:
-            pytest.skip("dma-buf fixes the mapping type")
+        if coherent.driver_version is None or coherent.driver_version < (2, 5):
+            pytest.skip("only gdrdrv 2.5 or later offers a choice of mapping type")
         address = gpu.cumemalloc(SIZE)
         with coherent.pin(address, SIZE) as combining, coherent.pin(address, SIZE) as caching:
             combining.map(MappingType.WRITE_COMBINING)
@@ -216,6 +216,6 @@ class TestSanity(EveryLibrary):
     def test_attributes_sanity(self, gdr, variant):
         needs_v2(gdr)
         assert isinstance(gdr.supports_force_pcie, bool)
-        assert isinstance(gdr.persistent, bool)
-        if variant:
+        assert (gdr.persistent is None) == (gdr.driver_version == (2, 4))
+        if variant and gdr.persistent is not None:
             assert gdr.persistent is (variant.mode != "revoking")

@@ -34,12 +34,12 @@ class WithContext(EveryLibrary):
 
 class TestEveryLibrary(WithContext):
     def test_only_the_aligned_request_is_mapped(self, gpu, domain, context):
-        base = gpu.cumemalloc(16 * PAGE)
+        base, page = gpu.cumemalloc(16 * PAGE), domain.attr.reg_alignment
         with context.register(Span(base + 2 * PAGE - 16, 32)) as registration:
             (region,) = registration.regions(domain)
             (info,) = (pin.info() for pin in region.handle)
-        assert (region.address, region.length) == (base + PAGE, 2 * PAGE)
-        assert (info.address, info.length) == (base + PAGE, 2 * PAGE)
+        assert (region.address, region.length) == (base + 2 * PAGE - page, 2 * page)
+        assert (info.address, info.length, info.page_size) == (region.address, region.length, page)
 
     def test_reads_and_writes_land_at_the_offset(self, gpu, context):
         base, start = gpu.cumemalloc(4 * PAGE), PAGE + 1001
@@ -133,9 +133,9 @@ class TestFailures(WithContext):
             context.register(span)
         assert (caught.value.code, variant.pinned_bytes()) == (errno.EINVAL, before)
 
-    def test_a_later_chunk_failing_undoes_the_earlier(self, gpu, context, variant):
+    def test_a_later_chunk_failing_undoes_the_earlier(self, gpu, domain, context, variant):
         span, before = Span(gpu.vmmalloc(2 * CHUNK) + CHUNK - 4, 8), variant.pinned_bytes()
-        with variant.bar1_room(PAGE), pytest.raises(ucx_md.OutOfMemoryError):
+        with variant.bar1_room(domain.attr.reg_alignment), pytest.raises(ucx_md.OutOfMemoryError):
             context.register(span)
         assert variant.pinned_bytes() == before
 
@@ -206,6 +206,7 @@ def test_the_reason_is_the_bindings(tmp_path, monkeypatch):
 @pytest.mark.sim_gpu
 def test_a_missing_module_is_the_reason(tmp_path, monkeypatch):
     monkeypatch.setenv("SIM_GDRAPI_MODULE", "0")
+    monkeypatch.setenv("SIM_GDRAPI_LIBCUDA_SO", "0")
     for name in ("_NODE", "_MODULE"):
         monkeypatch.setattr(f"pygdrcopy._errors.{name}", str(tmp_path / "absent"))
     with pytest.raises(ucx_md.NoDeviceError, match="kernel module is not loaded"):

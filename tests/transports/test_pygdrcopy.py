@@ -128,7 +128,7 @@ class TestOnTheDouble(Mapped):
     def test_features_follow_the_release(self, gdr, pin, variant):
         dmabuf = variant.mode == "dmabuf"
         assert gdr.version == (2, variant.minor)
-        assert gdr.driver_version == (None if dmabuf else gdr.version)
+        assert gdr.driver_version == (None if dmabuf else (2, variant.module_minor))
         assert gdr.page_size == pin.info().page_size == (resource.getpagesize() if dmabuf else PAGE)
         assert pin.info().mapping_type is MappingType.WRITE_COMBINING
         pin.unmap()
@@ -179,6 +179,7 @@ def test_a_missing_library_is_named(tmp_path):
 )
 def test_each_obstacle_has_its_reason(tmp_path, monkeypatch, module, mode, code, reason):
     monkeypatch.setenv("SIM_GDRAPI_MODULE", "0")
+    monkeypatch.setenv("SIM_GDRAPI_LIBCUDA_SO", "0")
     monkeypatch.setattr(_errors, "_MODULE", str(tmp_path if module else tmp_path / "module"))
     monkeypatch.setattr(_errors, "_NODE", str(tmp_path / "node"))
     if mode is not None:

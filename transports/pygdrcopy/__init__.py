@@ -15,7 +15,7 @@ import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from pygdrcopy import _errors
+from pygdrcopy import _dmabuf, _errors
 from pygdrcopy._errors import Error, UnavailableError
 from pygdrcopy._shim import ffi, lib
 
@@ -28,6 +28,7 @@ GPU_PAGE_SIZE = 1 << 16
 
 _MISUSES = {
     lib.SHIM_CLOSED: "it is closed",
+    lib.SHIM_MAPPED: "it is mapped already",
     lib.SHIM_NOT_MAPPED: "it is not mapped; call map() first",
     lib.SHIM_OUT_OF_BOUNDS: "that is out of bounds",
 }
@@ -35,6 +36,10 @@ _FAILURES = {
     lib.SHIM_FORKED: (errno.EACCES, "it belongs to the parent process; open a new Gdr"),
     lib.SHIM_REVOKED: (errno.ESTALE, "the GPU memory was freed; close pins before freeing"),
     lib.SHIM_TOO_OLD: (errno.ENOTSUP, "that needs libgdrapi 2.5 or later"),
+    lib.SHIM_NO_HANDLES: (
+        errno.EOVERFLOW,
+        "it has pinned 2**32 host pages in all, and its handles would repeat; open a new Gdr",
+    ),
 }
 
 
@@ -90,7 +95,7 @@ class Gdr:
     page_size: int
     """A pin can be mapped if it starts at a multiple of this."""
     persistent: bool | None
-    """Whether pins keep their pages after a free. None before libgdrapi 2.5, which cannot tell."""
+    """Whether pins keep their pages after a free. None if libgdrapi or gdrdrv cannot tell."""
     supports_force_pcie: bool
 
     def __init__(self, library: str | os.PathLike[str] | None = None) -> None:
@@ -104,15 +109,19 @@ class Gdr:
         self.version = (found.major, found.minor)
         if status:
             raise _errors.no_backend(self.version)
+        if found.dmabuf and not _dmabuf.any_gpu_maps():
+            self.close()
+            raise _errors.no_backend(self.version, _dmabuf.CANNOT_MAP)
         self.driver_version = None if found.dmabuf else (found.driver_major, found.driver_minor)
         self.page_size = mmap.PAGESIZE if found.dmabuf else GPU_PAGE_SIZE
-        self.persistent = bool(found.persistent) if self.version >= (2, 5) else None
+        self.persistent = None if found.persistent < 0 else bool(found.persistent)
         self.supports_force_pcie = bool(found.force_pcie)
 
     def pin(self, address: int, length: int, *, force_pcie: bool = False) -> "Pin":
         """Pin part of one GPU allocation, which the caller frees only after closing the pin.
 
-        `force_pcie` takes the PCIe path on a machine that also has a coherent link.
+        `force_pcie` takes the PCIe path on a machine that also has a coherent link. On gdrdrv, a
+        context that has pinned 2**32 host pages in all refuses with EOVERFLOW; its pins stay good.
         """
         return Pin(self, address, length, force_pcie=force_pcie)
 
@@ -164,10 +173,7 @@ class Pin:
             )
         mapping = ffi.new("uintptr_t *")
         wanted = 0 if mapping_type is None else MappingType(mapping_type)
-        status = lib.shim_map(self._pin, wanted, mapping)
-        if status == errno.EAGAIN:
-            raise ValueError(f"cannot map {self}: it is mapped already")
-        if status:
+        if status := lib.shim_map(self._pin, wanted, mapping):
             raise _failure(status, f"map {self}")
         return int(mapping[0])
 

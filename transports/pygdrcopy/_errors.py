@@ -3,6 +3,8 @@
 import errno
 import os
 
+from pygdrcopy import _dmabuf
+
 _NODE = "/dev/gdrdrv"
 _MODULE = "/sys/module/gdrdrv"
 
@@ -26,14 +28,27 @@ def no_library(problem: str) -> UnavailableError:
     )
 
 
-def no_backend(version: tuple[int, int]) -> UnavailableError:
+def no_backend(version: tuple[int, int], dmabuf: str | None = None) -> UnavailableError:
+    """Explain why neither back end works. `dmabuf` is the reason for that one, if it is known."""
     library = f"libgdrapi {version[0]}.{version[1]}"
-    if version >= (2, 6) and os.environ.get("GDRCOPY_USE_DMABUF_MMAP") == "1":
+    if version < (2, 6):
+        error = _no_module(library)
+        other = "Or use libgdrapi 2.6 with a CUDA 13.3 driver, which need no module"
+        return UnavailableError(error.errno, f"{error}. {other}")
+    dmabuf = dmabuf or _dmabuf.why_not_started()
+    if os.environ.get("GDRCOPY_USE_DMABUF_MMAP") == "1":
         return UnavailableError(
             errno.ENOTSUP,
-            "GDRCOPY_USE_DMABUF_MMAP=1 asks for the dma-buf back end, which did not start: it "
-            "needs a CUDA 13.3 driver that loads as libcuda.so; unset it to use gdrdrv",
+            f"GDRCOPY_USE_DMABUF_MMAP=1 asks for the dma-buf back end, but {dmabuf}; "
+            "unset the variable to use gdrdrv",
         )
+    error = _no_module(library)
+    return UnavailableError(
+        error.errno, f"{error}. The dma-buf back end needs no module, but {dmabuf}"
+    )
+
+
+def _no_module(library: str) -> UnavailableError:
     try:
         os.close(os.open(_NODE, os.O_RDWR))
     except PermissionError:
@@ -54,7 +69,7 @@ def no_backend(version: tuple[int, int]) -> UnavailableError:
         return UnavailableError(
             errno.ENODEV,
             f"the gdrdrv kernel module is not loaded (found {library}); load it with "
-            "modprobe gdrdrv, or use libgdrapi 2.6 with a CUDA 13.3 driver, which need no module",
+            "modprobe gdrdrv",
         )
     return UnavailableError(
         errno.EPROTO,

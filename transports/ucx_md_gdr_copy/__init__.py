@@ -2,6 +2,7 @@
 
 import errno
 import os
+import weakref
 from collections.abc import Callable, Iterator
 
 import pygdrcopy
@@ -15,6 +16,10 @@ Pins = tuple[pygdrcopy.Pin, ...]
 
 _ALLOCATION_ALIGNMENT = 256
 _AUTO: tuple[bool, ...] = (False,)
+_STARTS_IN_A_GAP = (
+    "dma-buf cannot export a page that starts between small allocations; "
+    "put the data in an allocation of 2 MiB or more"
+)
 
 
 def _parse_pcie(name: str, value: object) -> tuple[bool, ...]:
@@ -50,9 +55,9 @@ class GdrCopyDomain(ucx_md.MemoryDomain):
         library: str | os.PathLike[str] | None = None,
     ) -> None:
         self._pcie = options.resolve("use_pcie", use_pcie, _parse_pcie, _AUTO, domain="gdr_copy")
-        path = options.resolve("library", library, _parse_path, None, domain="gdr_copy")
+        self._path = options.resolve("library", library, _parse_path, None, domain="gdr_copy")
         try:
-            self._gdr = pygdrcopy.Gdr(path)
+            self._gdr = pygdrcopy.Gdr(self._path)
         except pygdrcopy.UnavailableError as error:
             reason = str(error)
             if error.errno != errno.ELIBACC:
@@ -65,14 +70,15 @@ class GdrCopyDomain(ucx_md.MemoryDomain):
             raise ucx_md.NoDeviceError(reason) from error
         try:
             cuda.driver()
-            if self._pcie == (True,) and self._gdr.version < (2, 5):
-                raise ucx_md.InvalidParamError(
-                    "use_pcie=yes needs libgdrapi 2.5, and this is "
-                    f"{self._gdr.version[0]}.{self._gdr.version[1]}; upgrade it, or use try"
-                )
+            if not self._gdr.supports_force_pcie:
+                if self._pcie == (True,):
+                    raise _no_pcie(self._gdr)
+                self._pcie = _AUTO
         except BaseException:
             self._gdr.close()
             raise
+        # Contexts that have run out of handles. Each lives for as long as its pins do.
+        self._retired: list[weakref.ref[pygdrcopy.Gdr]] = []
 
     def describe(self) -> ucx_md.MdAttr:
         device = frozenset({ucx_md.MemoryType.CUDA})
@@ -81,22 +87,21 @@ class GdrCopyDomain(ucx_md.MemoryDomain):
             reg_mem_types=device,
             cache_mem_types=device,
             access_mem_types=device,
-            reg_alignment=pygdrcopy.GPU_PAGE_SIZE,
+            reg_alignment=self._gdr.page_size,
         )
 
     def shutdown(self) -> None:
-        self._gdr.close()
+        for gdr in filter(None, [self._gdr, *(retired() for retired in self._retired)]):
+            gdr.close()
 
     def pin(self, span: ucx_md.Span, access: ucx_md.Access) -> Pins:
         # Pin each allocation, and each chunk of VMM memory, by itself, because one pin that crosses
         # them is not reliable.
         pins: list[pygdrcopy.Pin] = []
-        covered = 0
+        covered, page = 0, self.attr.reg_alignment
         try:
-            for part in _allocations(span):
-                start, length = ucx_md.align_ptr_range(
-                    part.address, part.length, self._gdr.page_size
-                )
+            for part in _allocations(span, page):
+                start, length = ucx_md.align_ptr_range(part.address, part.length, page)
                 start, end = max(start, covered), start + length
                 with cuda.context(part.device, address=part.address) as device:
                     _synchronize_copies(part.address)
@@ -116,7 +121,7 @@ class GdrCopyDomain(ucx_md.MemoryDomain):
         before = len(pins)
         for force_pcie in self._pcie:
             try:
-                pins.append(self._gdr.pin(address, length, force_pcie=force_pcie))
+                pins.append(self._pin(address, length, force_pcie))
                 pins[-1].map()
                 return
             except pygdrcopy.Error as error:
@@ -125,13 +130,29 @@ class GdrCopyDomain(ucx_md.MemoryDomain):
                 pins.pop().close()
         raise self._explain(failure, address, length, device) from failure
 
+    def _pin(self, address: int, length: int, force_pcie: bool) -> pygdrcopy.Pin:
+        """Pin in the current context, or in a new one if that has run out of handles."""
+        while True:
+            gdr = self._gdr
+            try:
+                return gdr.pin(address, length, force_pcie=force_pcie)
+            except pygdrcopy.Error as error:
+                if error.errno != errno.EOVERFLOW or gdr.driver_version is None:
+                    raise
+            # Threads that race here may each open a context. That is harmless, and needs no lock.
+            self._retired.append(weakref.ref(self._gdr))
+            self._gdr = pygdrcopy.Gdr(self._path)
+
     def _explain(
         self, error: pygdrcopy.Error, address: int, length: int, device: int
     ) -> ucx_md.Error:
         operation = f"the gdr_copy mapping of {length} bytes at {address:#x} on GPU {device}"
         dmabuf = self._gdr.driver_version is None
-        if dmabuf and _out_of_descriptors():
+        reopening = isinstance(error, pygdrcopy.UnavailableError)
+        if (dmabuf or reopening) and _out_of_descriptors():
             return limits.descriptors_exceeded(operation)
+        if reopening:
+            return ucx_md.NoDeviceError(f"{operation} needs a new GDRCopy context: {error}")
         free, total = _bar1.room(device)
         # The dma-buf back end may pass on a CUresult in place of an errno.
         no_memory = cuda.driver().CUresult.CUDA_ERROR_OUT_OF_MEMORY
@@ -139,12 +160,11 @@ class GdrCopyDomain(ucx_md.MemoryDomain):
         if exhausted or (free is not None and free < length):
             return limits.exceeded(operation, "bar1", length, free, total)
         if dmabuf and cuda.identify(address, 1) is None:
-            advice = (
-                "dma-buf cannot export a page that starts between small allocations; "
-                "put the data in an allocation of 2 MiB or more"
-            )
+            advice = _STARTS_IN_A_GAP
+        elif dmabuf and error.errno == errno.ENOTSUP:
+            advice = "this GPU cannot map a dma-buf for the CPU; load gdrdrv"
         elif self._pcie == (True,):
-            advice = "use_pcie=yes needs a coherent platform and gdrdrv 2.5; use try"
+            advice = "use_pcie=yes needs a coherent platform; use try"
         else:
             advice = (
                 "the GPU must support GPUDirect RDMA, and the memory must come from cudaMalloc, "
@@ -169,10 +189,22 @@ class GdrCopyDomain(ucx_md.MemoryDomain):
         _copy(pygdrcopy.Pin.write, handle, address, data)
 
 
-def _allocations(span: ucx_md.Span) -> Iterator[ucx_md.Span]:
+def _no_pcie(gdr: pygdrcopy.Gdr) -> ucx_md.Error:
+    if gdr.version < (2, 5):
+        needs, found = "libgdrapi 2.5", gdr.version
+    else:
+        needs = "gdrdrv 2.5, in persistent mode and built against NVIDIA's driver 570 or later"
+        found = gdr.driver_version or gdr.version
+    return ucx_md.InvalidParamError(
+        f"use_pcie=yes needs {needs}, and this {found[0]}.{found[1]} does not offer it; "
+        "upgrade it, or use try"
+    )
+
+
+def _allocations(span: ucx_md.Span, page: int) -> Iterator[ucx_md.Span]:
     """Yield the part of a span that lies in each GPU allocation.
 
-    The span is rounded out to GPU pages, so its first and last page may include other allocations,
+    The span is rounded out to pages, so its first and last page may include other allocations,
     and gaps between them.
     """
     address, end = span.address, span.address + span.length
@@ -181,7 +213,7 @@ def _allocations(span: ucx_md.Span) -> Iterator[ucx_md.Span]:
         info = cuda.identify(address, 1)
         if info is None or info.mem_type is not ucx_md.MemoryType.CUDA:
             address += _ALLOCATION_ALIGNMENT - address % _ALLOCATION_ALIGNMENT
-            if address - gap >= pygdrcopy.GPU_PAGE_SIZE:
+            if address - gap >= page:
                 raise ucx_md.InvalidParamError(
                     f"gdr_copy cannot register {span.length} bytes at {span.address:#x}: "
                     f"there is no GPU allocation at {gap:#x}"

@@ -8,6 +8,7 @@ bool fabric_enabled, multicast_enabled;
 uint64_t device_used[MAX_DEVICES];
 
 enum { PCI_BUS = 33, MULTICAST_SUPPORTED = 132, ATTRIBUTE_COUNT = 148, FIRST_BUS = 0xe0 };
+enum { DMA_BUF_MMAP_SUPPORTED = 152 };
 
 /* By CUdevice_attribute; the rest are 0. */
 static const int attributes[ATTRIBUTE_COUNT] = {
@@ -117,6 +118,10 @@ EXPORT cuDeviceGetAttribute(int *value, int attribute, int device)
 {
     ENTER(NEED_INIT);
     TRY(device_check(device));
+    if (attribute == DMA_BUF_MMAP_SUPPORTED) { /* from CUDA 13.3, for the libgdrapi double */
+        *value = setting("SIM_CUDA_DMABUF_MMAP", 1);
+        return OK;
+    }
     REQUIRE(attribute > 0 && attribute < ATTRIBUTE_COUNT, INVALID_VALUE);
     *value = attribute == PCI_BUS               ? FIRST_BUS + physical[device]
              : attribute == MULTICAST_SUPPORTED ? multicast_enabled

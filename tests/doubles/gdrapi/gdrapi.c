@@ -1,11 +1,12 @@
 /* A strict libgdrapi 2.MINOR over the simulated CUDA driver.
  *
- * It gives the real library's codes, and aborts on misuse that the real library ignores or
- * leaves undefined.
+ * It gives the real library's codes, has the faults of the real library and module, and aborts on
+ * misuse that the real library ignores or leaves undefined. The module has a version of its own.
  * sim_gdrapi.py lists the variables that gdr_open reads. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -15,6 +16,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/queue.h>
 #include <unistd.h>
 
 #define EXPORT __attribute__((visibility("default")))
@@ -27,6 +29,7 @@
 
 enum { NONE, WC, CACHING, DEVICE };
 enum { POINTER_ORDINAL = 9, POINTER_RDMA_CAPABLE = 15, CUDA_OUT_OF_MEMORY = 2 };
+enum { DEVICE_DMA_BUF_MMAP = 152 };
 
 typedef struct { unsigned long h; } handle_t;
 
@@ -34,15 +37,20 @@ typedef struct { unsigned long h; } handle_t;
 struct context {
     int magic;
     pid_t pid;
-    bool dmabuf, persistent, coherent;
+    bool dmabuf, persistent, coherent, force_pcie;
+    int module_minor, fd; /* both are -1 on dma-buf */
+    uint64_t next_number;
     size_t pins;
+    LIST_HEAD(, pin) live; /* newest first */
 };
 
 struct pin {
     struct context *context; /* null once unpinned */
-    uint64_t va, size, backing;
+    LIST_ENTRY(pin) link;
+    uint64_t number; /* the module's handle */
+    uint64_t va, size, reported_size, backing;
     bool unaligned, pcie;
-    int fd;
+    int fd, ordinal;
     char *pages, *mapping;
     size_t mapped_length;
     int type;
@@ -110,6 +118,13 @@ static int injected(const char *name)
 static void check_context(const struct context *context)
 {
     DEMAND(context && context->magic == CONTEXT_MAGIC, "unknown or closed context");
+    DEMAND(context->pid == owner || context->dmabuf, "use after fork");
+}
+
+/* A child may unmap and unpin on dma-buf, as that only drops its own mapping and descriptor. */
+static void check_not_forked(const struct context *context)
+{
+    check_context(context);
     DEMAND(context->pid == owner, "use after fork");
 }
 
@@ -122,6 +137,18 @@ static struct pin *find(const struct context *context, handle_t handle)
     check_context(pin->context);
     DEMAND(!context || context == pin->context, "the handle is another context's");
     return pin;
+}
+
+/* Return the pin that the module takes a handle for. The library keeps only 32 bits of the
+ * module's number, and a search that finds nothing ends on the oldest pin. */
+static struct pin *seen_by_module(struct pin *pin)
+{
+    if (pin->context->dmabuf)
+        return pin;
+    struct pin *found = LIST_FIRST(&pin->context->live);
+    while (found->number != (uint32_t)pin->number && LIST_NEXT(found, link))
+        found = LIST_NEXT(found, link);
+    return found;
 }
 
 static uint64_t page_of(const struct context *context)
@@ -150,25 +177,45 @@ static bool revoked(const struct pin *pin)
     return fd < 0 || close(fd) || offset != pin->backing;
 }
 
+static bool dmabuf_starts(void)
+{
+    return MINOR >= 6 && setting("SIM_GDRAPI_LIBCUDA_SO", 1) && !CUDA(cuInit, 0);
+}
+
 EXPORT struct context *gdr_open(void)
 {
     CONTROL;
-    bool module = setting("SIM_GDRAPI_MODULE", 1);
-    bool dmabuf = MINOR >= 6 && setting("GDRCOPY_USE_DMABUF_MMAP", 0) == 1;
-    if (injected("open") || (dmabuf ? CUDA(cuInit, 0) != 0 : !module))
+    bool forced = MINOR >= 6 && setting("GDRCOPY_USE_DMABUF_MMAP", 0) == 1;
+    if (injected("open"))
         return NULL;
+    bool module = !forced && setting("SIM_GDRAPI_MODULE", 1);
+    int fd = module ? open("/dev/null", O_RDWR | O_CLOEXEC) : -1;
+    bool dmabuf = fd < 0;
+    if (dmabuf && !dmabuf_starts())
+        return NULL;
+    int minor = dmabuf ? -1 : (int)setting("SIM_GDRAPI_MODULE_MINOR", MINOR);
+    bool persistent = dmabuf || (minor >= 4 && setting("SIM_GDRAPI_PERSISTENT", minor >= 5));
     struct context *context = malloc(sizeof *context);
-    bool persistent = dmabuf || (MINOR >= 4 && setting("SIM_GDRAPI_PERSISTENT", MINOR >= 5));
-    *context = (struct context){CONTEXT_MAGIC, owner, dmabuf, persistent,
-                                setting("SIM_GDRAPI_COHERENT", 0), 0};
+    *context = (struct context){
+        .magic = CONTEXT_MAGIC,
+        .pid = owner,
+        .dmabuf = dmabuf,
+        .persistent = persistent,
+        .coherent = setting("SIM_GDRAPI_COHERENT", 0),
+        .force_pcie = dmabuf || (minor >= 5 && persistent && setting("SIM_GDRAPI_FORCE_PCIE", 1)),
+        .module_minor = minor,
+        .fd = fd,
+    };
     return context;
 }
 
 EXPORT int gdr_close(struct context *context)
 {
     CONTROL;
-    check_context(context);
+    check_not_forked(context);
     DEMAND(!context->pins, "pins are still live");
+    if (context->fd >= 0)
+        close(context->fd);
     context->magic = 0;
     return 0;
 }
@@ -176,29 +223,41 @@ EXPORT int gdr_close(struct context *context)
 /* This follows the real dma-buf back end, which also returns raw CUresults as its errors. */
 static int export_dmabuf(struct pin *pin)
 {
-    int ordinal, status = CUDA(cuPointerGetAttribute, &ordinal, POINTER_ORDINAL, pin->va);
+    int status = CUDA(cuPointerGetAttribute, &pin->ordinal, POINTER_ORDINAL, pin->va);
     if (status)
         return status;
     void *current, *borrowed;
     CUDA(cuCtxGetCurrent, &current);
     if (!current) {
-        CUDA(cuDevicePrimaryCtxRetain, &borrowed, ordinal);
+        CUDA(cuDevicePrimaryCtxRetain, &borrowed, pin->ordinal);
         CUDA(cuCtxSetCurrent, borrowed);
     }
     status = CUDA(cuMemGetHandleForAddressRange, &pin->fd, pin->va, pin->size, 1,
                   (uint64_t)pin->pcie);
     if (!current) {
         CUDA(cuCtxSetCurrent, NULL);
-        CUDA(cuDevicePrimaryCtxRelease_v2, ordinal);
+        CUDA(cuDevicePrimaryCtxRelease_v2, pin->ordinal);
     }
     return status;
+}
+
+/* Number a pin as the module does. Its 2.4 stands for 2.4.1, the last that does not round the
+ * length. In 2.3, a pin shorter than a host page does not advance the counter. */
+static void number_pin(struct pin *pin, uint64_t end)
+{
+    struct context *context = pin->context;
+    bool rounds = context->dmabuf || context->module_minor >= 5;
+    pin->reported_size = rounds ? pin->size : end - pin->va;
+    uint64_t pages = pin->reported_size / getpagesize();
+    pin->number = context->next_number;
+    context->next_number += pages ? pages : context->module_minor >= 4;
 }
 
 static int pin_buffer(struct context *context, uint64_t address, size_t size, bool pcie,
                       handle_t *handle)
 {
     CONTROL;
-    check_context(context);
+    check_not_forked(context);
     DEMAND(size, "size 0");
     DEMAND(pins_made < MAX_PINS, "too many pins for the double");
     int status = injected("pin"), capable = 1;
@@ -211,7 +270,7 @@ static int pin_buffer(struct context *context, uint64_t address, size_t size, bo
                       .unaligned = va != address, .pcie = pcie, .fd = -1};
     if (!context->dmabuf) {
         CUDA(cuPointerGetAttribute, &capable, POINTER_RDMA_CAPABLE, address);
-        if (!capable || (pcie && !(context->coherent && context->persistent)))
+        if (!capable || (pcie && !(context->coherent && context->force_pcie)))
             return EINVAL;
     }
     if (bar1_used + pin.size > bar1_total)
@@ -229,7 +288,9 @@ static int pin_buffer(struct context *context, uint64_t address, size_t size, bo
     }
     bar1_used += pin.size;
     context->pins++;
+    number_pin(&pin, address + size);
     memcpy(&pins[pins_made], &pin, sizeof pin);
+    LIST_INSERT_HEAD(&context->live, &pins[pins_made], link);
     handle->h = (uintptr_t)&pins[pins_made++];
     return 0;
 }
@@ -247,6 +308,8 @@ EXPORT int gdr_unpin_buffer(struct context *context, handle_t handle)
     check_context(context);
     struct pin *pin = find(context, handle);
     DEMAND(!pin->mapping, "still mapped");
+    DEMAND(seen_by_module(pin) == pin, "the module would unpin another pin");
+    LIST_REMOVE(pin, link);
     munmap(pin->pages, pin->size);
     if (pin->fd >= 0)
         close(pin->fd);
@@ -259,8 +322,8 @@ EXPORT int gdr_unpin_buffer(struct context *context, handle_t handle)
 static int map(struct context *context, handle_t handle, void **start, size_t size, int type)
 {
     CONTROL;
-    check_context(context);
-    struct pin *pin = find(context, handle);
+    check_not_forked(context);
+    struct pin *pin = find(context, handle), *seen = seen_by_module(pin);
     int usual = context->coherent && !pin->pcie ? CACHING : WC;
     if (pin->mapping)
         return EAGAIN;
@@ -268,14 +331,20 @@ static int map(struct context *context, handle_t handle, void **start, size_t si
     int status = injected("map");
     if (status)
         return status;
-    if (type < NONE || type > DEVICE || pin->unaligned || !size || revoked(pin))
+    if (type < NONE || type > DEVICE || seen->unaligned || seen->mapping || !size || revoked(seen))
         return EINVAL;
+    int mappable = !context->dmabuf;
+    if (context->dmabuf)
+        CUDA(cuDeviceGetAttribute, &mappable, DEVICE_DMA_BUF_MMAP, pin->ordinal);
+    if (!mappable)
+        return EOPNOTSUPP;
     DEMAND(size <= pin->size || !context->dmabuf, "larger than the pin");
-    if (size > pin->size || (context->dmabuf && type && type != usual))
+    /* Neither dma-buf nor a module before 2.5 offers a choice of type. */
+    if (size > seen->size || (context->module_minor < 5 && type && type != usual))
         return EINVAL;
     if (type == DEVICE || (type == CACHING && usual != CACHING))
         return EOPNOTSUPP;
-    pin->mapping = *start = mremap(pin->pages, 0, size, MREMAP_MAYMOVE);
+    pin->mapping = *start = mremap(seen->pages, 0, size, MREMAP_MAYMOVE);
     DEMAND(pin->mapping != MAP_FAILED, "cannot map the simulated pages");
     if (context->dmabuf)
         madvise(pin->mapping, size, MADV_DOFORK);
@@ -297,7 +366,7 @@ EXPORT int gdr_unmap(struct context *context, handle_t handle, void *start, size
     if (!pin->mapping)
         return EINVAL;
     DEMAND(start == pin->mapping && size == pin->mapped_length, "not what was mapped");
-    DEMAND(!pin->copies, "a copy is in progress");
+    DEMAND(!pin->copies || context->pid != owner, "a copy is in progress");
     munmap(start, size);
     pin->mapping = NULL;
     pin->type = NONE;
@@ -310,14 +379,14 @@ static void fill_info(const struct pin *pin, char *info)
 {
     memset(info, 0xff, 40);
     memcpy(info, &pin->va, 8);
-    memcpy(info + 8, &pin->size, 8);
+    memcpy(info + 8, &pin->reported_size, 8);
     memcpy(info + 16, &(uint32_t){page_of(pin->context)}, 4);
     memcpy(info + 36, &(uint32_t){~3u | (pin->type != NONE) | (pin->type == WC) << 1}, 4);
 }
 
 EXPORT int gdr_get_info(struct context *context, handle_t handle, void *info)
 {
-    const struct pin *pin = find(context, handle);
+    const struct pin *pin = seen_by_module(find(context, handle));
     if (context->dmabuf)
         return EBADF;
     fill_info(pin, info);
@@ -326,7 +395,7 @@ EXPORT int gdr_get_info(struct context *context, handle_t handle, void *info)
 
 EXPORT int gdr_get_callback_flag(struct context *context, handle_t handle, int *flag)
 {
-    *flag = revoked(find(context, handle));
+    *flag = revoked(seen_by_module(find(context, handle)));
     return 0;
 }
 
@@ -335,6 +404,7 @@ static int copy(handle_t handle, volatile char *to, const volatile char *from, s
                 const void *mapped)
 {
     struct pin *pin = find(NULL, handle);
+    check_not_forked(pin->context);
     if (!pin->mapping)
         return EINVAL;
     pin->copies++;
@@ -373,14 +443,16 @@ EXPORT int gdr_driver_get_version(struct context *context, int *major, int *mino
 {
     check_context(context);
     DEMAND(!context->dmabuf, "there is no module on dma-buf");
-    gdr_runtime_get_version(major, minor);
+    DEMAND(context->fd > 0, "the module's descriptor is 0");
+    *major = 2;
+    *minor = context->module_minor;
     return 0;
 }
 
 #if MINOR >= 4
 EXPORT int gdr_get_info_v2(struct context *context, handle_t handle, char *info)
 {
-    const struct pin *pin = find(context, handle);
+    const struct pin *pin = seen_by_module(find(context, handle));
     fill_info(pin, info);
     memcpy(info + 40, &pin->type, 4);
     return 0;
@@ -405,7 +477,11 @@ EXPORT int gdr_get_attribute(struct context *context, int attribute, int *value)
     check_context(context);
     if (attribute < 1 || attribute > (MINOR >= 6 ? 3 : 2))
         return EINVAL;
-    *value = attribute == 3 ? context->dmabuf : context->persistent;
+    /* A module before 2.5 cannot be asked, and the library then answers 0. */
+    bool answers = context->dmabuf || context->module_minor >= 5;
+    *value = attribute == 3   ? context->dmabuf
+             : attribute == 2 ? context->force_pcie
+                              : answers && context->persistent;
     return 0;
 }
 
