@@ -73,8 +73,12 @@ class TestGdrCopy(EveryLibrary):
         pcie(True)
         assert register("yes").mapping_type is pygdrcopy.MappingType.WRITE_COMBINING
 
-    def test_gdr_copy_reg_cuda_pcie_pin_fail(self, register, pcie):
+    def test_gdr_copy_reg_cuda_pcie_pin_fail(self, register, pcie, gdr):
         pcie(False)
+        if not gdr.supports_force_pcie:
+            with pytest.raises(ucx_md.InvalidParamError, match="use try"):
+                register("yes")
+            return
         with pytest.raises(ucx_md.DriverError, match="use try") as caught:
             register("yes")
         assert caught.value.status == "UCS_ERR_IO_ERROR"
