@@ -78,6 +78,7 @@ callbacks.install(
         kind_of=reading.kind_of,
         inspect_slowly=reading.inspect_slowly,
         element_type=reading.element_type,
+        named_stream=reading.named_stream,
         Registration=Registration,
         RegistrationSet=RegistrationSet,
         pin_request=registration.pin_request,

@@ -29,6 +29,7 @@ _ALL = (
     *(DType(f"float{bits}", 2, bits, "f") for bits in (16, 32, 64)),
     DType("bfloat16", 4, 16, "V"),
     *(DType(f"float8_{name}", code, 8, "V") for code, name in enumerate(_FLOAT8, 7)),
+    DType("float4_e2m1fn_x2", 17, 8, "V"),  # two values in each element
     DType("complex32", 5, 32, "V"),
     *(DType(f"complex{bits}", 5, bits, "c") for bits in (64, 128)),
 )

@@ -15,6 +15,7 @@ from ucx_md._native.api import ffi
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
+_CPU_TYPES = MemoryType.HOST, MemoryType.CUDA_MANAGED
 _access_flags = functools.cache(Access)
 
 
@@ -108,10 +109,10 @@ class Registration(_RegistrationBase):
         return None if self._device < 0 else self._device
 
     def read(self, offset: int, nbytes: int) -> bytes:
-        """Read with the CPU, on no stream: host memory, or a `gdr_copy` mapping."""
+        """Read with the CPU, on no stream: host or managed memory, or a `gdr_copy` mapping."""
         nbytes = unsigned("nbytes", nbytes)
         view, address = self._check_range("read", offset, nbytes)
-        if view.mem_type is MemoryType.HOST:
+        if view.mem_type in _CPU_TYPES:
             return bytes(ffi.buffer(ffi.cast("char *", address), nbytes))
         data = memoryview(bytearray(nbytes))
         for domain, handle, start, part in self._mappings("read", address, nbytes):
@@ -121,13 +122,14 @@ class Registration(_RegistrationBase):
     def write(self, offset: int, data: "ReadableBuffer") -> None:
         """Write host bytes with the CPU, on no stream. See `read`."""
         source = core.inspect(data)
-        if source.mem_type is not MemoryType.HOST or not source.contiguous:
+        if source.mem_type not in _CPU_TYPES or not source.contiguous:
             raise InvalidParamError("write() takes contiguous host memory; use ucx_md.copy()")
         view, address = self._check_range("write", offset, source.length)
         if view.readonly or (self._access and not self._access & Access.WRITE.value):
             raise InvalidParamError("cannot write: the buffer or its registration is read-only")
+        view.check_writable("write")
         pointer = ffi.cast("char *", source.address)
-        if view.mem_type is MemoryType.HOST:
+        if view.mem_type in _CPU_TYPES:
             ffi.memmove(ffi.cast("char *", address), pointer, source.length)
             return
         whole = memoryview(ffi.buffer(pointer, source.length))

@@ -7,7 +7,7 @@ from ucx_md._base import limits
 from ucx_md._base.errors import InvalidParamError
 from ucx_md._base.options import parse_size
 from ucx_md._base.types import MemoryType, Span
-from ucx_md._copy import buffers
+from ucx_md._copy import buffers, usage
 from ucx_md._copy.pairs import Side
 from ucx_md._copy.submit import submit
 from ucx_md._copy.transfer import Transfer
@@ -70,6 +70,9 @@ def copy_blocks(
     ]
     if pairs and (repeated := core.find_repeat(dst_indices.data, dst_indices.highest)) is not None:
         raise InvalidParamError(f"copy_blocks: destination block {repeated} is repeated")
+    for dst_view, src_view in zip(views[::2], views[1::2], strict=True):
+        usage.warn_of_values("copy_blocks", dst_view, src_view)
+        usage.warn_of_block_order(dst_view, src_view, dst_step or length, src_step or length)
     return submit("copy_blocks", views, pairs, stream)
 
 
@@ -121,6 +124,7 @@ def _read(name: str, indices: Any, stream: object) -> _Indices:
         raise TypeError(f"{name} must be a sequence or an array of integers") from None
     if len(view.shape) != 1:
         raise InvalidParamError(f"{name} must have one dimension, not the shape {view.shape}")
+    usage.warn_of_mask("copy_blocks", view)
     signed = _is_signed(name, view) if view.length else True
     if view.shape[0] > _MANY:
         limits.check_ram(f"reading {name}", 8 * view.shape[0])

@@ -5,6 +5,7 @@ import math
 
 from ucx_md._base.errors import InvalidParamError
 from ucx_md._base.types import MemoryType
+from ucx_md._copy import usage
 from ucx_md._copy.pairs import Pair
 from ucx_md._copy.submit import submit
 from ucx_md._copy.transfer import Transfer
@@ -24,10 +25,9 @@ def views_of(operation: str, dst: object, src: object) -> list[core.View]:
         given = f"{len(src)} sources" if isinstance(src, list | tuple) else "no list of sources"
         raise InvalidParamError(f"{operation}: a list of {len(dst)} destinations, but {given}")
     for view in views[::2]:
-        if view.readonly and view.length:
-            raise InvalidParamError(
-                f"{operation}: the destination, a {type(view.object).__name__}, is read-only"
-            )
+        view.check_writable(operation)
+    for view in views:
+        view.check_mapped(operation)
     return views
 
 
@@ -49,6 +49,7 @@ def copy(dst: object, src: object, *, stream: object = None) -> Transfer:
                 pairs.append((dst_side, src_side, dst_view.length, 1))
         else:
             pairs += _strided(dst_view, src_view)
+        usage.warn_of_values("copy", dst_view, src_view)
     return submit("copy", views, pairs, stream)
 
 

@@ -65,6 +65,8 @@ def submit(
             if mem_type not in CUDA_TYPES:
                 return by_plugin(operation, views, pairs, handle)
             producers[view.device, 0 if handle is not None else view.stream or 0] = view.address
+        elif handle is None and view.stream is not None and lib.md_cuda_running():
+            check(operation, lib.md_stream_finish(view.stream, 0))
     if not pairs:
         return Transfer("none")
     if (producers or handle is not None) and not lib.md_cuda_running():
@@ -73,7 +75,10 @@ def submit(
     packed = ffi.new("md_pair[]", pairs)
     # Skip the search for overlaps if there is only one block, and either its two ranges are apart
     # or both are on the host, where memmove handles an overlap.
-    (dst, *_), (src, *_), length, count = pairs[0]
+    length, count = pairs[0][2:]
+    dst, src = (
+        base + (stride * index[0] if index else 0) for base, stride, index, _ in pairs[0][:2]
+    )
     plain = len(pairs) == count == 1 and (not producers or abs(dst - src) >= length)
     if not plain and overlaps(operation, packed, not producers):
         return _through_temporary(operation, views, pairs, stream)

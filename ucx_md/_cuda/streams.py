@@ -1,5 +1,6 @@
 """A CUDA stream's handle, from any library's stream object."""
 
+import sys
 from typing import Any
 
 from ucx_md._base.errors import InvalidParamError
@@ -15,6 +16,8 @@ def handle(stream: Any) -> int:
             stream = stream.cuda_stream
         elif (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
             stream = (protocol() if callable(protocol) else protocol)[1]
+        elif isinstance(stream, getattr(sys.modules.get("torch"), "Stream", ())):
+            stream = _generic_handle(stream)
         elif hasattr(stream, "ptr") and hasattr(stream, "wait_event"):
             stream = stream.ptr
         elif type(stream).__name__ in ("CUstream", "cudaStream_t"):
@@ -31,6 +34,16 @@ def handle(stream: Any) -> int:
     if unsigned("stream", stream) > PER_THREAD_STREAM and not lib.md_maps_exist(stream):
         raise InvalidParamError(f"stream={stream} is no CUDA stream's handle")
     return stream
+
+
+def _generic_handle(stream: Any) -> Any:
+    """Return the handle of a `torch.Stream`, which may be of any kind of device."""
+    if stream.device.type != "cuda":
+        raise TypeError(f"stream must be a CUDA stream, not one of {stream.device}; leave it out")
+    if hasattr(stream, "native_handle"):
+        return stream.native_handle
+    fields = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
+    return sys.modules["torch"].cuda.Stream(**fields).cuda_stream
 
 
 def device(stream: Any) -> int | None:

@@ -28,6 +28,7 @@ class Callbacks(NamedTuple):
     kind_of: Callable[[type], object]
     inspect_slowly: Callable[[object], core.View]
     element_type: Callable[..., object]
+    named_stream: Callable[[object], int | None]
     # The cache, and the five ways in which it refuses a registration.
     Registration: type
     RegistrationSet: type

@@ -38,6 +38,17 @@ class View:
     strides: tuple[int, ...]  # in bytes
     dtype: DType
     stream: int | None  # where the producer's work is queued, if it said
+    masked: bool  # a masked array of NumPy's
+
+    def check_writable(self, operation: str, /) -> None: ...
+    def check_mapped(self, operation: str, /) -> None:
+        """Raise `StaleError` if this is CUDA memory and part of it is not mapped."""
+
+    def plainly_matches(self, source: View, /) -> bool:
+        """Tell cheaply that a copy from `source` keeps the values. False only means perhaps not."""
+
+def is_readable(address: int, /) -> bool:
+    """Tell whether the CPU can read at an address."""
 
 def inspect(buffer: object) -> View:
     """Raise `TypeError` for what is no buffer. A `View` is returned as it is."""

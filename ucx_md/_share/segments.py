@@ -9,6 +9,7 @@ from ucx_md._base.errors import UnsupportedError
 from ucx_md._base.types import MdAttr, MdFlag, MemoryType, Region, Span
 from ucx_md._cache import context
 from ucx_md._cache.registration import RegistrationSet
+from ucx_md._copy import usage
 from ucx_md._domains import discovery, handles
 from ucx_md._domains.uct import MemoryDomain
 from ucx_md._native import core
@@ -157,6 +158,7 @@ def items(
     items, pack = [], keys.ITEM.pack
     starts = [segment.address for segment in segments]
     for view, segment in zip(views, placed, strict=True):
+        usage.warn_of_mask("export", view)
         name, code, bits, _ = view.dtype
         if not bits:
             raise UnsupportedError(

@@ -10,7 +10,7 @@ from ucx_md._base.errors import InvalidParamError, UnsupportedError
 from ucx_md._base.types import MemInfo, MemoryType, Span
 from ucx_md._domains import detection
 from ucx_md._native import core
-from ucx_md._views import cuda_interface, dlpack, span, tensor
+from ucx_md._views import cuda_interface, dlpack, span, tensor, torch_fields
 
 # The array interface's letter for each of the struct module's formats.
 _STRUCT_KINDS = {"?": "b", "c": "u", "Zf": "c", "Zd": "c"} | {
@@ -25,17 +25,56 @@ class _Kind(enum.IntEnum):
     STAND_IN = 3  # the `base` of a result of `as_strided`; its own `base` is the real array
 
 
+class _Trait(enum.IntFlag):
+    """md/py/views/view.h describes these."""
+
+    BORROWS = 1
+    MAY_NAME_STREAM = 2
+    MASKED = 4
+    NDARRAY = 8
+    BYTES = 16
+
+
 def _is(kind: type, module: str, name: str) -> bool:
     return issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
 
-def kind_of(kind: type) -> tuple[int, object]:
-    """Classify a type, and give its DLPack exchange table, if any."""
+def kind_of(kind: type) -> tuple[object, ...]:
+    """Return a type's kind and traits, and for a tensor what C needs to read it."""
     if _is(kind, "torch", "Tensor"):
-        return _Kind.TENSOR, getattr(kind, "__dlpack_c_exchange_api__", None)
+        exchange = getattr(kind, "__dlpack_c_exchange_api__", None)
+        storage = getattr(sys.modules["torch"], "UntypedStorage", None)
+        return _Kind.TENSOR, 0, exchange, storage, *torch_fields.find()
     if kind.__name__ == "DummyArray" and kind.__module__.startswith("numpy."):
-        return _Kind.STAND_IN, None
-    return _Kind.NDARRAY if _is(kind, "numpy", "ndarray") else _Kind.OTHER, None
+        return _Kind.STAND_IN, 0
+    traits = _traits(kind)
+    return _Kind.NDARRAY if _Trait.NDARRAY in traits else _Kind.OTHER, traits
+
+
+def _traits(kind: type) -> _Trait:
+    traits = _Trait(0)
+    if issubclass(kind, bytes | bytearray) or _is(kind, "mmap", "mmap"):
+        return _Trait.BYTES
+    if issubclass(kind, memoryview | core.BufferBase) or _is(kind, "array", "array"):
+        return traits
+    if _is(kind, "numpy.ma", "MaskedArray"):
+        traits |= _Trait.MASKED
+    # An instance may have the interface where its class does not.
+    extensible = kind.__dictoffset__ and not str(kind.__module__).startswith("numpy")
+    if extensible or hasattr(kind, "__cuda_array_interface__"):
+        traits |= _Trait.MAY_NAME_STREAM
+    return traits | (_Trait.NDARRAY if _is(kind, "numpy", "ndarray") else _Trait.BORROWS)
+
+
+def named_stream(buffer: object) -> int | None:
+    """Return the stream in the CUDA array interface of a buffer, or of its nearest base."""
+    for _ in range(64):  # a chain of bases may be a cycle
+        if buffer is None:
+            break
+        if (interface := cuda_interface.read(buffer)) is not None:
+            return interface.get("stream")
+        buffer = getattr(buffer, "obj" if isinstance(buffer, memoryview) else "base", None)
+    return None
 
 
 def inspect_slowly(buffer: Any) -> core.View:
@@ -77,8 +116,10 @@ def element_type(view: core.View, code: int, bits: int) -> dtypes.DType:
     if (interface := cuda_interface.read(source)) is not None:
         return dtypes.describe(interface["typestr"])
     with memoryview(source) as memory:
-        kind = _STRUCT_KINDS.get(memory.format.lstrip("@=<"))
-        return dtypes.describe(f"{kind}{memory.itemsize}" if kind else f"format {memory.format}")
+        kind = _STRUCT_KINDS.get(memory.format.lstrip("@=<>!"))
+        order = ">" if memory.format[0] in ">!" and memory.itemsize > 1 else ""
+        name = f"{order}{kind}{memory.itemsize}" if kind else f"format {memory.format}"
+        return dtypes.describe(name)
 
 
 def query(buffer: object) -> MemInfo:

@@ -11,10 +11,15 @@ from ucx_md._native import core
 def view_of(tensor: Any) -> core.View:
     """Read a tensor through torch's Python API, or raise the reason why it has no plain bytes.
 
-    C leaves a tensor to this if torch has no DLPack exchange table, or if the table refuses it.
+    C leaves a tensor to this if its bytes are not its values, or if this torch cannot be read in C.
     """
     torch = sys.modules["torch"]
     place = tensor.device.type
+    if hasattr(tensor, "to_local"):
+        raise UnsupportedError(
+            f"a {type(tensor).__name__} has no memory of its own, as its values are spread over "
+            "the ranks; pass its to_local()"
+        )
     if tensor.layout != torch.strided or tensor.is_nested or place not in ("cpu", "cuda"):
         raise UnsupportedError(
             f"a {tensor.layout} tensor on {tensor.device} is no range of bytes; "
@@ -24,6 +29,11 @@ def view_of(tensor: Any) -> core.View:
         raise UnsupportedError(
             "this tensor's conjugation or sign is not in its bytes; "
             "call resolve_conj() and resolve_neg() first"
+        )
+    if tensor.is_quantized:
+        raise UnsupportedError(
+            "a quantized tensor's scale and zero point are not in its bytes; "
+            "pass its int_repr(), or dequantize() it first"
         )
     try:
         address, stored = tensor.data_ptr(), tensor.untyped_storage().data_ptr()

@@ -12,6 +12,7 @@ enum {
     DL_CUDA_MANAGED = 13,
     DL_ONE_API = 14,
 };
+enum { DL_FLOAT4 = 17 }; /* a type code */
 enum { DL_READ_ONLY = 1, DL_COPIED = 2 };
 
 typedef struct {

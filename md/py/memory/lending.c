@@ -134,8 +134,8 @@ PyObject *md_buffer_capsule(md_buffer *self, PyObject *args)
         .device_id = device_id,
         .ndim = ndim,
         .code = self->code,
-        .bits = self->bits,
-        .lanes = 1,
+        .bits = self->code == DL_FLOAT4 ? 4 : self->bits,
+        .lanes = self->code == DL_FLOAT4 ? 2 : 1,
         .shape = export->dims,
         .strides = export->dims + ndim,
     };

@@ -84,6 +84,7 @@ static PyObject *view_of_capsule(PyObject *Py_UNUSED(module), PyObject *args)
     view->capsule = Py_NewRef(capsule);
     view->owner = Py_NewRef(object);
     view->readonly = readonly;
+    view->traits = MD_BORROWS;
     if (md_read_dlpack(view, tensor) || set_stream(view, stream))
         Py_CLEAR(view);
     return (PyObject *)view;
@@ -116,6 +117,7 @@ static PyObject *view_of_fields(PyObject *Py_UNUSED(module), PyObject *args)
     } else if (!status) {
         bool parent = Py_IS_TYPE(owner, md_view_type);
         view->owner_check = strcmp(check, "span") ? MD_CHECK_NOTHING : MD_CHECK_SPAN;
+        view->traits = view->owner_check == MD_CHECK_SPAN ? 0 : MD_BORROWS;
         view->parent = parent ? Py_NewRef(owner) : NULL;
         if (owner != Py_None)
             view->owner = Py_XNewRef(parent ? ((md_view *)owner)->owner : owner);
@@ -127,6 +129,7 @@ static PyObject *view_of_fields(PyObject *Py_UNUSED(module), PyObject *args)
 
 PyMethodDef md_inspect_functions[] = {
     {"inspect", inspect, METH_O, NULL},
+    {"is_readable", md_is_readable, METH_O, NULL},
     {"view_of_capsule", view_of_capsule, METH_VARARGS, NULL},
     {"view_of_fields", view_of_fields, METH_VARARGS, NULL},
     {0},

@@ -16,7 +16,9 @@ int md_read_dlpack(md_view *view, const dl_tensor *tensor)
     view->device = view->mem_type == MD_HOST ? -1 : tensor->device_id;
     view->first = (uintptr_t)tensor->data + tensor->byte_offset;
     view->dtype_code = tensor->code;
-    view->dtype_bits = tensor->bits;
+    /* The only vector that has a name here is the pair of 4-bit floats that fills a byte. */
+    bool pair = tensor->code == DL_FLOAT4 && tensor->bits == 4 && tensor->lanes == 2;
+    view->dtype_bits = pair ? 8 : tensor->lanes == 1 ? tensor->bits : 0;
     if (tensor->bits * tensor->lanes % 8)
         return MD_FAIL(md_python.UnsupportedError,
                        "elements of %d bits have no byte addresses; "
@@ -35,18 +37,11 @@ int md_read_dlpack(md_view *view, const dl_tensor *tensor)
 
 int md_read_tensor(md_view *view, const dl_exchange *exchange, const md_view *previous)
 {
-    enum { COMPLEX = 5 };
     dl_tensor tensor;
     if (exchange->borrow(view->object, &tensor) || md_read_dlpack(view, &tensor))
         return md_defer_to_python();
-    /* Leave a lazily conjugated or negated tensor to Python, because its bytes are not its
-     * values. */
-    uintptr_t lazy = 0;
-    if (tensor.code == COMPLEX && md_call_for_size(view->object, md_names.is_conj, &lazy))
-        return -1;
-    if (!lazy && !view->contiguous && md_call_for_size(view->object, md_names.is_neg, &lazy))
-        return -1;
-    if (lazy || (view->length && !tensor.data))
+    /* Leave a tensor whose bytes are not its values to Python, which says what to do. */
+    if (md_torch_is_lazy(view->object) || (view->length && !tensor.data))
         return 1;
     return md_own_by_storage(view, view->object, previous) ? md_defer_to_python() : 0;
 }

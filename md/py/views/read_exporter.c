@@ -1,4 +1,5 @@
 /* Reading an object with the buffer protocol, and finding the base array that owns its memory. */
+#include "py/memory/buffer.h"
 #include "readers.h"
 
 static int read_export(md_view *view, const Py_buffer *export)
@@ -16,14 +17,19 @@ static int read_export(md_view *view, const Py_buffer *export)
     return md_view_measure(view);
 }
 
-/* Follows `base` and `obj` to the last object that can tell its range. */
-static PyObject *find_root(PyObject *object, known_type *type, const PyObject *known_root)
+/* Follows `base` and `obj` to the last object that can tell its range, and gathers the traits
+ * of what it passes. */
+static PyObject *find_root(md_view *view, known_type *type, const md_view *previous)
 {
-    PyObject *root = Py_NewRef(object);
+    enum { OF_BASES = MD_BORROWS | MD_MAY_NAME_STREAM };
+    const PyObject *known_root =
+        previous && previous->owner_check == MD_CHECK_BUFFER ? previous->owner : NULL;
+    PyObject *root = Py_NewRef(view->object);
+    view->traits = type->traits;
     for (int left = 64; left && (type->kind == NDARRAY || PyMemoryView_Check(root)); left--) {
         PyObject *link = type->kind == NDARRAY ? md_names.base : md_names.obj;
         PyObject *next = PyObject_GetAttr(root, link);
-        known_type found = {NULL, OTHER, NULL};
+        known_type found = {NULL, OTHER, 0, NULL};
         bool failed = !next || (next != Py_None && md_classify(next, &found));
         if (!failed && found.kind == STAND_IN) {
             PyObject *stand_in = next;
@@ -33,6 +39,9 @@ static PyObject *find_root(PyObject *object, known_type *type, const PyObject *k
         }
         if (failed)
             Py_CLEAR(root);
+        /* A memoryview of no object was made from a bare address. */
+        view->traits |= next == Py_None && link == md_names.obj ? MD_BORROWS
+                                                                : found.traits & OF_BASES;
         if (failed || found.kind == OTHER || found.kind == STAND_IN) {
             Py_XDECREF(next);
             break;
@@ -40,8 +49,10 @@ static PyObject *find_root(PyObject *object, known_type *type, const PyObject *k
         Py_DECREF(root);
         root = next;
         *type = found;
-        if (root == known_root)
+        if (root == known_root) {
+            view->traits |= previous->traits & OF_BASES;
             break;
+        }
     }
     return root;
 }
@@ -90,14 +101,37 @@ static int own_by_root(md_view *view, PyObject *root, kind root_kind, const md_v
     return 0;
 }
 
+/* The buffer protocol does not say that memory is managed, so ask the root or else the driver. */
+static void find_memory_type(md_view *view, PyObject *root, kind root_kind)
+{
+    md_pointer found;
+    if (root_kind == EXPORTER && PyObject_TypeCheck(root, md_buffer_type)) {
+        view->mem_type = ((md_buffer *)root)->mem_type;
+        view->device = ((md_buffer *)root)->device;
+    } else if (view->traits & MD_BORROWS && view->length && md_cuda_running() &&
+               !md_cuda_pointer(view->address, &found) && found.on_device) {
+        view->mem_type = found.managed ? MD_CUDA_MANAGED : MD_CUDA;
+        view->device = found.device;
+    }
+}
+
+/* Whether a format of the struct module has an object. A field's name stands between colons. */
+static bool format_has_object(const char *format)
+{
+    for (bool in_name = false; format && *format; format++) {
+        in_name ^= *format == ':';
+        if (*format == 'O' && !in_name)
+            return true;
+    }
+    return false;
+}
+
 static int holds_objects(md_view *view, kind object_kind)
 {
     if (view->itemsize < (int64_t)sizeof(PyObject *))
         return 0;
-    if (object_kind != NDARRAY) {
-        const char *format = view->export.format;
-        return format && !strcmp(format + strspn(format, "@=<>!"), "O");
-    }
+    if (object_kind != NDARRAY)
+        return format_has_object(view->export.format);
     PyObject *dtype = PyObject_GetAttr(view->object, md_names.dtype);
     PyObject *answer = dtype ? PyObject_GetAttr(dtype, md_names.hasobject) : NULL;
     int result = answer ? answer == Py_True : -1;
@@ -117,10 +151,10 @@ int md_read_exporter(md_view *view, known_type type, const md_view *previous)
     int objects = read_export(view, &view->export) ? -1 : holds_objects(view, type.kind);
     if (objects > 0)
         PyErr_SetString(PyExc_TypeError, "an array of Python objects is no buffer of bytes");
-    const PyObject *known_root = previous && previous->owner_check == MD_CHECK_BUFFER
-                                     ? previous->owner : NULL;
-    PyObject *root = objects ? NULL : find_root(view->object, &type, known_root);
+    PyObject *root = objects ? NULL : find_root(view, &type, previous);
     int status = root ? 0 : -1;
+    if (root)
+        find_memory_type(view, root, type.kind);
     if (root && root != view->object)
         status = own_by_root(view, root, type.kind, previous);
     Py_XDECREF(root);

@@ -16,6 +16,13 @@ bool md_inherit_owner(md_view *view, const md_view *previous, const PyObject *ow
 /* Makes a torch tensor's storage the view's owner. Returns 0, or -1 with an error. */
 int md_own_by_storage(md_view *view, PyObject *tensor, const md_view *previous);
 
+/* Whether a tensor of kind TENSOR is lazily negated or conjugated. */
+bool md_torch_is_lazy(const PyObject *tensor);
+/* Whether a storage is known to have its memory from one of torch's allocators. */
+bool md_torch_allocated(PyObject *storage);
+/* Implements `core.is_readable`. */
+PyObject *md_is_readable(PyObject *module, PyObject *address);
+
 /* Clears an ordinary exception and returns 1, which leaves the object to Python, where the problem
  * can be explained. Returns -1 for an interrupt. */
 int md_defer_to_python(void);

@@ -71,18 +71,43 @@ static PyObject *get_dtype(md_view *view, void *Py_UNUSED(closure))
 
 static PyObject *get_stream(md_view *view, void *Py_UNUSED(closure))
 {
-    if (view->has_stream)
-        return PyLong_FromSize_t(view->stream);
-    if (view->owner_check != MD_CHECK_STORAGE || view->mem_type != MD_CUDA)
-        Py_RETURN_NONE;
-    /* A torch tensor does not name a stream. Its work is on torch's current one. */
-    known_type type;
-    void *stream = NULL;
-    if (md_classify(view->object, &type) ||
-        (type.kind == TENSOR && type.exchange->current_stream(DL_CUDA, view->device, &stream)))
-        return NULL;
-    return PyLong_FromVoidPtr(stream);
+    uintptr_t stream;
+    int named = md_view_stream(view, &stream);
+    return named < 0 ? NULL : named ? PyLong_FromSize_t(stream) : Py_NewRef(Py_None);
 }
+
+static PyObject *get_masked(md_view *view, void *Py_UNUSED(closure))
+{
+    return PyBool_FromLong(view->traits & MD_IS_MASKED);
+}
+
+static PyObject *check_writable(md_view *view, PyObject *name)
+{
+    const char *operation = PyUnicode_AsUTF8AndSize(name, NULL);
+    return !operation || md_view_check_writable(view, operation) ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *check_mapped(md_view *view, PyObject *name)
+{
+    md_pointer last = {0};
+    const char *operation = PyUnicode_AsUTF8AndSize(name, NULL);
+    return !operation || md_view_check_mapped(view, operation, &last) ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *plainly_matches(md_view *view, PyObject *other)
+{
+    if (!Py_IS_TYPE(other, md_view_type))
+        return PyErr_Format(PyExc_TypeError, "expected a View");
+    int match = md_views_plainly_match(view, (md_view *)other);
+    return match < 0 ? NULL : PyBool_FromLong(match);
+}
+
+static PyMethodDef methods[] = {
+    {"check_writable", (PyCFunction)check_writable, METH_O, NULL},
+    {"check_mapped", (PyCFunction)check_mapped, METH_O, NULL},
+    {"plainly_matches", (PyCFunction)plainly_matches, METH_O, NULL},
+    {0},
+};
 
 #define MEMBER(name, kind) {#name, kind, offsetof(md_view, name), READONLY, NULL}
 
@@ -99,6 +124,7 @@ static PyGetSetDef properties[] = {
     {"mem_type", (getter)md_get_mem_type, NULL, NULL, NULL},
     {"device", (getter)md_get_device, NULL, NULL, NULL},
     {"dtype", (getter)get_dtype, NULL, NULL, NULL},
+    {"masked", (getter)get_masked, NULL, NULL, NULL},
     {"stream", (getter)get_stream, NULL, NULL, NULL},
     {0},
 };
@@ -106,4 +132,5 @@ static PyGetSetDef properties[] = {
 PyType_Spec md_view_spec =
     MD_TYPE_SPEC("ucx_md._native.core.View", md_view,
                  Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION, {Py_tp_dealloc, dealloc},
-                 {Py_tp_traverse, traverse}, {Py_tp_members, members}, {Py_tp_getset, properties});
+                 {Py_tp_traverse, traverse}, {Py_tp_members, members}, {Py_tp_getset, properties},
+                 {Py_tp_methods, methods});

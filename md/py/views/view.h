@@ -1,15 +1,26 @@
 /* A View is any buffer, reduced to addresses and kept alive. */
 #pragma once
 
+#include "cuda/cuda_api.h"
 #include "py/base/dlpack.h"
 #include "py/base/layout.h"
 
 /* As `ucx_md._views.reading.kind_of` numbers them. */
 typedef enum { OTHER, NDARRAY, TENSOR, STAND_IN, EXPORTER } kind;
 
+/* What else is known of a type, and so of a view, as `ucx_md._views.reading.kind_of` numbers it. */
+enum {
+    MD_BORROWS = 1,         /* the memory may be anyone's, so its type and rights are in doubt */
+    MD_MAY_NAME_STREAM = 2, /* it, or a base, may have the CUDA array interface too */
+    MD_IS_MASKED = 4,
+    MD_IS_NDARRAY = 8,
+    MD_IS_BYTES = 16,
+};
+
 typedef struct {
     PyObject *type;
     kind kind;
+    int traits;
     const dl_exchange *exchange;
 } known_type;
 
@@ -32,7 +43,7 @@ typedef struct {
     uintptr_t base, base_length; /* the owner's whole range */
     char contiguous, has_stream;
     md_owner_check owner_check;
-    int dtype_code, dtype_bits;
+    int traits, dtype_code, dtype_bits;
     int64_t itemsize;
     uintptr_t stream;
     Py_buffer export; /* of the owner, which stops it from resizing or closing */
@@ -51,3 +62,17 @@ int md_view_measure(md_view *view);
 md_view *md_inspect(PyObject *object, const md_view *previous);
 /* Returns false if the owner has given up the view's memory. It sets no error. */
 bool md_view_is_current(const md_view *view);
+
+/* Finds the stream on which the producer of a view, or of a Span's owner, queues its work. Returns
+ * 1 if there is one, 0 with `*stream` zero if there is none, or -1 with an error. It may run Python
+ * code. */
+int md_view_stream(const md_view *view, uintptr_t *stream);
+/* Returns 0 if a view may be written, or is empty, and otherwise -1 with an error. It makes one
+ * system call for host memory that the object only borrows, and none for any other. */
+int md_view_check_writable(const md_view *view, const char *operation);
+/* Returns -1 with an error if part of a view of CUDA memory is not mapped, and otherwise 0. `last`
+ * keeps the driver's latest answer for the next view of the same call, and starts as zeros. */
+int md_view_check_mapped(const md_view *view, const char *operation, md_pointer *last);
+/* Returns 1 if a copy between two views plainly keeps the values, 0 if
+ * `ucx_md._copy.usage.warn_of_values` must judge that, or -1 with an error. */
+int md_views_plainly_match(md_view *dst, md_view *src);

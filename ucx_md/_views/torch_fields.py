@@ -1,0 +1,83 @@
+"""Finding three fields of torch's C++ objects, which md/py/views then reads in place.
+
+torch's methods will not do. `Tensor.is_neg` releases the GIL, so beside a busy thread each call
+can take milliseconds; and no method tells whether torch allocated a storage. No layout is assumed:
+a field is found by looking for its known value in objects that are made for the purpose.
+"""
+
+import ctypes
+import functools
+import sys
+from typing import Any, NamedTuple
+
+from ucx_md._native.api import lib
+
+
+class Field(NamedTuple):
+    """Where a field is. The positions count 8-byte words."""
+
+    pointer: int  # in the Python object, of the pointer to the C++ object
+    word: int  # in the C++ object
+    bits: int  # the bits to test, or the value to compare with; 0 if the field was not found
+
+
+_SEARCHED_TENSOR_WORDS, _SEARCHED_STORAGE_WORDS = 26, 10
+
+
+def _word(address: int, index: int) -> int:
+    return ctypes.c_uint64.from_address(address + 8 * index).value
+
+
+def _pointer_index(wrapper: Any) -> int:
+    words = range(type(wrapper).__basicsize__ // 8)
+    return next(index for index in words if _word(id(wrapper), index) == wrapper._cdata)
+
+
+def _lazy_bits(torch: Any) -> Field:
+    """Find the dispatch keys that mark a tensor as lazily negated or conjugated."""
+    plain = torch.empty(1, dtype=torch.complex64, device="cpu").view(1)
+    samples = plain, torch._neg_view(plain), plain.conj()
+    keys = [torch._C._dispatch_keys(each).raw_repr() for each in samples]
+    word = next(
+        index
+        for index in range(_SEARCHED_TENSOR_WORDS)
+        if [_word(each._cdata, index) for each in samples] == keys
+    )
+    negated, conjugated = keys[1] & ~keys[0], keys[2] & ~keys[0]
+    return Field(_pointer_index(plain), word, negated and conjugated and negated | conjugated)
+
+
+def _storage_word(torch: Any, set_if_wrapped: bool) -> tuple[Field, int]:
+    """Find the pointer that torch's own storages share and a wrapper of other memory does not."""
+    own = [torch.UntypedStorage(size, device="cpu") for size in (8, 16)]
+    wrapped = torch.frombuffer(bytearray(8), dtype=torch.uint8).untyped_storage()
+    found = []
+    for index in range(_SEARCHED_STORAGE_WORDS):
+        first, second, other = (_word(each._cdata, index) for each in (*own, wrapped))
+        if first == second != other and bool(other) == set_if_wrapped and lib.md_maps_exist(first):
+            found.append((Field(_pointer_index(wrapped), index, 2**64 - 1), first))
+    (only,) = found
+    return only
+
+
+def _allocator(torch: Any) -> Field:
+    """Find a storage's allocator, which is null if the storage wraps someone else's memory."""
+    return _storage_word(torch, set_if_wrapped=False)[0]
+
+
+def _deleter(torch: Any) -> Field:
+    """Find what frees a storage. One from `torch.load` has the usual deleter, but no allocator."""
+    field, usual = _storage_word(torch, set_if_wrapped=True)
+    return field._replace(bits=usual)
+
+
+@functools.cache
+def find() -> tuple[Field, ...]:
+    """Return a tensor's lazy bits, and a storage's allocator and deleter."""
+    fields = []
+    for search in (_lazy_bits, _allocator, _deleter):
+        try:
+            fields.append(search(sys.modules["torch"]))
+        except Exception:  # this torch differs, and its tensors take a slower route
+            fields.append(Field(0, 0, 0))
+    return tuple(fields)
