@@ -2,6 +2,7 @@
 
 import ctypes
 import io
+import sys
 import warnings
 
 import numpy as np
@@ -194,3 +195,18 @@ def test_float4_is_viewed_copied_and_shared(torch):
             found = torch.from_dlpack(attached)
             assert (attached.dtype, found.dtype) == ("float4_e2m1fn_x2", packed.dtype)
             assert found.view(torch.uint8).tolist() == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def test_a_tensor_is_read_without_python(torch):
+    """A torch whose fields are not found would still work, but many times more slowly."""
+    if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+        pytest.skip("this torch cannot be read in C")
+    tensor, called = torch.ones(4), []
+    ucx_md.copy(tensor, bytes(16))
+    sys.setprofile(lambda frame, event, _: called.append(frame.f_globals.get("__name__")))
+    try:
+        ucx_md.query(tensor)
+    finally:
+        sys.setprofile(None)
+    assert "ucx_md._views.reading" in called
+    assert "ucx_md._views.tensor" not in called

@@ -5,12 +5,11 @@ can take milliseconds; and no method tells whether torch allocated a storage. No
 a field is found by looking for its known value in objects that are made for the purpose.
 """
 
-import ctypes
 import functools
 import sys
 from typing import Any, NamedTuple
 
-from ucx_md._native.api import lib
+from ucx_md._native.api import ffi, lib
 
 
 class Field(NamedTuple):
@@ -25,7 +24,7 @@ _SEARCHED_TENSOR_WORDS, _SEARCHED_STORAGE_WORDS = 26, 10
 
 
 def _word(address: int, index: int) -> int:
-    return ctypes.c_uint64.from_address(address + 8 * index).value
+    return int(ffi.cast("uint64_t *", address)[index])
 
 
 def _pointer_index(wrapper: Any) -> int:
