@@ -11,7 +11,8 @@ enum { MD_BUDDY_OK, MD_BUDDY_FULL, MD_BUDDY_NO_MEMORY };
 md_buddy *md_buddy_create(uint64_t start, uint64_t end);
 void md_buddy_destroy(md_buddy *buddy);
 
-/* Takes the lowest `count` free units in a row that start at a multiple of `alignment`. */
+/* Takes the lowest `count` free units in a row that start at a multiple of `alignment`,
+ * which is a power of two. */
 int md_buddy_take(md_buddy *buddy, uint64_t count, uint64_t alignment, uint64_t *start);
 
 /* Gives back exactly what one call took. This needs no memory, and cannot fail. */

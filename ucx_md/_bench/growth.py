@@ -54,3 +54,22 @@ def _flush(count: int) -> float:
         for start in range(0, len(memory), _PAGE):
             stack.enter_context(context.register(memory[start : start + 64]))
         return timed(context.flush, count) * count
+
+
+@case("exporting shared allocations", 80)
+def _export_allocations(count: int) -> float:
+    with contextlib.ExitStack() as stack:
+        buffers = [
+            stack.enter_context(ucx_md.alloc(_PAGE, shared=True, domains=())) for _ in range(count)
+        ]
+        return timed(lambda: [each.export() for each in buffers], 1)
+
+
+@case("aligned blocks from a fragmented Pool", 2000)
+def _aligned_blocks(count: int) -> float:
+    unit = 256
+    with ucx_md.Pool(8 * unit * count, domains=()) as pool:
+        # Leave holes that are long enough for the request, but not from an aligned start.
+        blocks = [pool.alloc(size * unit) for _ in range(count) for size in (1, 2, 1)]
+        del blocks[1::3]
+        return timed(lambda: [pool.alloc(2 * unit, alignment=2 * unit) for _ in range(count)], 1)

@@ -99,7 +99,7 @@ class DomainBase(Hooks, core.Domain):
                 device = info.device if info else None
             memh._place(Span(region.address, region.length, mem_type=mem_type, device=device))
             if MdFlag.RKEY_PTR in self.attr.flags and mem_type not in self.attr.reg_mem_types:
-                shareable()[id(memh)] = memh
+                shareable().add(memh)
         return memh
 
     def _md_refuse_size(self, length: int, mem_type: MemoryType, device: int | None) -> NoReturn:

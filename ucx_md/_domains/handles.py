@@ -1,5 +1,7 @@
 """UCT's handles: `MemoryHandle` and `RemoteKey`."""
 
+import _thread
+import bisect
 import dataclasses
 import weakref
 from typing import Any
@@ -79,13 +81,40 @@ class _UncachedContext(core.Context):
 
 _uncached = PerProcess(_UncachedContext)
 
-shareable: PerProcess["weakref.WeakValueDictionary[int, MemoryHandle]"]
-shareable = PerProcess(weakref.WeakValueDictionary)
-"""Shareable memory of domains that cannot register it, which `export` finds by its address."""
+
+class _Shareable:
+    """Shareable memory of domains that cannot register it, which `export` finds by its address.
+
+    Freeing takes no lock, so a freed allocation stays listed until a later call meets it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = _thread.RLock()
+        self._starts: list[tuple[MemoryType, int]] = []  # in order
+        self._handles: weakref.WeakValueDictionary[tuple[MemoryType, int], MemoryHandle]
+        self._handles = weakref.WeakValueDictionary()
+
+    def add(self, memh: MemoryHandle) -> None:
+        assert memh._span.mem_type is not None
+        start = memh._span.mem_type, memh.address
+        with self._lock:
+            if len(self._starts) > 2 * len(self._handles):
+                self._starts = sorted(self._handles)
+            self._handles[start] = memh
+            index = bisect.bisect_left(self._starts, start)
+            if self._starts[index : index + 1] != [start]:
+                self._starts.insert(index, start)
+
+    def around(self, mem_type: MemoryType, address: int, length: int) -> MemoryHandle | None:
+        """Return the live allocation that contains a range, if there is one."""
+        with self._lock:
+            while index := bisect.bisect_right(self._starts, (mem_type, address)):
+                start = self._starts[index - 1]
+                if (memh := self._handles.get(start)) is not None and memh._undo:
+                    inside = start[0] is mem_type and address + length <= memh.address + memh.length
+                    return memh if inside else None
+                del self._starts[index - 1]
+        return None
 
 
-def shared_allocations(mem_type: MemoryType) -> list[MemoryHandle]:
-    """List the live allocations in `shareable` that have this memory type, in address order."""
-    alive = (reference() for reference in shareable().valuerefs())
-    found = (each for each in alive if each and each._undo and each._span.mem_type is mem_type)
-    return sorted(found, key=lambda each: each.address)
+shareable = PerProcess(_Shareable)

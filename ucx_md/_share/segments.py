@@ -76,13 +76,12 @@ class Segmenter:
 
         The views have one memory type. They are pinned only once one is in no shareable allocation.
         """
-        allocations = handles.shared_allocations(views[0].mem_type)
         regions: list[Region] = []
         pinned_by: MemoryDomain | None = None
 
         def find(view: core.View) -> tuple[MemoryDomain, Region]:
             nonlocal pinned_by
-            if allocations and (memory := _around(allocations, view)):
+            if memory := handles.shareable().around(view.mem_type, view.address, view.length):
                 self.allocations.append(memory)
                 return memory._domain, Region(memory.address, memory.length, memory.handle)
             if pinned_by is None:
