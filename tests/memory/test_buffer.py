@@ -15,7 +15,9 @@ import pytest
 
 import ucx_md
 from doubles import sim_cuda
-from ucx_md import Buffer, InvalidParamError, MemoryType
+from support.waiting import eventually
+from ucx_md import Buffer, InvalidParamError, MemoryType, cuda
+from ucx_md._memory import stream_release
 
 NUMPY_DTYPES = [
     "bool",
@@ -361,3 +363,24 @@ def test_an_interrupt_never_leaves_a_destroyed_event_to_be_asked_again(gpu, monk
         uses._finished()
     monkeypatch.setattr(driver, "cuEventDestroy", destroy)
     assert uses._finished()
+
+
+@pytest.mark.sim_gpu
+def test_ctrl_c_during_a_release_in_stream_order_leaks_no_event(gpu, monkeypatch):
+    def live_events():
+        return sim_cuda.calls("cuEventCreate") - sim_cuda.calls("cuEventDestroy")
+
+    driver, stream = cuda.driver(), gpu.stream()
+    record = driver.cuEventRecord
+
+    def interrupted(*args):
+        monkeypatch.setattr(driver, "cuEventRecord", record)
+        raise KeyboardInterrupt
+
+    uses, before = stream_release.StreamUses(), live_events()
+    uses.add(stream, 0)
+    monkeypatch.setattr(driver, "cuEventRecord", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        uses(object())
+    assert eventually(uses._finished)
+    assert live_events() <= before

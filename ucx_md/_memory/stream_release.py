@@ -15,16 +15,25 @@ class _Use:
         self._stream = stream  # kept so that its library does not destroy the stream
         self._handle = handle
         self._context = context
-        self._event: Any = None
+        self._event: Any = None  # set once it has been recorded
+        self._made = core.UndoStack()  # destroys the event
+        self._lost: list[bool] = []  # not empty once the event has gone with its context
 
     def finished(self) -> bool:
         try:
             with core.CudaScope(-1, 0, self._context):
-                return self._advance(cuda.driver())
+                if not self._reached(cuda.driver()):
+                    return False
+                # Forget the event before destroying it. After an interrupt this method runs again,
+                # and passing a destroyed event to the driver could crash.
+                self._event = None
+                self._made.close()
+                return True
         except Error:
+            self._lost.append(True)
             return True  # the context is gone or broken, and runs nothing more
 
-    def _advance(self, driver: Any) -> bool:
+    def _reached(self, driver: Any) -> bool:
         """Record the event if that is still to do, and tell whether the stream has reached it."""
         if self._event is None:
             # Record no event while the stream is capturing a graph. The event would become part of
@@ -32,20 +41,17 @@ class _Use:
             status, capturing = driver.cuStreamIsCapturing(self._handle)
             if int(status) == constants.CAPTURE_IMPLICIT or (not status and int(capturing)):
                 return False
-            status, event = driver.cuEventCreate(constants.EVENT_NO_TIMING)
-            if not status and driver.cuEventRecord(event, self._handle)[0]:
-                driver.cuEventDestroy(event)
-            elif not status:
-                self._event = event
-        if self._event is None:
-            return int(driver.cuStreamQuery(self._handle)[0]) != constants.NOT_READY
-        if int(driver.cuEventQuery(self._event)[0]) == constants.NOT_READY:
-            return False
-        # Forget the event before destroying it. After an interrupt this method runs again, and
-        # passing a destroyed event to the driver could crash.
-        event, self._event = self._event, None
-        driver.cuEventDestroy(event)
-        return True
+            self._made.close()  # an earlier try may have made an event, and not recorded it
+            lost = self._lost
+            status, event = self._made.call(
+                driver.cuEventCreate,
+                constants.EVENT_NO_TIMING,
+                undo=lambda made: made[0] or lost or driver.cuEventDestroy(made[1]),
+            )
+            if status or driver.cuEventRecord(event, self._handle)[0]:
+                return int(driver.cuStreamQuery(self._handle)[0]) != constants.NOT_READY
+            self._event = event
+        return int(driver.cuEventQuery(self._event)[0]) != constants.NOT_READY
 
 
 class StreamUses:
