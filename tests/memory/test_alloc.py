@@ -1,5 +1,6 @@
 """`alloc`: what it gives, how it pins, and that a failure leaves nothing behind."""
 
+import ctypes
 import mmap
 import re
 import signal
@@ -13,6 +14,7 @@ import ucx_md
 from doubles import sim_cuda
 from support import command
 from support.paths import TESTS
+from support.processes import in_subprocess
 from ucx_md import InvalidParamError, MdAttr, MdFlag, MemoryType, OutOfMemoryError, cuda
 from ucx_md._memory import placement
 
@@ -377,3 +379,42 @@ def test_a_forked_child_gets_the_data_or_an_error_but_never_zeros():
         exits_with(0, lambda: [each.close() for each in (kept, shared, block, pool)] and 0)
         assert memoryview(left)[0] == memoryview(shared)[0] == 7 and pool.stats().blocks == 1
     """)
+
+
+def alloc_with_no_mapping_left(shared):
+    ucx_md.alloc(1, shared=shared, domains=()).close()
+    libc, count = ctypes.CDLL(None), int(Path("/proc/sys/vm/max_map_count").read_text())
+    libc.mmap.restype = ctypes.c_size_t
+    size = ctypes.c_size_t(2 * count * mmap.PAGESIZE)
+    start = libc.mmap(None, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, ctypes.c_long(0))
+    for page in range(start + mmap.PAGESIZE, start + size.value, 2 * mmap.PAGESIZE):
+        if libc.mprotect(ctypes.c_size_t(page), mmap.PAGESIZE, mmap.PROT_READ):
+            break
+    kept = []
+    try:
+        for _ in range(20):
+            kept.append(ucx_md.alloc(1, shared=shared, domains=()))
+    except OutOfMemoryError as error:
+        return error.limit, error.total == count, "vm.max_map_count" in str(error)
+    finally:
+        libc.munmap(ctypes.c_size_t(start), size)
+    return None
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_running_out_of_mappings_is_named(shared):
+    if int(Path("/proc/sys/vm/max_map_count").read_text()) > 1 << 20:
+        pytest.skip("this machine allows too many mappings to use them up")
+    found = in_subprocess(alloc_with_no_mapping_left, shared).value
+    if found is None:
+        pytest.skip("this kernel does not enforce vm.max_map_count")
+    assert found == ("mappings", True, True)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_huge_pages_that_were_asked_for_and_not_given_are_warned_of(monkeypatch, recwarn, shared):
+    monkeypatch.setattr(placement, "huge_page_size", lambda shared: 2 * MIB)
+    for given, asked, warnings in (8 * MIB, True, 0), (0, None, 0), (0, True, 1):
+        monkeypatch.setattr(placement, "huge_page_bytes", lambda *_, given=given: given)
+        ucx_md.alloc("8M", shared=shared, domains=(), huge_pages=asked)
+        assert sum("no huge page free" in str(each.message) for each in recwarn) == warnings

@@ -32,8 +32,9 @@ class BrokenPluginError(NoDeviceError):
 class OutOfMemoryError(Error, MemoryError):
     """A limit was hit.
 
-    `limit` names it: "gpu", "bar1", "ram", "cgroup", "memlock", "descriptors", "max_alloc",
-    "pool" or "fragmentation". The other fields count bytes, or descriptors. Any may be None.
+    `limit` names it: "gpu", "bar1", "ram", "cgroup", "memlock", "descriptors", "mappings",
+    "threads", "max_alloc", "pool" or "fragmentation". The other fields count bytes, descriptors or
+    mappings. Any may be None.
     """
 
     status = "UCS_ERR_NO_MEMORY"

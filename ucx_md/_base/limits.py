@@ -31,6 +31,16 @@ LIMITS = {
         "the limit on open file descriptors (RLIMIT_NOFILE)",
         "close some, or raise it (shell: ulimit -n; Docker: --ulimit nofile=1048576)",
     ),
+    "mappings": (
+        "the limit on a process's memory mappings (vm.max_map_count)",
+        "make fewer and larger allocations, as a Pool does, or raise it (sysctl -w "
+        "vm.max_map_count=1048576)",
+    ),
+    "threads": (
+        "the limit on threads",
+        "end some, or raise it (shell: ulimit -u, and ulimit -v for their stacks; Docker: "
+        "--pids-limit; systemd: TasksMax)",
+    ),
     "max_alloc": ("the domain's max_alloc", "allocate in smaller pieces, or in another domain"),
     "pool": ("the pool's capacity", "close some of its buffers, or make a larger pool"),
     "fragmentation": (
@@ -59,7 +69,7 @@ def exceeded(
     what, way_out = LIMITS[limit]
 
     def figure(number: int) -> str:
-        if limit == "descriptors":
+        if limit in ("descriptors", "mappings"):
             return str(number)
         return format_size(number) + (f" ({number} bytes)" if number >= 1024 else "")
 
@@ -103,10 +113,26 @@ def check_ram(operation: str, nbytes: int) -> None:
 def ram_exceeded(operation: str, requested: int) -> OutOfMemoryError:
     """Return the error for a driver that found no host memory.
 
-    It names the cgroup's limit or the machine's RAM, whichever has less left.
+    It names vm.max_map_count if that is used up. Otherwise it names the cgroup's limit or the
+    machine's RAM, whichever has less left.
     """
+    if error := mappings_exceeded(operation):
+        return error
     room, limit = min(_rooms(), default=(None, "ram"))
     return exceeded(operation, limit, requested, *(room or (None, None)))
+
+
+def mappings_exceeded(operation: str) -> OutOfMemoryError | None:
+    """Return the error for a process that has used up its mappings; None if it has not.
+
+    The kernel reports that as a lack of memory.
+    """
+    total = procfs.number("/proc/sys/vm/max_map_count")
+    used = procfs.count_lines("/proc/self/maps")
+    # The call that failed may have made a few mappings, and removed them again.
+    if total is None or used + 8 < total:
+        return None
+    return exceeded(operation, "mappings", None, max(total - used, 0), total)
 
 
 def _rooms() -> list[tuple[Room, str]]:

@@ -14,6 +14,15 @@ def read(path: str) -> str:
         return ""
 
 
+def count_lines(path: str) -> int:
+    """Count a file's lines in small pieces, which works even when no memory can be mapped."""
+    try:
+        with open(ROOT + path, "rb") as file:
+            return sum(1 for _ in file)
+    except OSError:
+        return 0
+
+
 def number(path: str) -> int | None:
     text = read(path).strip()
     return int(text) if text.isdigit() else None

@@ -62,9 +62,11 @@ class HostPages:
 
     def _check(self, call: str, error: int) -> None:
         if error in (errno.ENOMEM, errno.EFAULT, errno.EAGAIN):
+            if used_up := limits.mappings_exceeded(self._operation):
+                raise used_up
             operation = (
-                f"{self._operation} (the kernel refused {call}: see ulimit -v and -d, "
-                "vm.overcommit_memory and vm.max_map_count)"
+                f"{self._operation} (the kernel refused {call}: see ulimit -v and -d, and "
+                "vm.overcommit_memory)"
             )
             available, total = resources.ram_room() or (None, None)
             raise limits.exceeded(operation, "ram", self._length, available, total)
@@ -120,7 +122,18 @@ class HostPages:
             undo.close()
 
     def verify(self, address: int) -> None:
-        """Raise if the user chose a NUMA node and the pages are not all on it."""
+        """Raise if the pages are not on the node that the user chose; warn if they are not huge."""
+        if self._huge and self.alignment > mmap.PAGESIZE:
+            possible = self._length - self._length % self.alignment
+            got = placement.huge_page_bytes(address, self._length)
+            if 2 * got < possible:
+                warnings.warn(
+                    f"{self._operation} got only {limits.format_size(got)} of huge pages: the "
+                    "kernel has no huge page free, or they are disabled for this process; allocate "
+                    "earlier, or write 1 to /proc/sys/vm/compact_memory",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
         if self._strict and placement.node_of(address, self._length) != self._node:
             raise UnsupportedError(
                 f"{self._operation} could not put its pages on NUMA node {self._node}: allow "
