@@ -38,6 +38,7 @@ from ucx_md._calls import register as register
 from ucx_md._calls import register_many as register_many
 from ucx_md._calls import share as share
 from ucx_md._calls import stats as stats
+from ucx_md._calls import unexport as unexport
 from ucx_md._context import Context as Context
 from ucx_md._copy.blocks import copy_blocks as copy_blocks
 from ucx_md._copy.buffers import copy as copy

@@ -82,6 +82,14 @@ def export(source: object) -> bytes:
     return share_layer.export(source)
 
 
+def unexport(key: bytes) -> None:
+    """End an export of this process by its key, and leave what was exported open.
+
+    Importers keep their views. It does nothing if the export has already ended.
+    """
+    share_layer.unexport(key)
+
+
 def duplicate(buffer: Buffer, mem_type: MemoryType) -> Buffer:
     """Return a Buffer's bytes in new memory, for `Buffer.__dlpack__`."""
     device = None if mem_type is MemoryType.HOST else buffer.device

@@ -301,3 +301,20 @@ def test_ctrl_c_as_a_block_dies_is_passed_on_and_the_block_still_waits(gpu):
             time.sleep(0.01)
         assert pool.stats().used
         assert eventually(lambda: not pool.stats().used)
+
+
+@pytest.mark.sim_gpu
+@pytest.mark.parametrize("delay", [0, 0.15], ids=["at once", "later"])
+def test_a_full_pool_does_not_wait_for_another_buffers_release(gpu, delay):
+    pool, other = Pool(KIB, domains=()), ucx_md.alloc(KIB, mem_type="cuda")
+    block, busy, first, second = pool.alloc(KIB), gpu.stream(), gpu.stream(), gpu.stream()
+    other.record_stream(first)
+    block.record_stream(second)
+    for stream, seconds in (busy, 1.5), (first, 0.02), (second, 0.04):
+        sim_cuda.stall(stream, seconds)
+    del other, block  # freeing `other` will wait for `busy`
+    cuda.call("cuStreamSynchronize", second)
+    time.sleep(delay)
+    with pool.alloc(KIB), pytest.raises(OutOfMemoryError):
+        pool.alloc(KIB)
+    assert cuda.driver().cuStreamQuery(busy)[0] == cuda.driver().CUresult.CUDA_ERROR_NOT_READY

@@ -246,3 +246,54 @@ def test_mpirun_prints_a_matrix_for_two_ranks_on_the_gpu():
     assert head.split() == ["0", "1"]
     assert first.split()[:2] == ["0", "-"]
     assert float(second.split()[1]) >= 0
+
+
+LEAVE = """
+    try:
+        with {block}:
+            if rank == 1:
+                raise KeyError("mine")
+    except KeyError:
+        pass
+"""
+
+
+@pytest.mark.parametrize("kind", ["host", "vmm"])
+def test_a_rank_that_raises_in_the_block_makes_the_others_raise(pair, kind):
+    pair(SHARE, kind=kind)
+    other, failed = pair(LEAVE.format(block="views"))
+    assert failed is None
+    assert all_raise([other], ucx_md.Error, "rank 1 failed")
+    assert eventually(lambda: all(pair("alive() is None")))
+    assert pair(SHARE) == [[b"rank0", b"rank1"]] * 2
+
+
+def test_a_rank_that_raises_does_not_wait_and_one_that_closes_does(pair):
+    pair(SHARE, kind="host")
+    pair[1](LEAVE.format(block="views"))
+    with pytest.raises(ucx_md.Error, match="rank 1 failed"):
+        pair[0]("views.close()")
+    pair(SHARE)
+    pair[0].start("mine = views[0].view(5, 'uint8'); views.close(); contents(mine)")
+    pair[1]("time.sleep(0.2); write(views[0].address, b'late!'); views.close()")
+    assert pair[0].finish() == b"late!"
+
+
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_rank_that_dies_is_an_error_only_if_it_had_not_left(peer, spawn, tmp_path, closes):
+    ranks = Ranks([peer, spawn()], tmp_path)
+    ranks(SHARE, kind="host")
+    peer.start("views.close()")
+    ranks[1].start("closes and (time.sleep(0.1), views.close()); os._exit(0)", closes=closes)
+    if closes:
+        peer.finish()
+    else:
+        with pytest.raises(ucx_md.UnreachableError, match="rank 1 exited"):
+            peer.finish()
+
+
+@pytest.mark.sim_gpu
+def test_a_rank_that_raises_in_a_multicast_block_makes_the_others_raise(spawn, tmp_path):
+    ranks = Ranks([spawn(SIM_CUDA_MULTICAST="1") for _ in range(2)], tmp_path)
+    ranks(MULTICAST)
+    assert all_raise(ranks(LEAVE.format(block="team"))[:1], ucx_md.Error, "rank 1 failed")

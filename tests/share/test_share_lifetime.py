@@ -297,3 +297,97 @@ def test_an_attach_that_fails_half_way_keeps_nothing(peer, call):
     del memory
     assert eventually(lambda: alive() is None)
     assert eventually(lambda: peer("reserved() <= before"))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_unexport_ends_an_export_whose_object_was_dropped(peer, kind):
+    memory = KINDS[kind]()
+    alive = weakref.ref(memory)
+    write(memory.address, b"live")
+    key = register(memory, 0, 4).export()
+    del memory
+    peer("view = ucx_md.attach(key)", key=key)
+    with pytest.raises(ucx_md.InvalidParamError, match="another process"):
+        peer("ucx_md.unexport(key)")
+    ucx_md.unexport(key)
+    ucx_md.unexport(key)
+    with pytest.raises(ucx_md.StaleError):
+        peer("ucx_md.attach(key)")
+    assert peer("contents(view)") == b"live"
+    peer("del view")
+    assert eventually(lambda: alive() is None)
+
+
+@pytest.mark.parametrize(
+    ("make", "attach"),
+    [
+        (lambda: Shared().buffer, "ucx_md.attach(key)"),
+        (lambda: register(Malloc()), "ucx_md.attach(key)"),
+        (lambda: ucx_md.SharedEvent(), "ucx_md.SharedEvent.attach(key)"),
+    ],
+    ids=["buffer", "registration", "event"],
+)
+def test_what_was_unexported_stays_open_and_gets_a_new_key(peer, make, attach):
+    with make() as source:
+        ucx_md.unexport(old := source.export())
+        peer(f"{attach}.close()", key=source.export())
+        with pytest.raises(ucx_md.StaleError):
+            peer(attach, key=old)
+        peer("key = new", new=source.export())
+    with pytest.raises(ucx_md.StaleError):
+        peer(attach)
+
+
+def test_unexport_frees_a_dropped_event():
+    event = ucx_md.SharedEvent()
+    key, alive = event.export(), weakref.ref(event._native)
+    del event
+    ucx_md.SharedEvent.attach(key).close()
+    ucx_md.unexport(key)
+    assert alive() is None
+
+
+def test_closing_a_pool_ends_the_exports_of_its_buffer_that_nobody_can_close():
+    with ucx_md.Pool(MIB, shared=True, domains=()) as pool:
+        alive = weakref.ref(pool.buffer._allocation)
+        dropped, kept = pool.buffer.export(), pool.buffer
+        keys = kept.export(), pool.alloc(8).export()
+    with pytest.raises(ucx_md.StaleError):
+        ucx_md.attach(dropped)
+    assert [ucx_md.attach(key).length for key in keys] == [MIB, 8]
+    kept.close()
+    ucx_md.unexport(keys[1])
+    assert eventually(lambda: alive() is None)
+
+
+def test_an_idle_mapping_goes_when_the_owner_unmaps_the_memory_of_an_open_export(peer):
+    memory = Vmm()
+    with register(memory) as registration:
+        peer("address = ucx_md.attach(key).address", key=registration.export())
+        assert stays(lambda: peer("is_mapped(address)"))
+        memory.replace(0)
+        assert eventually(lambda: not peer("is_mapped(address)"), 10)
+
+
+@pytest.mark.parametrize("inherit", [False, True])
+def test_a_forked_child_keeps_shared_memory_only_by_an_inherited_mapping(spawn, inherit):
+    parent = spawn()
+    parent("buffer = ucx_md.alloc(9, shared=True, inherit=inherit, domains=())", inherit=inherit)
+    code = """
+        if not (child := os.fork()):
+            files = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
+            os._exit(10 * sum("memfd:ucx_md" in name for name in files) + memfd_mappings())
+        os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    """
+    assert parent(code) == inherit
+
+
+def test_shared_allocations_are_found_among_freed_ones():
+    live = []
+    for turn in range(60):
+        live.append(ucx_md.alloc(4096 * (1 + turn * 7 % 5), shared=True, domains=()))
+        if turn % 3:
+            live.pop(turn * 5 % len(live)).close()
+        for buffer in live:
+            with buffer.view(1, "uint8", buffer.length - 1) as last:
+                assert last.export()

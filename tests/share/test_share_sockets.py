@@ -209,3 +209,52 @@ def test_running_out_of_descriptors_is_named_and_recovered_from(spawn, monkeypat
         starved("for fd in hoard: os.close(fd)")
         assert starved("ucx_md.attach(key).length") == second.length
     assert contents(ucx_md.attach(key)) == b"live"
+
+
+@pytest.mark.parametrize("folder_too", [False, True])
+def test_a_deleted_socket_is_made_again_by_the_next_export(spawn, tmp_path, folder_too):
+    (folder := tmp_path / "sockets").mkdir()
+    exporter = spawn(UCXMD_SOCKET_DIR=str(folder))
+    keys, before = [exporter(EXPORT)], exporter("descriptors()")
+    for again in "buffer.export()", EXPORT:
+        (path,) = folder.iterdir()
+        path.unlink()
+        if folder_too:
+            folder.rmdir()
+        keys.append(exporter(again))
+        assert path.is_socket()
+    assert eventually(lambda: exporter("descriptors()") == before + 1)  # the second memfd
+    assert [contents(ucx_md.attach(key)) for key in keys] == [b"live"] * 3
+
+
+def test_a_child_that_is_joined_at_exit_can_attach(spawn, tmp_path):
+    (folder := tmp_path / "sockets").mkdir()
+    exporter = spawn(UCXMD_SOCKET_DIR=str(folder))
+    code = """
+        import multiprocessing.util  # its exit handler is older than ours, and so runs later
+
+        def child():
+            time.sleep(0.3)
+            Path(result).write_bytes(contents(ucx_md.attach(key)))
+    """
+    exporter(code, result=str(tmp_path / "result"))
+    exporter(
+        "multiprocessing.get_context('fork').Process(target=child).start()", key=exporter(EXPORT)
+    )
+    assert exporter.exit() == 0
+    assert (tmp_path / "result").read_bytes() == b"live"
+    assert not os.listdir(folder)
+
+
+def test_having_no_thread_is_named_and_recovered_from(spawn):
+    starved = spawn()
+    # No address space has room for such a stack, so the system refuses every thread.
+    starve = "import threading; before = descriptors(); threading.stack_size(1 << 60)"
+    starved("buffer = ucx_md.alloc(4, shared=True, domains=())")
+    for call in "key = buffer.export()", "ucx_md.attach(key).close()":
+        starved(starve)
+        with pytest.raises(ucx_md.OutOfMemoryError, match="ulimit -u") as caught:
+            starved(call)
+        assert caught.value.limit == "threads"
+        assert starved("threading.stack_size(0); gc.collect(); descriptors() - before") == 0
+        starved(call)

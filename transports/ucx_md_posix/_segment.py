@@ -10,6 +10,7 @@ import fcntl
 import mmap
 import os
 import threading
+import weakref
 
 from ucx_md import DriverError, Error, OutOfMemoryError, UndoStack, UnreachableError, limits, peers
 
@@ -32,9 +33,10 @@ def _failure(error: OSError, size: int) -> Error:
     if error.errno in (errno.EMFILE, errno.ENFILE):
         return limits.descriptors_exceeded(f"{operation} (one Pool serves many buffers)")
     if error.errno in (errno.ENOMEM, errno.ENOSPC, errno.EFBIG):
+        if (named := limits.ram_exceeded(operation, size)).limit == "mappings":
+            return named
         return OutOfMemoryError(
-            f"{operation} failed: {error.strerror}; ask for less, or raise ulimit -v, ulimit -f "
-            "or vm.max_map_count",
+            f"{operation} failed: {error.strerror}; ask for less, or raise ulimit -v or ulimit -f",
             requested=size,
             limit="ram",
         )
@@ -71,9 +73,23 @@ class _File:
     def __init__(self) -> None:
         self._undo, flags = UndoStack(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING
         self.fd = _checked(self._undo.call(_libc.memfd_create, b"ucx_md", flags, undo=_libc.close))
+        _files.add(self)
 
     def duplicate(self, index: int) -> int:
         return os.dup(self.fd)
+
+
+# A forked child closes its copies of the descriptors. It never serves its parent's exports, and a
+# descriptor would keep the memory allocated even if the child has no mapping of it.
+_files: weakref.WeakSet[_File] = weakref.WeakSet()
+
+
+def _close_inherited_files() -> None:
+    while _files:
+        _libc.close(_files.pop().fd)
+
+
+os.register_at_fork(after_in_child=_close_inherited_files)
 
 
 class OwnSegment(Segment):

@@ -4,7 +4,7 @@ import _thread
 import atexit
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ucx_md._base.log import log
 from ucx_md._base.per_process import PerProcess
@@ -12,6 +12,8 @@ from ucx_md._native import core
 
 _SHORTEST_DELAY, _SWEEP_INTERVAL = 0.001, 0.1  # seconds
 _REST_FACTOR = 200  # the thread rests at least this many times as long as its last sweep took
+_PATIENCE = 0.05  # seconds; a check that takes longer is taken to be waiting for the GPU
+_MOST_HELPERS = 4
 
 _stopping = False
 
@@ -24,6 +26,7 @@ class _State:
         self.thread = core.UndoStack()  # true once the thread has started; `close` joins it
         self.running = _thread.allocate_lock()  # taken until the thread ends
         self.running.acquire()
+        self.helpers: set[_thread.LockType] = set()  # each is taken until its helper ends
 
 
 _state = PerProcess(_State)
@@ -63,22 +66,67 @@ def poll() -> None:
         core.wake_progress()
 
 
+def poll_without_waiting() -> None:
+    """Like `poll`, but leave behind any check that blocks.
+
+    A check may free memory, which waits for all work on its GPU. So the checks run on a helper
+    thread, and if that is held up, another one goes on with the rest.
+    """
+    state, held = _state(), core.UndoStack()
+    lock = state.polling
+    try:
+        held.call(lock.acquire, True, _PATIENCE, undo=lambda got: lock.release() if got else None)
+        turns = iter(range(len(state.checks)))
+        for _ in range(_MOST_HELPERS):
+            if not state.checks or _stopping:
+                break
+            running = _thread.allocate_lock()
+            running.acquire()
+            try:
+                _thread.start_new_thread(_help, (state, turns, running))
+            except RuntimeError:  # there is no thread to be had
+                _run_checks(state, turns)
+                break
+            if running.acquire(timeout=_PATIENCE):
+                running.release()
+                break
+    finally:
+        held.close()
+    if state.checks:
+        core.wake_progress()
+
+
+def _help(state: _State, turns: Iterable[int], running: _thread.LockType) -> None:
+    state.helpers.add(running)
+    try:
+        _run_checks(state, turns)
+    finally:
+        state.helpers.discard(running)
+        running.release()
+    if state.checks:
+        core.wake_progress()
+
+
 def _poll(state: _State) -> None:
     with state.polling:
-        for _ in range(len(state.checks)):
-            try:
-                check = state.checks.popleft()
-            except IndexError:
-                return
-            done = False
-            try:
-                done = check()
-            except Exception:
-                done = True
-                log("a background release failed")
-            finally:
-                if not done:
-                    state.checks.append(check)
+        _run_checks(state, range(len(state.checks)))
+
+
+def _run_checks(state: _State, turns: Iterable[int]) -> None:
+    for _ in turns:
+        try:
+            check = state.checks.popleft()
+        except IndexError:
+            return
+        done = False
+        try:
+            done = check()
+        except Exception:
+            done = True
+            log("a background release failed")
+        finally:
+            if not done:
+                state.checks.append(check)
 
 
 def _sweep() -> bool:
@@ -126,3 +174,5 @@ def _stop() -> None:
     global _stopping
     _stopping = True
     _state().thread.close()
+    for running in list(_state().helpers):
+        running.acquire(timeout=5)

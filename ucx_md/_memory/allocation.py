@@ -42,6 +42,7 @@ class Allocation:
         self.undo = core.UndoStack()
         self.domains = tuple(domain.name for domain in domains)
         self.seams: list[int] = []  # the addresses at which its pins start
+        self.on_export: Callable[[Buffer], None] | None = None  # set by a Pool
 
     def adopt(self, memory: MemoryHandle) -> None:
         """Take over memory that a domain allocated, to free it after every later step is undone.

@@ -126,7 +126,11 @@ class Buffer(core.BufferBase):
 
     def export(self) -> bytes:
         """Return a key for `ucx_md.attach` in another process, good until this is closed."""
-        return callbacks.table.export(self)
+        note = getattr(self._allocation, "on_export", None)
+        key = callbacks.table.export(self)
+        if note is not None:
+            note(self)
+        return key
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> Any:
         # NumPy calls this after the buffer protocol has refused. Asking for a memoryview raises

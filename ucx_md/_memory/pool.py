@@ -1,6 +1,8 @@
 """`Pool`: one registered region, handed out in blocks by the C core's buddy allocator."""
 
 import itertools
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
@@ -34,13 +36,35 @@ class PoolStats:
     blocks: int
 
 
+class _RegionExports:
+    """The exports of `Pool.buffer`.
+
+    Each use of that property makes a new Buffer, so `pool.buffer.export()` leaves the user nothing
+    to close but the Pool.
+    """
+
+    def __init__(self) -> None:
+        self.buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self._sources: weakref.WeakKeyDictionary[Callable[[], object], weakref.ref[Buffer]]
+        self._sources = weakref.WeakKeyDictionary()
+
+    def note(self, buffer: Buffer) -> None:
+        if buffer in self.buffers and (end := buffer._on_close) is not None:
+            self._sources[end] = weakref.ref(buffer)
+
+    def end_those_of_dropped_buffers(self) -> None:
+        for end, source in list(self._sources.items()):
+            if source() is None:
+                end()
+
+
 class Pool(core.PoolBase):
     """Memory that is allocated and registered once, as by `alloc`, and handed out in blocks.
 
     Each block's address and size are multiples of `alignment`, and none crosses a seam.
     """
 
-    __slots__ = ("__weakref__", "_alignment", "_generation", "_region")
+    __slots__ = ("__weakref__", "_alignment", "_exports", "_generation", "_region")
 
     if TYPE_CHECKING:  # the native base has this method
 
@@ -76,6 +100,8 @@ class Pool(core.PoolBase):
             pieces = [(start, end) for start, end in pieces if start < end]
             self._open(region, unit.bit_length() - 1, pieces)
             self._region = region.view(-1, "uint8")
+            self._exports = _RegionExports()
+            region._allocation.on_export = self._exports.note
         self._alignment = unit
         self._generation = core.generation()
 
@@ -88,7 +114,9 @@ class Pool(core.PoolBase):
     def buffer(self) -> Buffer:
         """A new view of the whole region: to export or register it, or to see what it got."""
         self._check("reach the memory of")
-        return self._region.view(-1, "uint8")
+        view = self._region.view(-1, "uint8")
+        self._exports.buffers.add(view)
+        return view
 
     def _check(self, verb: str) -> None:
         if self._region._closed:
@@ -105,7 +133,7 @@ class Pool(core.PoolBase):
         block: Buffer | None = self._take(size, multiple)
         if block is None:
             self._check("allocate from")
-            progress.poll()  # this frees the blocks whose copies have finished unnoticed
+            progress.poll_without_waiting()  # free the blocks whose copies have finished unnoticed
             block = self._take(size, multiple)
         if block is None:
             self._check("allocate from")
@@ -129,8 +157,12 @@ class Pool(core.PoolBase):
         return PoolStats(*self._counts())
 
     def close(self) -> None:
-        """Refuse new blocks. The memory is released when the last live block is."""
+        """Refuse new blocks. The memory is released when the last live block is.
+
+        This also ends an export of `buffer`, unless the caller has kept that Buffer to close it.
+        """
         self._close()
+        self._exports.end_those_of_dropped_buffers()
         self._region.close()
 
     def __enter__(self) -> Self:

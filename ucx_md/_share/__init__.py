@@ -3,10 +3,19 @@
 from ucx_md._share import mappings
 from ucx_md._share.attaching import attach, attach_many
 from ucx_md._share.events import SharedEvent
-from ucx_md._share.exporting import export
+from ucx_md._share.exporting import export, unexport
 from ucx_md._share.groups import GroupViews, share
 
-__all__ = ["GroupViews", "SharedEvent", "attach", "attach_many", "export", "flush", "share"]
+__all__ = [
+    "GroupViews",
+    "SharedEvent",
+    "attach",
+    "attach_many",
+    "export",
+    "flush",
+    "share",
+    "unexport",
+]
 GroupViews.__module__ = SharedEvent.__module__ = "ucx_md"
 
 

@@ -50,10 +50,11 @@ class Channel:
                 while self._outbox:
                     self._socket.send(self._outbox[0], socket.MSG_NOSIGNAL)
                     self._outbox.popleft()
+        except ConnectionError:
+            self._outbox.clear()  # the peer has gone, but its last messages are still to be read
         except OSError:
-            self.close()
-        else:
-            self._watch()
+            return self.close()
+        return self._watch()
 
     def _ready(self) -> None:
         self._flush()
@@ -62,8 +63,8 @@ class Channel:
         try:
             # With no room for control data, the kernel discards any descriptor that came along.
             message = self._socket.recv(sockets.LONGEST_MESSAGE)
-        except BlockingIOError:
-            return
+        except (BlockingIOError, ConnectionResetError):
+            return  # a reset is reported once, ahead of the messages that the peer sent before it
         except OSError:
             message = b""
         if len(message) == sockets.MESSAGE.size:

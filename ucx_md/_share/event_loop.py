@@ -11,6 +11,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from ucx_md._base import limits
+from ucx_md._base.errors import OutOfMemoryError
 from ucx_md._base.per_process import PerProcess
 from ucx_md._share import sockets
 
@@ -21,6 +23,14 @@ def guarded(work: Callable[[], object]) -> None:
         work()
     except Exception as error:
         sys.excepthook(type(error), error, error.__traceback__)
+
+
+def start_thread(name: str, run: Callable[[], object]) -> None:
+    try:
+        threading.Thread(target=run, name=name, daemon=True).start()
+    except RuntimeError as error:
+        operation = f"starting the thread that sharing needs ({error})"
+        raise limits.exceeded(operation, "threads", None, None, None) from error
 
 
 class EventLoop:
@@ -35,7 +45,12 @@ class EventLoop:
         with sockets.naming_limits("sharing"):
             self._woken, self._wake = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
         self.register(self._woken, select.POLLIN, self._run_calls)
-        threading.Thread(target=self._run, name="ucx_md-peers", daemon=True).start()
+        try:
+            start_thread("ucx_md-peers", self._run)
+        except OutOfMemoryError:
+            os.close(self._woken)
+            os.close(self._wake)
+            raise
 
     def call_soon_threadsafe(self, work: Callable[[], object]) -> None:
         """Have the loop's thread run `work`, after the work that was given earlier.

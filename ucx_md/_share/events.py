@@ -4,16 +4,11 @@ import ctypes
 from typing import Any, Self
 
 from ucx_md._base.errors import DriverError, InvalidParamError, StaleError, UnreachableError
-from ucx_md._base.per_process import PerProcess
 from ucx_md._base.types import MemoryType
 from ucx_md._cuda import constants, cuda, streams
 from ucx_md._native import core
 from ucx_md._share import attaching, keys, offers
 from ucx_md._share.links import ExportLease
-
-# The events that this process has exported, by their ticket's secret. `attach` looks here first,
-# because the driver refuses to open a handle in the process that made it.
-_exported: PerProcess[dict[bytes, "_Native"]] = PerProcess(dict)
 
 
 class _Native:
@@ -60,17 +55,20 @@ class SharedEvent:
         return native
 
     def export(self) -> bytes:
-        """Return a key for `SharedEvent.attach`, good until its maker closes the event."""
+        """Return a key for `SharedEvent.attach`, good until `close` or `ucx_md.unexport`."""
         native = self._open()
-        if self._key is None:
+        entry = self._entry
+        if entry is not None and entry.open:
+            entry.keep_reachable()
+        elif entry is not None or self._key is None:
             with cuda.context(native.device):
                 handle = cuda.call("cuIpcGetEventHandle", native.event)
             data = cuda.uuid(native.device) + cuda.to_bytes(handle, constants.HANDLE_BYTES)
             self._entry = offers.Entry(kept=native)
             ticket = self._entry.ticket
-            _exported()[ticket.secret] = native
             segment = keys.Segment(0, 0, native.device, MemoryType.CUDA, "", data)
             self._key = keys.encode(keys.Key(keys.Form.EVENT, ticket, [segment]))
+        assert self._key is not None
         return self._key
 
     @classmethod
@@ -82,7 +80,9 @@ class SharedEvent:
             raise keys.altered("it holds no event")
         self = cls.__new__(cls)
         self._key = bytes(key)
-        self._native = _exported().get(parsed.ticket.secret) or _import(parsed)
+        # The driver refuses to open a handle in the process that made it.
+        own = getattr(offers.find(parsed.ticket), "kept", None)
+        self._native = own if isinstance(own, _Native) else _import(parsed)
         return self
 
     def record(self, stream: object = None) -> None:
@@ -119,7 +119,6 @@ class SharedEvent:
         """Refuse new calls and new importers. Those who have attached keep the event."""
         entry, self._entry, self._native = self._entry, None, None
         if entry is not None:
-            _exported().pop(entry.ticket.secret, None)
             entry.close()
 
     def __enter__(self) -> Self:

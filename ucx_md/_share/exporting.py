@@ -3,12 +3,13 @@
 import threading
 from typing import Any
 
-from ucx_md._base.errors import Error
+from ucx_md._base.errors import Error, InvalidParamError
 from ucx_md._base.per_process import PerProcess
 from ucx_md._base.types import Access
 from ucx_md._cache.registration import RegistrationSet
+from ucx_md._memory.buffer import Buffer
 from ucx_md._native import core
-from ucx_md._share import keys, offers, segments
+from ucx_md._share import keys, offers, segments, tickets
 from ucx_md._share.keys import Form
 
 _WRITES = (Access.WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC).value
@@ -23,6 +24,7 @@ def export(source: Any) -> bytes:
         with _lock():
             source._check()
             exported = _published(source) or Export(source)
+        exported.keep_reachable()
         exported.synchronize()
         with _lock():
             source._on_close = published = _published(source) or exported
@@ -37,22 +39,41 @@ def export(source: Any) -> bytes:
             exported.close()
 
 
+def unexport(key: bytes) -> None:
+    """Implement `ucx_md.unexport`."""
+    ticket = keys.decode(key).ticket
+    if ticket.origin != tickets.origin():
+        raise InvalidParamError(
+            "cannot unexport a key that another process made; call unexport in the exporter, or "
+            "close the attached Buffers here"
+        )
+    if (entry := offers.find(ticket)) is not None:
+        (entry.end or entry.close)()
+
+
 def _published(source: Any) -> "Export | None":
-    """Return the export that this process has already made of a source, if there is one."""
+    """Return the export that this process has open of a source, if there is one."""
     found = source._on_close
-    return found if isinstance(found, Export) and found.generation == core.generation() else None
+    return found if isinstance(found, Export) and found.open else None
+
+
+def _unnamed(source: Any) -> Any:
+    """Replace a Buffer by a twin, so that a Pool can tell whether the user still has the Buffer."""
+    if not isinstance(source, Buffer):
+        return source
+    offset = source._first - source.address
+    return source._layout(offset, source.shape, source.strides, *source._dlpack_dtype, False)
 
 
 class Export:
     """An open export. The server keeps it, and with it the memory, until it is closed."""
 
     def __init__(self, source: Any) -> None:
-        self.generation = core.generation()
         self._entry: offers.Entry | None = None
         self._registration = source if isinstance(source, core.NativeRegistration) else None
         segmenter = segments.Segmenter(self._registration)
         self._own, self._written = segmenter.registrations, segmenter.written
-        views = (core.inspect(source),) if self._registration is None else source._views
+        views = (core.inspect(_unnamed(source)),) if self._registration is None else source._views
         access = 0 if self._registration is None else source._access
         try:
             found, placed = segmenter.group(views)
@@ -62,12 +83,22 @@ class Export:
             if isinstance(source, RegistrationSet):
                 names = source._names
                 form = Form.LIST if names is None else Form.DICT
-            self._entry = offers.Entry(kept=(views, segmenter.allocations), is_fresh=self._is_fresh)
+            self._entry = offers.Entry(
+                kept=(views, segmenter.allocations), is_fresh=self._is_fresh, end=self.close
+            )
             ticket = self._entry.ticket
             self.key = keys.encode(keys.Key(form, ticket, found, layouts, items, names or ()))
         except BaseException:
             self.close()
             raise
+
+    @property
+    def open(self) -> bool:
+        return (entry := self._entry) is not None and entry.open
+
+    def keep_reachable(self) -> None:
+        if (entry := self._entry) is not None:
+            entry.keep_reachable()
 
     def _is_fresh(self) -> bool:
         return all(each.valid for each in (*self._own, self._registration) if each is not None)

@@ -11,6 +11,7 @@ from ucx_md._cache.context import ContextBase
 from ucx_md._memory.buffer import Buffer
 from ucx_md._native import core
 from ucx_md._share import attaching, exporting, keys, tickets
+from ucx_md._share.barrier import ExitBarrier
 
 T = TypeVar("T")
 
@@ -20,6 +21,7 @@ class Group:
 
     def __init__(self, group: Any) -> None:
         self._group = group
+        self._barrier: ExitBarrier | None = None
         self._torch: Any = sys.modules.get("torch.distributed")
         if hasattr(group, "allgather") and hasattr(group, "Get_rank"):
             if not group or group.Is_inter():
@@ -58,6 +60,42 @@ class Group:
                 raise kind(f"rank {rank} failed with {failure}: {detail}")
         return [result for _, result in outcomes]
 
+    def enter_block(self, one_machine: bool) -> None:
+        """Prepare for `leave_block` and `abandon_block`. Every rank calls this."""
+        if one_machine:
+            barrier = ExitBarrier()
+            try:
+                offered = self.step(barrier.offer)
+                self.step(lambda: barrier.watch(offered, self.rank))
+            except BaseException:
+                barrier.close()
+                raise
+            self._barrier = barrier
+
+    def leave_block(self, *steps: Callable[[], object]) -> None:
+        """Run the last steps, and wait for every rank. Raise if any rank has failed."""
+        if self._barrier is None:
+            for step in steps:
+                self.step(step)
+            return
+        try:
+            for step in steps:
+                step()
+        except BaseException:
+            self.abandon_block()
+            raise
+        # Some MPI libraries send a peer's pending messages only during a call.
+        self._barrier.wait(getattr(self._group, "Iprobe", lambda: None))
+
+    def abandon_block(self) -> bool:
+        """Leave without waiting. Tell whether the other ranks will learn of it.
+
+        Across machines they cannot, because the only way to reach them is a collective.
+        """
+        if self._barrier is not None:
+            self._barrier.fail()
+        return self._barrier is not None
+
 
 class GroupViews(list[Buffer]):
     """A view of each rank's buffer, by rank."""
@@ -74,8 +112,7 @@ class GroupViews(list[Buffer]):
         group, self._group = self._group, None
         if group is not None:
             try:
-                group.step(self._finish_work)
-                group.step(self._close_views)
+                group.leave_block(self._finish_work, self._close_views)
             finally:
                 self._release()
 
@@ -98,12 +135,12 @@ class GroupViews(list[Buffer]):
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        # After an exception, close only this rank's views. `close` waits for every rank, and the
-        # others may never call it.
         if kind is None:
             self.close()
-        else:
-            self._close_views()
+            return
+        if self._group is not None and self._group.abandon_block():
+            self._group = None
+        self._close_views()
 
 
 def share(context: ContextBase, buffer: object, group: object) -> GroupViews:
@@ -125,11 +162,13 @@ def share(context: ContextBase, buffer: object, group: object) -> GroupViews:
     try:
         offered = ranks.step(offer)
         ranks.step(attach)
+        one_machine = all(tickets.is_local(keys.decode(key).ticket.origin) for key in offered)
+        ranks.enter_block(one_machine)
     except BaseException:
         views._release()
         raise
     views._group = ranks
-    if all(tickets.is_local(keys.decode(key).ticket.origin) for key in offered):
+    if one_machine:
         assert views._export is not None
         views._export.close()  # every rank's lease now keeps the buffer
     return views

@@ -32,10 +32,11 @@ class Remote:
 
     def __init__(self, on_end: Callable[["Remote"], None]) -> None:
         self.open = True
+        self.outcome: int | None = None  # what its process closed it with; None if that died
         self._on_end = on_end
 
-    def end(self) -> None:
-        self.open = False
+    def end(self, outcome: int | None = None) -> None:
+        self.outcome, self.open = outcome, False
         self._on_end(self)
 
 
@@ -110,7 +111,7 @@ class _Link(Channel):
     def received(self, what: int, secret: bytes, number: int) -> None:
         if what == MessageType.CLOSED:
             if secret in self._remotes:
-                self._remotes.pop(secret).end()
+                self._remotes.pop(secret).end(number)
         elif what not in (MessageType.GRANTED, MessageType.STALE):
             self.close()
         elif lease := self._asked.pop(number, None):

@@ -107,8 +107,8 @@ class Cache:
         self._lock = threading.RLock()
         self._closing = threading.RLock()  # held until removed mappings are unmapped
         self._working = threading.RLock()
+        event_loop.start_thread("ucx_md-detach", self._run)
         atexit.register(self._stop)
-        threading.Thread(target=self._run, name="ucx_md-detach", daemon=True).start()
 
     def claim(
         self,

@@ -8,23 +8,28 @@ import select
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable
 
 from ucx_md._base.errors import StaleError
 from ucx_md._base.per_process import PerProcess
 from ucx_md._cache import progress
+from ucx_md._native import core
 from ucx_md._share import event_loop, sockets, tickets
 from ucx_md._share.channel import Channel
 from ucx_md._share.sockets import MessageType
 
 _MOST_UNAUTHENTICATED = 64
 _LONGEST_OUTBOX = 1024
+_FRESHNESS_INTERVAL = 0.25  # seconds
+_REST_FACTOR = 200  # the loop rests at least this many times as long as its last check took
 
 
 class Entry:
     """One offer. `kept` lives until the offer has closed and its last lease has ended.
 
-    `watchers` are the connections that have leased it, which are told when it closes.
+    `watchers` are the connections that have leased it, which are told when it closes or goes
+    stale. `end` is what `unexport` calls, if the offer's maker has more to do than `close`.
     """
 
     def __init__(
@@ -33,31 +38,51 @@ class Entry:
         *,
         kept: object = None,
         is_fresh: Callable[[], bool] = lambda: True,
+        end: Callable[[], None] | None = None,
     ) -> None:
         self._server = _current()
-        self.ticket = tickets.Ticket(tickets.origin(), os.urandom(16), self._server.listen())
+        self.ticket = tickets.Ticket(tickets.origin(), os.urandom(16), sockets.chosen_folder())
+        self.keep_reachable()
         self.produce = produce
         self.kept = kept
         self.is_fresh = is_fresh
+        self.end = end
         self.watchers: set[_ClientConnection] = set()
         self._server.entries[self.ticket.secret] = self
 
-    def close(self) -> None:
-        """Refuse new requests. It takes no lock, and does nothing in a forked child."""
+    @property
+    def open(self) -> bool:
+        return self._server is _current.existing and self.ticket.secret in self._server.entries
+
+    def keep_reachable(self) -> None:
+        """Make the socket again if its file has been deleted."""
+        self._server.listen(self.ticket.folder)
+
+    def close(self, outcome: int = 0) -> None:
+        """Refuse new requests, and send `outcome` to the watchers.
+
+        It takes no lock, and does nothing in a forked child.
+        """
         if self._server is _current.existing:
             self._server.entries.pop(self.ticket.secret, None)
             # The callback must not refer to `self`. Then, if no lease remains, `kept` is released
             # at once on the caller's thread, rather than later on the event loop.
             watchers, secret = self.watchers, self.ticket.secret
             if watchers:
-                self._server.loop.call_soon_threadsafe(lambda: _announce(watchers, secret))
+                self._server.loop.call_soon_threadsafe(lambda: _announce(watchers, secret, outcome))
 
 
-def _announce(watchers: set["_ClientConnection"], secret: bytes) -> None:
+def find(ticket: tickets.Ticket) -> Entry | None:
+    """Return this process's open offer that has a ticket, if there is one."""
+    server = _current.existing
+    return server.entries.get(ticket.secret) if server else None
+
+
+def _announce(watchers: set["_ClientConnection"], secret: bytes, outcome: int = 0) -> None:
     while watchers:
         client = watchers.pop()
         client.watched.pop(secret, None)
-        client.send(MessageType.CLOSED, secret)
+        client.send(MessageType.CLOSED, secret, outcome)
 
 
 def _release_in_background(entries: list[Entry]) -> None:
@@ -104,6 +129,7 @@ class _ClientConnection(Channel):
             self.watched[secret] = entry.watchers
             if secret in self._server.entries:
                 self._leases[number] = entry
+                self._server.check_while_watched(secret)
                 self._server.unauthenticated.pop(self, None)
                 return self.send(MessageType.GRANTED, secret, number)
         return self.send(MessageType.STALE, secret, number)
@@ -156,20 +182,58 @@ class _Server:
         # descriptors.
         self.unauthenticated: dict[_ClientConnection, None] = {}
         self._listeners: dict[bytes, socket.socket] = {}
+        self._watched: set[bytes] = set()  # the secrets of the offers that may have watchers
         self._lock = threading.RLock()
-        atexit.register(self._remove_files)
+        # Remove the socket files only after every exit handler has run, because one of them may
+        # wait for a child that has yet to attach, as multiprocessing's does. That is when `atexit`
+        # drops the handlers' arguments, and dropping the stack runs its step.
+        removal = core.UndoStack()
+        removal.push(self._remove_files)
+        atexit.register(id, removal)
 
-    def listen(self) -> bytes:
-        """Listen in the folder that UCXMD_SOCKET_DIR names now, and return that folder."""
-        folder = sockets.chosen_folder()
+    def listen(self, folder: bytes) -> None:
+        """Listen in a folder. Start again if something, such as a cleaner, deleted the socket."""
         with self._lock:
-            if folder not in self._listeners:
-                self._listeners[folder] = listener = sockets.listen(folder)
-                self.loop.call_soon_threadsafe(lambda: self._start_accepting(listener))
-        return folder
+            old = self._listeners.get(folder)
+            if old is not None:
+                if not folder or os.path.exists(_path(folder)):
+                    return
+                with contextlib.suppress(OSError):  # `sockets.listen` reports a missing folder
+                    os.makedirs(folder, 0o700, exist_ok=True)
+            self._listeners[folder] = listener = sockets.listen(folder)
+            self.loop.call_soon_threadsafe(lambda: self._start_accepting(listener, old))
 
-    def _start_accepting(self, listener: socket.socket) -> None:
-        self.loop.register(listener.fileno(), select.POLLIN, lambda: self._accept(listener))
+    def _start_accepting(self, listener: socket.socket, old: socket.socket | None = None) -> None:
+        if old is not None:
+            with contextlib.suppress(KeyError):  # `_accept` may have paused it
+                self.loop.unregister(old.fileno())
+            old.close()
+        if listener.fileno() >= 0:
+            self.loop.register(listener.fileno(), select.POLLIN, lambda: self._accept(listener))
+
+    def check_while_watched(self, secret: bytes) -> None:
+        if not self._watched:
+            self.loop.call_later(_FRESHNESS_INTERVAL, self._announce_stale)
+        self._watched.add(secret)
+
+    def _announce_stale(self) -> None:
+        """Tell importers of the offers whose memory its owner has unmapped.
+
+        An importer keeps an idle mapping while the offer is open, and a mapping of VMM memory
+        keeps that memory allocated.
+        """
+        began = time.thread_time()
+        try:
+            for secret in list(self._watched):
+                entry = self.entries.get(secret)
+                if entry is not None and not entry.is_fresh():
+                    _announce(entry.watchers, secret)
+                if entry is None or not entry.watchers:
+                    self._watched.discard(secret)
+        finally:
+            if self._watched:
+                rest = _REST_FACTOR * (time.thread_time() - began)
+                self.loop.call_later(max(_FRESHNESS_INTERVAL, rest), self._announce_stale)
 
     def _accept(self, listener: socket.socket) -> None:
         try:
@@ -196,10 +260,13 @@ class _Server:
             client.close()
 
     def _remove_files(self) -> None:
-        if self is _current.existing:
-            for folder in filter(None, self._listeners):
-                with contextlib.suppress(OSError):
-                    os.unlink(os.path.join(folder, sockets.name_of(tickets.origin())))
+        for folder in filter(None, list(self._listeners)):
+            with contextlib.suppress(OSError):
+                os.unlink(_path(folder))
+
+
+def _path(folder: bytes) -> bytes:
+    return os.path.join(folder, sockets.name_of(tickets.origin()))
 
 
 _current = PerProcess(_Server)

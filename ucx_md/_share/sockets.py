@@ -30,7 +30,7 @@ class MessageType(enum.IntEnum):
     GRANTED = 4
     STALE = 5  # the offer is not open
     FAILED = 6
-    CLOSED = 7  # sent unasked: an offer that this importer leased has closed
+    CLOSED = 7  # sent unasked: a leased offer has closed or gone stale; the number is its outcome
 
 
 # A forked child closes all of these sockets, because its copy would keep a connection open and hide

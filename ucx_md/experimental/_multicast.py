@@ -42,7 +42,7 @@ class Multicast:
         group, self._group = self._group, None
         if group is not None:
             with contextlib.closing(self.buffer):
-                group.step(self._finish_work)
+                group.leave_block(self._finish_work)
 
     def _finish_work(self) -> None:
         with cuda.context(self.buffer.device):
@@ -52,11 +52,12 @@ class Multicast:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        # A rank that is raising cannot count on the others to come to a barrier.
         if kind is None:
             self.close()
-        else:
-            self.buffer.close()
+            return
+        if self._group is not None and self._group.abandon_block():
+            self._group = None
+        self.buffer.close()
 
 
 class _Member:
@@ -187,6 +188,7 @@ def multicast(nbytes: int | str, group: object, *, device: int | None = None) ->
             raise InvalidParamError("multicast needs a GPU of its own for each rank; pass device=")
         ranks.step(lambda: member.join(shareable, leads))
         ranks.step(member.bind)
+        ranks.enter_block(one_machine=kind == HANDLE_FD)
     except BaseException:
         member.undo.close()
         raise
