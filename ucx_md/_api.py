@@ -5,7 +5,7 @@ Importing this module also fills the table of callbacks.
 """
 
 from ucx_md import _calls
-from ucx_md._base import log
+from ucx_md._base import log, types
 from ucx_md._base.errors import DriverError as DriverError
 from ucx_md._base.errors import Error as Error
 from ucx_md._base.errors import InvalidParamError as InvalidParamError
@@ -55,7 +55,7 @@ from ucx_md._memory.pool import Pool as Pool
 from ucx_md._memory.pool import PoolStats as PoolStats
 from ucx_md._native import callbacks
 from ucx_md._native.core import UndoStack as UndoStack
-from ucx_md._views import reading
+from ucx_md._views import dlpack, reading
 from ucx_md._views.reading import query as query
 
 _PUBLIC = {name: each for name, each in globals().items() if callable(each) and name[0] != "_"}
@@ -80,6 +80,7 @@ callbacks.install(
         inspect_slowly=reading.inspect_slowly,
         element_type=reading.element_type,
         named_stream=reading.named_stream,
+        dlpack_type=dlpack.type_code,
         Registration=Registration,
         RegistrationSet=RegistrationSet,
         pin_request=registration.pin_request,
@@ -93,4 +94,8 @@ callbacks.install(
         export=_calls.export,
         duplicate=_calls.duplicate,
     )
+)
+types.type_hooks.load_plugins = lambda: list(discovery.plugins())
+types.type_hooks.tell_core = lambda: callbacks.install(
+    callbacks.table._replace(memory_types=tuple(types.MEMORY_TYPES))
 )

@@ -133,7 +133,7 @@ def test_an_oversized_key_says_so():
 
 def test_a_later_format_asks_for_an_upgrade():
     body = bytearray(pinned("mapping")[:-4])
-    body[4] += 1
+    body[4] = envelope.VERSION + 1
     later = [
         bytes(body) + struct.pack("<I", zlib.crc32(body)),
         keys.encode(MAPPING._replace(form=9)),

@@ -1,15 +1,23 @@
 """The vocabulary: memory types, rights, attributes and the records that calls return."""
 
 import enum
+import functools
+import re
+import threading
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 from ucx_md._base.errors import InvalidParamError
+from ucx_md._base.per_process import PerProcess
 from ucx_md._base.ranges import SIZE_MAX, byte_range, power_of_two, unsigned
 
 
 class MemoryType(enum.StrEnum):
-    """Where memory lives. The order is UCX's, and the C core depends on it."""
+    """Where memory lives. The order is UCX's, and the C core depends on it.
+
+    The types that plugins `define` follow these.
+    """
 
     HOST = "host"
     CUDA = "cuda"
@@ -24,14 +32,108 @@ class MemoryType(enum.StrEnum):
     UNKNOWN = "unknown"
 
     @classmethod
+    def define(cls, name: str, *, dlpack_device: int | None = None) -> "MemoryType":
+        """Add a plugin's own type, such as "npu", and return it. Call this as the plugin loads.
+
+        `dlpack_device` is the `DLDeviceType` of its tensors. The same call may be repeated. A type
+        lasts as long as the process, which has room for 21.
+        """
+        if dlpack_device is not None:
+            dlpack_device = unsigned("dlpack_device", dlpack_device)
+        with _defining():
+            _check_definition(name, dlpack_device)
+            return _add(str(name), dlpack_device)
+
+    @classmethod
     def _missing_(cls, value: object) -> "MemoryType":
+        if isinstance(value, str) and _TYPE_NAME.fullmatch(value):
+            type_hooks.load_plugins()
+            for each in cls:
+                if each == value:
+                    return each
         raise InvalidParamError(f"{value!r} is no memory type; use one of {', '.join(cls)}")
 
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        if self not in DEFINED_TYPES:
+            return MemoryType, (self.value,)
+        # The pickle carries the definition, so that it loads where the plugin is not installed.
+        define = functools.partial(MemoryType.define, dlpack_device=DEFINED_TYPES[self])
+        return define, (self.value,)
 
-# C and keys name a memory type by its code, which is its index here.
-MEMORY_TYPES = tuple(MemoryType)
+
+@dataclass
+class _TypeHooks:
+    """What defining a type needs of the layers above. `ucx_md._api` fills it in."""
+
+    load_plugins: Callable[[], object] = lambda: None
+    tell_core: Callable[[], object] = lambda: None
+
+
+type_hooks = _TypeHooks()
+
+# C names a memory type by its code, which is its index here. A defined type's code depends on the
+# order of the definitions, so keys use codes only for the built-in types.
+MEMORY_TYPES = list(MemoryType)
 TYPE_CODES = {mem_type: code for code, mem_type in enumerate(MEMORY_TYPES)}
+BUILT_IN_TYPES = tuple(MEMORY_TYPES)
+DEFINED_TYPES: dict[MemoryType, int | None] = {}  # with the DLPack device type of each
 CUDA_TYPES = frozenset({MemoryType.CUDA, MemoryType.CUDA_MANAGED})
+
+_MAX_TYPES = 32  # MD_MAX_TYPES in md/py/base/runtime.h
+_TYPE_NAME = re.compile(r"[a-z][a-z0-9-]{0,31}")
+_BUILT_IN_DLPACK_DEVICES = (1, 2, 3, 10, 11, 13, 14)  # those of md/py/views/read_dlpack.c
+_defining = PerProcess(threading.RLock)
+
+
+def _check_definition(name: str, dlpack_device: int | None) -> None:
+    if not isinstance(name, str) or not _TYPE_NAME.fullmatch(name):
+        why = "use up to 32 lower-case letters, digits and hyphens, starting with a letter"
+    elif name in BUILT_IN_TYPES:
+        why = f"it is built in; use MemoryType({name!r})"
+    elif (known := next((each for each in DEFINED_TYPES if each == name), None)) is not None:
+        if DEFINED_TYPES[known] == dlpack_device:
+            return
+        why = f"it is already defined with dlpack_device={DEFINED_TYPES[known]}; use another name"
+    elif dlpack_device is not None and not 0 < dlpack_device < 2**31:
+        why = f"dlpack_device={dlpack_device} is no DLDeviceType; use 1 to 2**31 - 1"
+    elif dlpack_device in _BUILT_IN_DLPACK_DEVICES:
+        why = f"dlpack_device={dlpack_device} means a built-in type; use that type, or leave it out"
+    elif dlpack_device is not None and (other := defined_for_dlpack(dlpack_device)):
+        why = f"dlpack_device={dlpack_device} already means {other}; use that type, or leave it out"
+    elif len(MEMORY_TYPES) == _MAX_TYPES:
+        why = (
+            f"a process has room for {len(DEFINED_TYPES)}, and has {', '.join(DEFINED_TYPES)}; "
+            "load fewer plugins"
+        )
+    else:
+        return
+    raise InvalidParamError(f"cannot define the memory type {name!r}: {why}")
+
+
+def _add(name: str, dlpack_device: int | None) -> MemoryType:
+    """Extend the enum, which has no public way to do that.
+
+    Each step can be repeated, so a second call completes one that Ctrl-C stopped. The core learns
+    of the type before any other thread can look it up.
+    """
+    attribute, member = name.upper().replace("-", "_"), str.__new__(MemoryType, name)
+    vars(member).update(_name_=attribute, _value_=name, __objclass__=MemoryType)
+    DEFINED_TYPES.setdefault(member, dlpack_device)
+    MEMORY_TYPES[len(BUILT_IN_TYPES) :] = DEFINED_TYPES
+    code = MEMORY_TYPES.index(member)
+    member = MEMORY_TYPES[code]
+    TYPE_CODES[member] = code
+    type_hooks.tell_core()
+    type.__setattr__(MemoryType, attribute, member)
+    MemoryType._member_map_[attribute] = MemoryType._value2member_map_[name] = member
+    if attribute not in MemoryType._member_names_:
+        MemoryType._member_names_.append(attribute)
+    return member
+
+
+def defined_for_dlpack(device_type: int) -> MemoryType | None:
+    """Return the defined type that has this DLPack device type, if there is one."""
+    return next((each for each, own in list(DEFINED_TYPES.items()) if own == device_type), None)
 
 
 class Access(enum.Flag):

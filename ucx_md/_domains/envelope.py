@@ -6,7 +6,7 @@ import zlib
 
 from ucx_md._base.errors import InvalidParamError, UnsupportedError
 
-VERSION = 1
+VERSION = 2  # the latest that this release reads
 MAX_BYTES = 64 << 20
 
 _MAGIC = b"UCXM"
@@ -22,11 +22,12 @@ class Kind(enum.IntEnum):
 _READERS = {Kind.RKEY: "rkey_unpack()", Kind.EXPORT: "attach() or attach_many()"}
 
 
-def seal(kind: Kind, payload: bytes) -> bytes:
+def seal(kind: Kind, payload: bytes, version: int = 1) -> bytes:
+    """Frame a payload. Give the lowest `version` that expresses it, for earlier releases' sake."""
     size = _HEADER.size + len(payload) + _CHECKSUM.size
     if size > MAX_BYTES:
         raise InvalidParamError(f"the key would be {size} bytes, over the limit of {MAX_BYTES}")
-    body = _HEADER.pack(_MAGIC, VERSION, kind, size) + payload
+    body = _HEADER.pack(_MAGIC, version, kind, size) + payload
     return body + _CHECKSUM.pack(zlib.crc32(body))
 
 

@@ -139,21 +139,23 @@ class Request:
     def _source(self) -> MemoryDomain:
         """Return the domain to allocate in, preferring those that will register the memory."""
 
-        def fits(attr: MdAttr) -> bool:
+        def fits(attr: MdAttr, shareable: bool) -> bool:
             return (
                 MdFlag.ALLOC in attr.flags
                 and self._mem_type in attr.alloc_mem_types
-                and (MdFlag.RKEY_PTR in attr.flags) == self._shared
+                and (MdFlag.RKEY_PTR in attr.flags) == shareable
             )
 
-        source = next((each for each in self._domains if fits(each.attr)), None)
-        source = source or discovery.first(fits)
-        if source is None:
-            raise UnsupportedError(
-                f"no available domain allocates {'shared ' * self._shared}{self._mem_type} memory; "
-                "`ucx-md info` lists what each one allocates"
-            )
-        return source
+        # Shareable memory also serves a private request, where a plugin offers no other kind.
+        for shareable in (True,) if self._shared else (False, True):
+            wanted = functools.partial(fits, shareable=shareable)
+            source = next((each for each in self._domains if wanted(each.attr)), None)
+            if source := source or discovery.first(wanted):
+                return source
+        raise UnsupportedError(
+            f"no available domain allocates {'shared ' * self._shared}{self._mem_type} memory; "
+            "`ucx-md info` lists what each one allocates"
+        )
 
     def fulfil(self, caller: str, nbytes: int) -> Buffer:
         """Allocate and register the memory. A failure, or Ctrl-C, leaves nothing behind."""

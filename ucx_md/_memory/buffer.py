@@ -10,7 +10,7 @@ from ucx_md._base.errors import InvalidParamError
 from ucx_md._base.limits import format_size
 from ucx_md._base.options import parse_size
 from ucx_md._base.ranges import dense_strides
-from ucx_md._base.types import CUDA_TYPES, TYPE_CODES, MemoryType
+from ucx_md._base.types import CUDA_TYPES, DEFINED_TYPES, TYPE_CODES, MemoryType
 from ucx_md._memory import placement, stream_release
 from ucx_md._native import callbacks, core
 
@@ -141,9 +141,10 @@ class Buffer(core.BufferBase):
         return loading.import_module("numpy").asarray(memory, dtype, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        if self.mem_type not in _DL_DEVICES:
+        device_type = _DL_DEVICES.get(self.mem_type) or DEFINED_TYPES.get(self.mem_type)
+        if device_type is None:
             raise BufferError(f"{self.mem_type} memory cannot be exported through DLPack")
-        return _DL_DEVICES[self.mem_type], self.device or 0
+        return device_type, self.device or 0
 
     def __dlpack__(
         self,

@@ -29,6 +29,7 @@ class Callbacks(NamedTuple):
     inspect_slowly: Callable[[object], core.View]
     element_type: Callable[..., object]
     named_stream: Callable[[object], int | None]
+    dlpack_type: Callable[[int], int]
     # The cache, and the five ways in which it refuses a registration.
     Registration: type
     RegistrationSet: type

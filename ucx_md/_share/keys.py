@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ucx_md._base import dtypes
-from ucx_md._base.errors import InvalidParamError, UnsupportedError
-from ucx_md._base.types import MEMORY_TYPES, TYPE_CODES, MemoryType
+from ucx_md._base.errors import InvalidParamError, UnreachableError, UnsupportedError
+from ucx_md._base.types import BUILT_IN_TYPES, DEFINED_TYPES, TYPE_CODES, MemoryType
 from ucx_md._domains import envelope
 from ucx_md._share.tickets import Ticket
 
@@ -17,6 +17,7 @@ _SEGMENT = struct.Struct("<QQiBBI")  # address, length, device, type, lengths of
 _LAYOUT = struct.Struct("<BBBB")  # DLPack's code and bits, read-only?, dimensions
 ITEM = struct.Struct("<IIQ")  # segment, layout, offset of element 0
 
+_NAMED_TYPE = 255  # in place of a type's code, from version 2: its name ends the segment
 _NAME_TYPES = {str, int}
 
 
@@ -64,14 +65,17 @@ def encode(key: Key) -> bytes:
         json.dumps(list(key.names), separators=(",", ":")).encode(),
     )
     head = _HEAD.pack(key.form, *map(len, sections))
-    return envelope.seal(envelope.Kind.EXPORT, b"".join((head, *sections)))
+    version = 2 if any(each.mem_type in DEFINED_TYPES for each in key.segments) else 1
+    return envelope.seal(envelope.Kind.EXPORT, b"".join((head, *sections)), version)
 
 
 def _pack_segment(segment: Segment) -> bytes:
     address, length, device, mem_type, domain, data = segment
     name, ordinal = domain.encode(), -1 if device is None else device
-    head = _SEGMENT.pack(address, length, ordinal, TYPE_CODES[mem_type], len(name), len(data))
-    return head + name + data
+    code, tail = TYPE_CODES[mem_type], b""
+    if mem_type in DEFINED_TYPES:
+        code, tail = _NAMED_TYPE, bytes([len(mem_type)]) + mem_type.encode()
+    return _SEGMENT.pack(address, length, ordinal, code, len(name), len(data)) + name + data + tail
 
 
 def _pack_layout(layout: Layout) -> bytes:
@@ -120,14 +124,29 @@ def _segments(section: bytes) -> list[Segment]:
         name_at = at + _SEGMENT.size
         data_at = name_at + name_size
         at = data_at + data_size
-        if code >= len(MEMORY_TYPES):
+        if len(BUILT_IN_TYPES) <= code < _NAMED_TYPE:
             raise _later_format(f"a memory type ({code})")
         if at > len(section) or address + length >= 2**64 or length >= 2**63:
             raise altered("a segment is malformed")
-        name, mem_type = section[name_at:data_at].decode(errors="replace"), MEMORY_TYPES[code]
+        name, data = section[name_at:data_at].decode(errors="replace"), section[data_at:at]
+        mem_type, at = (
+            _named_type(section, at) if code == _NAMED_TYPE else (BUILT_IN_TYPES[code], at)
+        )
         ordinal = None if device < 0 or mem_type is MemoryType.HOST else device
-        segments.append(Segment(address, length, ordinal, mem_type, name, section[data_at:at]))
+        segments.append(Segment(address, length, ordinal, mem_type, name, data))
     return segments
+
+
+def _named_type(section: bytes, at: int) -> tuple[MemoryType, int]:
+    """Read a plugin's type by its name. Return it, and where the name ends."""
+    (size,) = struct.unpack_from("B", section, at)
+    name = struct.unpack_from(f"{size}s", section, at + 1)[0].decode(errors="replace")
+    try:
+        return MemoryType(name), at + 1 + size
+    except InvalidParamError:
+        raise UnreachableError(
+            f"the key has {name!r} memory; install the plugin that defines that type"
+        ) from None
 
 
 def _layouts(section: bytes) -> list[Layout]:

@@ -1,7 +1,9 @@
 """The view of an object with `__dlpack__`."""
 
+import functools
 from typing import Any
 
+from ucx_md._base.types import TYPE_CODES, MemoryType, defined_for_dlpack, type_hooks
 from ucx_md._native import core
 
 
@@ -21,3 +23,15 @@ def view_of(buffer: Any, interface: dict[str, Any] | None) -> core.View:
         capsule = buffer.__dlpack__(**request)
     readonly = immutable or bool(interface and interface["data"][1])
     return core.view_of_capsule(buffer, capsule, readonly, stream)
+
+
+def type_code(device_type: int) -> int:
+    """Return the code of the memory type for a DLPack device type that is not built in."""
+    if defined_for_dlpack(device_type) is None:
+        _load_plugins_once()
+    return TYPE_CODES[MemoryType(defined_for_dlpack(device_type) or MemoryType.UNKNOWN)]
+
+
+@functools.cache
+def _load_plugins_once() -> None:
+    type_hooks.load_plugins()

@@ -51,7 +51,8 @@ def each_domain(
             for each in signature.parameters.values()
         ]
         vars(run)["__signature__"] = signature.replace(parameters=parameters)
-        return pytest.mark.parametrize("_domain_name", _names())(run)
+        marked: _Test = pytest.mark.parametrize("_domain_name", _names())(run)
+        return marked
 
     return decorate
 

@@ -16,8 +16,8 @@
 
 #define MD_LENGTH(array) (sizeof(array) / sizeof *(array))
 
-/* MemoryType, by its position. */
-enum { MD_HOST, MD_CUDA, MD_CUDA_MANAGED, MD_ROCM, MD_ZE_DEVICE = 7, MD_TYPE_COUNT = 11 };
+/* MemoryType, by its position. Plugins define more, up to the bits of a domain's mask of types. */
+enum { MD_HOST, MD_CUDA, MD_CUDA_MANAGED, MD_ROCM, MD_ZE_DEVICE = 7, MD_MAX_TYPES = 32 };
 
 /* Every function, class and object of the package that C uses. The class Callbacks in
  * ucx_md/_native/callbacks.py describes the entries, and ucx_md/_api.py fills them in. */
@@ -26,7 +26,7 @@ enum { MD_HOST, MD_CUDA, MD_CUDA_MANAGED, MD_ROCM, MD_ZE_DEVICE = 7, MD_TYPE_COU
     F(UnsupportedError) F(log) F(check_cuda) F(open_domains) F(buffer_id) F(kind_of)           \
     F(inspect_slowly) F(element_type) F(named_stream) F(Registration) F(RegistrationSet) F(pin_request)        \
     F(start_watcher) F(start_progress) F(cannot_register) F(base_too_large) F(too_few_rights)   \
-    F(nested) F(overflows)
+    F(nested) F(overflows) F(dlpack_type)
 
 /* Attribute names that are read often enough to be worth interning. */
 #define MD_NAMES(F)                                                                            \

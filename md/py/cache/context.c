@@ -95,7 +95,7 @@ static void finalize(md_context *context)
 static int traverse(md_context *context, visitproc visit, void *arg)
 {
     Py_VISIT(Py_TYPE((PyObject *)context));
-    for (int i = 0; i < MD_TYPE_COUNT; i++)
+    for (int i = 0; i < MD_MAX_TYPES; i++)
         Py_VISIT(context->defaults[i]);
     return 0;
 }

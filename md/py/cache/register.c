@@ -14,7 +14,7 @@ md_cache *md_cache_new(uint64_t max_regions, uint64_t max_bytes)
 
 int md_context_forget_defaults(md_context *context)
 {
-    for (int i = 0; i < MD_TYPE_COUNT; i++)
+    for (int i = 0; i < MD_MAX_TYPES; i++)
         Py_CLEAR(context->defaults[i]);
     return 0;
 }

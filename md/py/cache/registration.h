@@ -12,7 +12,7 @@ typedef struct {
     unsigned generation;
     int cache_enabled;
     char closed;
-    PyObject *defaults[MD_TYPE_COUNT]; /* tuples of domains */
+    PyObject *defaults[MD_MAX_TYPES]; /* tuples of domains */
 } md_context;
 
 /* Returns an empty cache with these limits and one user, or NULL with an error. */

@@ -1,6 +1,15 @@
 /* Reading DLPack's description of a tensor, and torch's tensors through it. */
 #include "readers.h"
 
+/* Sets the memory type that a plugin defined for a device type, or else the unknown one. */
+static int read_plugin_type(md_view *view, int device_type)
+{
+    PyObject *code = PyObject_CallFunction(md_python.dlpack_type, "i", device_type);
+    if (code)
+        view->mem_type = (int)PyLong_AsLong(code);
+    return md_status_of(code);
+}
+
 int md_read_dlpack(md_view *view, const dl_tensor *tensor)
 {
     switch (tensor->device_type) {
@@ -11,7 +20,9 @@ int md_read_dlpack(md_view *view, const dl_tensor *tensor)
     case DL_CUDA_MANAGED: view->mem_type = MD_CUDA_MANAGED; break;
     case DL_ROCM: view->mem_type = MD_ROCM; break;
     case DL_ONE_API: view->mem_type = MD_ZE_DEVICE; break;
-    default: view->mem_type = MD_TYPE_COUNT - 1;
+    default:
+        if (read_plugin_type(view, tensor->device_type))
+            return -1;
     }
     view->device = view->mem_type == MD_HOST ? -1 : tensor->device_id;
     view->first = (uintptr_t)tensor->data + tensor->byte_offset;

@@ -1,0 +1,167 @@
+"""The suite on a sound plugin and on broken ones. test_broken_plugins.py runs this apart."""
+
+import dataclasses
+import os
+
+import ucx_md
+import ucx_md.testing
+from support.npu import NpuDomain
+
+BROKEN = {}
+"""By name, each broken plugin and a part of the name of a case that must fail it."""
+
+
+def caught_by(case):
+    def note(plugin):
+        plugin.name = plugin.__name__
+        BROKEN[plugin.name] = plugin, case
+        return plugin
+
+    return note
+
+
+@caught_by("holds_a_pin")
+class PinsNothing(NpuDomain):
+    def pin(self, span, access):
+        return None
+
+
+@caught_by("holds_a_pin")
+class UnpinsNothing(NpuDomain):
+    def unpin(self, handle):
+        pass
+
+
+@caught_by("holds_a_pin")
+class UnpinsOneOfABatch(NpuDomain):
+    def unpin_many(self, handles):
+        self.unpin(handles[0])
+
+
+@caught_by("holds_an_allocation")
+class FreesNothing(NpuDomain):
+    def free(self, handle):
+        pass
+
+
+@caught_by("mem_type_detect")
+class BaseIsTheAddress(NpuDomain):
+    def identify(self, address, length):
+        info = super().identify(address, length)
+        return info and dataclasses.replace(info, base_address=address)
+
+
+@caught_by("mem_type_detect")
+class BaseIsTooLow(NpuDomain):
+    def identify(self, address, length):
+        info = super().identify(address, length)
+        return info and dataclasses.replace(
+            info, base_address=info.base_address - 512, alloc_length=info.alloc_length + 512
+        )
+
+
+@caught_by("only_the_aligned_request")
+class PinsTooLittle(NpuDomain):
+    def pin(self, span, access):
+        return self.driver.pin(span.address, 512)
+
+
+@caught_by("overlapping_one_goes")
+class DoesNotCountPins(NpuDomain):
+    def unpin(self, handle):
+        pins = self.driver.pins
+        for number in [n for n, pin in pins.items() if pin == pins.get(handle)]:
+            self.driver.unpin(number)
+
+
+@caught_by("a_batch_gives")
+class ReversesABatch(NpuDomain):
+    def pin_many(self, requests):
+        return [self.pin(*request) for request in reversed(requests)]
+
+
+@caught_by("new_buffer_id")
+class IdIsConstant(NpuDomain):
+    def buffer_id(self, address):
+        return super().buffer_id(address) and 1
+
+
+@caught_by("aligned_and_apart")
+class Misaligns(NpuDomain):
+    def allocate(self, length, mem_type, device, alignment):
+        region = super().allocate(length + 8, mem_type, device, alignment)
+        return ucx_md.Region(region.address + 8, length, region.handle)
+
+
+@caught_by("test_reg[")
+class CopiesHalf(NpuDomain):
+    def copy(self, dst, src):
+        super().copy(dst, dataclasses.replace(src, length=src.length // 2))
+
+
+@caught_by("rkey_ptr")
+class MapsACopy(NpuDomain):
+    def unpack(self, data, span):
+        region = self.allocate(span.length, span.mem_type, None, 1)
+        self.copy(ucx_md.Span(region.address, span.length), span)
+        return span.address, region.address
+
+
+@caught_by("every_descriptor")
+class LeaksDescriptors(NpuDomain):
+    def pin(self, span, access):
+        os.open(os.devnull, os.O_RDONLY)
+        return super().pin(span, access)
+
+
+class ReturnsTheOwnersAddress(NpuDomain):
+    """Its keys seem to work in the process that made them, so only a peer can tell."""
+
+    def pointer(self, handle, address):
+        return address
+
+
+class Witnessed(ucx_md.testing.DomainTests):
+    def live_handles(self, domain):
+        return len(domain.driver.pins) + len(domain.driver.mappings)
+
+    def read_back(self, domain, registration):
+        data, end = b"", registration.address + registration.length
+        for region in registration.regions(domain):
+            start = registration.address + len(data)
+            length = min(region.address + region.length, end) - start
+            data += domain.driver.read(region.handle, start, length)
+        return data
+
+
+class Overriding:
+    def open_domain(self, name):
+        return globals()[name]()
+
+
+class TestSound(Witnessed):
+    domains = ("npu",)
+
+
+class TestInstalled(Witnessed):
+    domains = (*BROKEN, "ReturnsTheOwnersAddress")
+
+
+class TestOverridden(Overriding, Witnessed):
+    domains = TestInstalled.domains
+
+
+class TestUnwitnessed(Overriding, ucx_md.testing.DomainTests):
+    domains = ("PinsNothing", "FreesNothing")
+
+
+def pytest_collection_modifyitems(items):
+    """To be quick, run only the cases that must catch each plugin."""
+
+    def wanted(item):
+        name = item.callspec.params["domain_name"]
+        if item.cls is TestUnwitnessed:
+            return any(part in item.name for part in ("driver", "reused", "outlive"))
+        return name == "npu" or BROKEN.get(name, (None, "test_rkey_ptr"))[1] in item.name
+
+    items[:] = filter(wanted, items)
