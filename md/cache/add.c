@@ -75,6 +75,8 @@ md_outcome md_cache_claim(const md_request *request, uintptr_t cursor, md_region
     LOCK_UNTIL_RETURN;
     if (!request->mem_type && !md_table_settle())
         return MD_BUSY;
+    if (!request->mem_type && request->cacheable)
+        md_table_expire_unwatched(cursor, cursor + 1);
     void *key = (void *)request->key;
     md_region *next = REGION(md_tree_walk(md_table.tree, cursor, request->end, has_key, key));
     if (next && is_idle(next)) {

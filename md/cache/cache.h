@@ -44,6 +44,8 @@ typedef struct md_region {
     const void *key; /* its domain; all instances of an exclusive domain have one key */
     md_cache *cache;
     uintptr_t proved_start, proved_end; /* the part that the proof speaks for */
+    /* Its largest mapping, once a hit has found that the region lies in several. */
+    uintptr_t mapping_start, mapping_end;
     md_link refs, queue;
     uint32_t ref_count;
     uint8_t state, proof, access, mem_type;
@@ -107,8 +109,8 @@ extern sem_t md_cache_wakeup;
 
 /* Empties the table without touching what was in it: at start, and in a forked child. */
 void md_cache_reset(void);
-/* Starts the watcher. Returns NULL, or the reason why there can be none. */
-const char *md_cache_start_watcher(void);
+/* Starts the watcher, unless it runs. */
+md_watcher_problem md_cache_start_watcher(void);
 void md_cache_init(md_cache *cache, uint64_t max_regions, uint64_t max_bytes);
 md_stats md_cache_stats(const md_cache *cache);
 

@@ -150,7 +150,10 @@ static void pages_gone(uintptr_t start, uintptr_t end)
         sem_post(&md_cache_wakeup);
 }
 
-const char *md_cache_start_watcher(void) { return md_watcher_start(&md_table.lock, pages_gone); }
+md_watcher_problem md_cache_start_watcher(void)
+{
+    return md_watcher_start(&md_table.lock, pages_gone, md_table_expire_unwatched);
+}
 
 bool md_table_settle(void)
 {

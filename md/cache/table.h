@@ -66,5 +66,9 @@ void md_table_evict(md_region *region);
 /* Does the work of md_cache_expire. */
 void md_table_expire(md_region *region, uintptr_t start, uintptr_t end);
 
+/* Expires the cacheable regions in a range whose mappings were replaced with no event, as
+ * shmat(SHM_REMAP) does it. It unlocks the mutex while it waits for an unmap in progress. */
+void md_table_expire_unwatched(uintptr_t start, uintptr_t end);
+
 /* Does the work of md_cache_settle. It unlocks the mutex while it waits. */
 bool md_table_settle(void);

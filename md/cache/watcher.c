@@ -5,44 +5,21 @@
 #include "base/thread.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <linux/userfaultfd.h>
 #include <poll.h>
 #include <stdatomic.h>
-#include <stdio.h>
-#include <string.h>
-#include <sys/ioctl.h>
-#include <sys/mman.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
-#ifndef UFFD_USER_MODE_ONLY
-#define UFFD_USER_MODE_ONLY 1
-#endif
-
 static atomic_int watcher_fd = -1;
+static atomic_bool trusted;
 static pthread_mutex_t *event_lock;
-static void (*on_gone)(uintptr_t, uintptr_t);
+static md_range_handler *on_gone, *on_unwatched;
 
-/* Registers a range in write-protect mode. No page is ever protected, so the kernel sends the
- * events but traps no fault. */
-static bool subscribe(int fd, uintptr_t start, uintptr_t end)
-{
-    struct uffdio_register request = {{start, end - start}, UFFDIO_REGISTER_MODE_WP, 0};
-    return !ioctl(fd, UFFDIO_REGISTER, &request);
-}
-
-/* Returns EAGAIN while an unmap is in progress: the kernel checks for that before it rejects this
- * empty range. */
-static int probe(int fd)
-{
-    struct uffdio_writeprotect nothing = {{0, 0}, 0};
-    return ioctl(fd, UFFDIO_WRITEPROTECT, &nothing) ? errno : 0;
-}
+bool md_watcher_trusted(void) { return trusted; }
 
 bool md_watcher_busy(void)
 {
-    int fd = watcher_fd, answer = fd < 0 ? 0 : probe(fd);
+    int fd = watcher_fd, answer = fd < 0 ? 0 : md_uffd_probe(fd);
     if (answer != EBADF && answer != ENOTTY)
         return answer == EAGAIN;
     /* The program has closed our descriptor, and may have reused its number. Events may have been
@@ -52,9 +29,28 @@ bool md_watcher_busy(void)
     return true;
 }
 
-static void *listen_for_events(void *unused)
+bool md_watcher_covers(uintptr_t start, uintptr_t end)
 {
-    for (int fd = watcher_fd;;) {
+    return md_uffd_probe_range(watcher_fd, start, end) == EINVAL;
+}
+
+uintptr_t md_watcher_reach(uintptr_t start, uintptr_t end)
+{
+    uintptr_t page = (uintptr_t)getpagesize(), covered = start + page;
+    if (md_watcher_covers(start, end))
+        return end;
+    if (!md_watcher_covers(start, covered))
+        return start;
+    while (end - covered > page) {
+        uintptr_t middle = covered + ((end - covered) / 2 & -page);
+        *(md_watcher_covers(start, middle) ? &covered : &end) = middle;
+    }
+    return covered;
+}
+
+static void *listen_for_events(void *descriptor)
+{
+    for (int fd = (int)(intptr_t)descriptor;;) {
         struct pollfd ready = {fd, POLLIN, 0};
         struct uffd_msg events[32];
         /* Poll with a timeout. If the program closes the descriptor, the poll keeps it open, and
@@ -73,83 +69,33 @@ static void *listen_for_events(void *unused)
         }
         pthread_mutex_unlock(event_lock);
         if (lost)
-            return unused;
+            return NULL;
     }
 }
 
-static int open_userfaultfd(void)
+md_watcher_problem md_watcher_start(pthread_mutex_t *lock, md_range_handler *gone,
+                                    md_range_handler *unwatched)
 {
-    int flags = O_CLOEXEC | O_NONBLOCK;
-    int fd = (int)syscall(SYS_userfaultfd, flags | UFFD_USER_MODE_ONLY);
-    if (fd < 0 && errno == EINVAL) /* before Linux 5.11 */
-        fd = (int)syscall(SYS_userfaultfd, flags);
-    return fd;
-}
-
-static void *unmap_page(void *page)
-{
-    munmap(page, (size_t)getpagesize());
-    return NULL;
-}
-
-/* Checks once that `probe` reveals an unmap in progress. The freshness of hits depends on that, and
- * no kernel promises it. */
-static const char *try_out(int fd)
-{
-    size_t size = (size_t)getpagesize();
-    void *page = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (page == MAP_FAILED)
-        return "no memory for the watcher's self-test";
-    struct uffdio_range range = {(uintptr_t)page, size};
-    const char *problem = NULL;
-    pthread_t thread;
-    if (!subscribe(fd, range.start, range.start + size))
-        problem = "this kernel's userfaultfd has no write-protect mode";
-    else if (md_thread_start(&thread, "ucx_md test", unmap_page, page))
-        problem = "no thread can be started";
-    if (problem) {
-        ioctl(fd, UFFDIO_UNREGISTER, &range);
-        munmap(page, size);
-        return problem;
-    }
-    struct pollfd ready = {fd, POLLIN, 0};
-    struct uffd_msg event;
-    while (poll(&ready, 1, 10000) < 0 && errno == EINTR)
-        continue;
-    bool seen = probe(fd) == EAGAIN;
-    if (read(fd, &event, sizeof event) != sizeof event) {
-        pthread_detach(thread);
-        return "this kernel's userfaultfd does not report unmaps";
-    }
-    pthread_join(thread, NULL);
-    return seen && probe(fd) != EAGAIN ? NULL
-                                       : "this kernel's userfaultfd hides unmaps in progress";
-}
-
-const char *md_watcher_start(pthread_mutex_t *lock, void (*gone)(uintptr_t, uintptr_t))
-{
-    static char refusal[128];
+    static md_watcher_problem problem;
     if (watcher_fd >= 0)
-        return NULL;
-    int fd = open_userfaultfd();
-    if (fd < 0) {
-        snprintf(refusal, sizeof refusal, "userfaultfd is not available: %s", strerror(errno));
-        return refusal;
-    }
-    struct uffdio_api api = {
-        UFFD_API, UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMOVE | UFFD_FEATURE_EVENT_REMAP,
-        0};
-    const char *problem =
-        ioctl(fd, UFFDIO_API, &api) ? "this kernel's userfaultfd has no unmap events" : try_out(fd);
+        return problem;
+    int fd = md_uffd_open(&problem);
+    if (fd < 0)
+        return problem;
+    /* Publish the descriptor only once it has a reader, or a watched unmap would wait for ever. The
+     * lock holds the new thread back until then. */
+    pthread_mutex_lock(lock);
     event_lock = lock;
     on_gone = gone;
-    watcher_fd = problem ? -1 : fd;
-    if (!problem && md_thread_start(NULL, "ucx_md watcher", listen_for_events, NULL))
-        problem = "no thread can be started";
-    if (problem) {
-        watcher_fd = -1;
+    on_unwatched = unwatched;
+    trusted = !problem.reason;
+    if (md_thread_start(NULL, "ucx_md watcher", listen_for_events, (void *)(intptr_t)fd)) {
+        problem = (md_watcher_problem){"no thread can be started", true};
         close(fd);
+    } else {
+        watcher_fd = fd;
     }
+    pthread_mutex_unlock(lock);
     return problem;
 }
 
@@ -168,6 +114,19 @@ static bool is_crowded(void)
     return crowded;
 }
 
+/* Reports the part of a range that is about to be watched for the first time. A region there lost
+ * its pages with no event, and watching their successors would make it look fresh again. */
+static void report_unwatched(uintptr_t start, uintptr_t end)
+{
+    for (uintptr_t reach; start < end && (reach = md_watcher_reach(start, end)) > start;)
+        start = reach;
+    if (start < end) {
+        pthread_mutex_lock(event_lock);
+        on_unwatched(start, end);
+        pthread_mutex_unlock(event_lock);
+    }
+}
+
 md_watch md_watcher_add(uintptr_t start, uintptr_t end)
 {
     int fd = watcher_fd < 0 || is_crowded() ? -1 : watcher_fd;
@@ -176,8 +135,11 @@ md_watch md_watcher_add(uintptr_t start, uintptr_t end)
     for (int attempt = 0; fd >= 0 && attempt < 2; attempt++) {
         if (md_maps_query(start, end, &mapped) != 1)
             break;
-        if (subscribe(fd, mapped.start, mapped.end))
-            return mapped.private_anonymous ? MD_WATCHED_PRIVATE : MD_WATCHED_SHARED;
+        bool provable = mapped.private_anonymous && trusted;
+        if (provable)
+            report_unwatched(mapped.start, mapped.end);
+        if (md_uffd_subscribe(fd, mapped.start, mapped.end))
+            return provable ? MD_WATCHED_FULLY : MD_WATCHED_PARTLY;
         if (!mapped.private_anonymous)
             break;
     }

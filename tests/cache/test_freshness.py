@@ -6,6 +6,8 @@ The controls blind the watcher from outside, to show that these tests can fail.
 import ctypes
 import functools
 import mmap
+import os
+import platform
 import sys
 import threading
 from collections import Counter
@@ -13,12 +15,14 @@ from collections import Counter
 import pytest
 
 import ucx_md
+from support import guest, isolated
 from support.pages import MAP_FIXED_NOREPLACE, PAGE, Pages, anonymous, libc, map_at
-from support.paths import ROOT
+from support.paths import ROOT, TESTS
 from support.processes import in_subprocess
 from support.threads import in_threads
 from support.watcher import meddler, meddling, need_watcher
 from ucx_md._cache import watcher
+from ucx_md._cli import host_checks
 
 sys.path.append(str(ROOT / "examples" / "ucx_md_uring"))
 from ucx_md_uring import UringDomain
@@ -39,9 +43,28 @@ def pinned_word(context, domain, buffer, offset=0) -> int:
         return int.from_bytes(domain.read(region, registration.address + offset, 8), "little")
 
 
-def churn(rounds: int, threads: int = 4) -> Counter:
+class Snapshots(ucx_md.MemoryDomain):
+    """Stands in for io_uring, whose tables of buffers need Linux 5.19. A pin keeps its bytes."""
+
+    name = "snapshots"
+
+    def describe(self):
+        host = frozenset({ucx_md.MemoryType.HOST})
+        return ucx_md.MdAttr(flags=ucx_md.MdFlag.REG, reg_mem_types=host, cache_mem_types=host)
+
+    def pin(self, span, access):
+        return ctypes.string_at(span.address, span.length)
+
+    def unpin(self, handle):
+        pass
+
+    def read(self, region, address, length):
+        return region.handle[address - region.address :][:length]
+
+
+def churn(rounds: int, threads: int = 4, domain=None) -> Counter:
     """Free, reuse the address, register and read; count what happened."""
-    domain, context = UringDomain(slots=256), ucx_md.Context(max_regions=64)
+    domain, context = domain or UringDomain(slots=256), ucx_md.Context(max_regions=64)
     read = functools.partial(pinned_word, context, domain)
     last_user: dict[int, int] = {}
 
@@ -95,6 +118,37 @@ def churn_unwatched():
 
 def test_without_the_watcher_nothing_is_stale_because_nothing_is_kept():
     in_subprocess(churn_unwatched, UCXMD_WATCHER="no")
+
+
+def churn_on_linux_5_10():
+    assert platform.release().startswith("5.10.")
+    seen = churn(2400, domain=Snapshots())
+    print(seen)
+    assert seen["reused"] > 1000 and seen["stale"] == seen["hits"] == 0
+    (finding,) = host_checks.CHECKS["userfaultfd"]()
+    assert finding.status == "warn" and "before Linux 5.15" in finding.detail
+    # The events that such a kernel does send still end an open registration.
+    memory = anonymous(PAGE)
+    with ucx_md.register(memory, domains=Snapshots()) as registration:
+        memory.madvise(mmap.MADV_DONTNEED)
+        assert not registration.valid
+
+
+@pytest.mark.timeout(700)
+def test_no_byte_is_stale_on_linux_5_10_where_one_unmap_can_hide_another():
+    if reason := guest.lacking(guest.LINUX_5_10):
+        isolated.missing("guest", reason)
+    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    program = f"import runpy; runpy.run_path({__file__!r})['churn_on_linux_5_10']()"
+    status, output = guest.run(
+        [sys.executable, "-c", program],
+        cwd=ROOT,
+        variables={"PYTHONPATH": path},
+        timeout=600,
+        kernel=guest.LINUX_5_10,
+    )
+    print(output)
+    assert status == 0, "the rounds failed in the guest; see their output"
 
 
 def stale_rounds(replace, rounds=20) -> int:

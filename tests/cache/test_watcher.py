@@ -5,6 +5,7 @@ import errno
 import mmap
 import os
 import platform
+import resource
 import struct
 import tempfile
 from pathlib import Path
@@ -20,6 +21,7 @@ from support.watcher import meddler, meddling, need_watcher
 from ucx_md._cache import watcher
 
 MREMAP_MAYMOVE, MREMAP_FIXED = 1, 2
+IPC_PRIVATE, IPC_RMID, SHM_REMAP = 0, 0, 0o40000
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 glibc_only = pytest.mark.skipif(
     platform.libc_ver()[0] != "glibc" or "asan" in os.environ.get("LD_PRELOAD", ""),
@@ -77,6 +79,47 @@ def test_an_open_registration_turns_stale_and_is_unpinned(rig, lose):
             registration.read(0, 1)
         with pytest.raises(ucx_md.StaleError):
             registration.regions(rig.domain)
+
+
+def attach_segment(address, length):
+    """Put a new System V segment in place of some pages. The kernel sends no event for them."""
+    segment = libc("shmget", IPC_PRIVATE, length, 0o600)
+    try:
+        assert libc("shmat", segment, address, SHM_REMAP) == address
+    finally:
+        libc("shmctl", segment, IPC_RMID, 0)
+
+
+@pytest.mark.parametrize("exclusive", [False, True], ids=["shared", "exclusive"])
+@pytest.mark.parametrize("replaced", [(0, 8), (0, 1), (3, 4), (7, 8)])
+def test_an_idle_region_misses_once_a_segment_has_replaced_its_pages(replaced, exclusive):
+    need_watcher()
+    pages, (first, end) = Pages(9), replaced
+    with Rig(Fake(exclusive=exclusive)) as rig:
+        pin = rig.touch(pages.span(0, 8))
+        attach_segment(pages.at(first), (end - first) * PAGE)
+        # The wider request is served piece by piece in an exclusive domain.
+        with rig.register(pages.span(0, 8 + exclusive)):
+            assert pin.number not in rig.domain.live
+        assert (rig.stats().hits, rig.stats().invalidations) == (0, 1)
+
+
+def test_a_region_in_several_mappings_hits_until_the_largest_is_replaced(rig):
+    pages = Pages(64)
+    pages.protect(0, 1, mmap.PROT_READ)
+    pin = rig.touch(pages.span())
+    assert rig.touch(pages.span()) == rig.touch(pages.span()) == pin
+    attach_segment(pages.at(63), PAGE)
+    assert rig.touch(pages.span()) != pin
+
+
+def test_watching_new_pages_does_not_revive_a_region_that_a_segment_replaced(rig):
+    pages = Pages(4)
+    pin = rig.touch(pages.span(0, 2))
+    attach_segment(pages.address, pages.length)
+    pages.replace()
+    rig.touch(pages.span(3, 4))
+    assert rig.touch(pages.span(0, 2)) != pin
 
 
 def test_the_loss_of_a_neighbour_changes_nothing(rig):
@@ -273,6 +316,42 @@ def go_without(reason):
 
 def test_the_watcher_can_be_switched_off():
     in_subprocess(go_without, "UCXMD_WATCHER", UCXMD_WATCHER="no")
+
+
+def check_that_the_next_miss_starts_the_watcher():
+    with Rig() as rig:
+        pages = Pages(1)
+        pin = rig.touch(pages.span())
+        assert rig.touch(pages.span()) == pin
+        pages.replace()
+        assert rig.touch(pages.span()) != pin
+
+
+def lack_a_thread(which):
+    meddling("refuse_thread").value = which
+    assert watcher.mode() == (False, "no thread can be started (for now)")
+    assert not any("userfaultfd" in os.path.realpath(fd) for fd in Path("/proc/self/fd").iterdir())
+    check_that_the_next_miss_starts_the_watcher()
+
+
+@pytest.mark.parametrize("which", [1, 2, 3], ids=["first test", "second test", "reader"])
+def test_a_thread_that_fails_to_start_does_not_leave_the_watcher_off(which):
+    need_watcher()
+    in_subprocess(lack_a_thread, which, **meddler())
+
+
+def lack_a_descriptor():
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limit[1]))
+    running, why = watcher.mode()
+    resource.setrlimit(resource.RLIMIT_NOFILE, limit)
+    assert not running and os.strerror(errno.EMFILE) in why
+    check_that_the_next_miss_starts_the_watcher()
+
+
+def test_a_lack_of_descriptors_does_not_leave_the_watcher_off():
+    need_watcher()
+    in_subprocess(lack_a_descriptor)
 
 
 def deny_userfaultfd(number):

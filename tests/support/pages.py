@@ -17,7 +17,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 def libc(name: str, *arguments: int) -> int:
     """Call a libc function with integer arguments, without the GIL. A -1 raises OSError."""
     function = getattr(_libc, name)
-    wide = name in ("mmap", "mremap", "malloc", "realloc", "sbrk", "read")
+    wide = name in ("mmap", "mremap", "malloc", "realloc", "sbrk", "read", "shmat")
     function.restype = ctypes.c_long if wide else ctypes.c_int
     result = function(*map(ctypes.c_long, arguments))
     if result == -1:

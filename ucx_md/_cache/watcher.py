@@ -5,11 +5,28 @@ from ucx_md._base.per_process import PerProcess
 from ucx_md._native import core
 
 
+class _ShortageError(Exception):
+    """The process has no thread, descriptor or memory to spare just now."""
+
+
 def _start() -> tuple[bool, str]:
-    wanted = options.resolve("watcher", None, options.parse_bool, True)
-    problem = core.start_watcher() if wanted else "UCXMD_WATCHER switches it off"
+    if not options.resolve("watcher", None, options.parse_bool, True):
+        return False, "UCXMD_WATCHER switches it off"
+    problem, temporary = core.start_watcher()
+    if temporary:
+        raise _ShortageError(problem)
     return problem is None, problem or "userfaultfd reports every unmap"
 
 
-mode = PerProcess(_start)
-"""Call this to start the watcher if need be. It returns whether the watcher runs, and why."""
+_outcome = PerProcess(_start)
+
+
+def mode() -> tuple[bool, str]:
+    """Start the watcher if need be. Return whether it can prove an idle region fresh, and why.
+
+    A start that fails for lack of a resource is not remembered, so the next miss tries again.
+    """
+    try:
+        return _outcome()
+    except _ShortageError as shortage:
+        return False, f"{shortage} (for now)"

@@ -84,11 +84,13 @@ def _userfaultfd() -> Iterator[Finding]:
         yield Finding("userfaultfd", "ok", f"the unmap watcher is on: {reason}")
         return
     advice = (
-        "use Linux 5.11 or later, and allow the userfaultfd system call (Docker: --security-opt "
+        "use Linux 5.15 or later, and allow the userfaultfd system call (Docker: --security-opt "
         "seccomp=PROFILE; Kubernetes: securityContext.seccompProfile); or keep registrations open"
     )
     if not options.resolve("watcher", None, options.parse_bool, True):
         advice = "unset UCXMD_WATCHER"
+    elif reason.startswith("this kernel"):
+        advice = "use Linux 5.15 or later (on arm64, 6.10); or keep registrations open"
     detail = f"the unmap watcher is off, so no host region is kept idle: {reason}"
     yield Finding("userfaultfd", "warn", detail, advice)
 

@@ -103,8 +103,8 @@ class Context:
     def _close(self) -> None: ...
 
 def set_callbacks(table: object, /) -> None: ...
-def start_watcher() -> str | None:
-    """Start the unmap watcher. Return None if it runs, or else the reason why it cannot."""
+def start_watcher() -> tuple[str | None, bool]:
+    """Start the unmap watcher. Return why it proves nothing, or None, and whether that may pass."""
 
 def wake_progress() -> None: ...
 def wait_for_work(seconds: float | None, /) -> None:

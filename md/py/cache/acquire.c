@@ -66,7 +66,7 @@ static void prove(const acquisition *work, md_region *region)
      * mark the region as uncacheable. */
     bool closed = work->domain->closed || work->registration->context->closed;
     md_cache_prove(region, region->ids ? MD_BY_ID : watch ? MD_BY_WATCHER : MD_BY_OWNER,
-                   !closed && (region->ids || watch == MD_WATCHED_PRIVATE));
+                   !closed && (region->ids || watch == MD_WATCHED_FULLY));
 }
 
 static PyObject *pin_request(const md_region *region, const md_run *run, unsigned access)

@@ -76,7 +76,8 @@ static PyObject *wait_for_work(PyObject *Py_UNUSED(module), PyObject *seconds)
 
 static PyObject *start_watcher(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
-    return Py_BuildValue("z", md_cache_start_watcher());
+    md_watcher_problem problem = md_cache_start_watcher();
+    return Py_BuildValue("zN", problem.reason, PyBool_FromLong(problem.temporary));
 }
 
 PyMethodDef md_progress_functions[] = {

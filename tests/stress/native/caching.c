@@ -51,7 +51,7 @@ static void pin(md_region *region, long number)
 {
     md_watch watch = region->proof == MD_BY_WATCHER
                          ? md_watcher_add(region->node.start, region->node.end) : MD_UNWATCHED;
-    md_cache_prove(region, watch ? MD_BY_WATCHER : MD_BY_OWNER, watch == MD_WATCHED_PRIVATE);
+    md_cache_prove(region, watch ? MD_BY_WATCHER : MD_BY_OWNER, watch == MD_WATCHED_FULLY);
     region->handle = (void *)number;
     count_pins(region, 1);
     md_cache_commit(region, region->access);
@@ -159,7 +159,7 @@ void stress_cache(void)
     common = map_block(0);
     md_cache_reset();
     md_cache_init(&cache, MAX_REGIONS, 4 * PAGES * page);
-    const char *problem = md_cache_start_watcher();
+    const char *problem = md_cache_start_watcher().reason;
     if (problem)
         printf("the watcher is left out: %s\n", problem);
     in_threads(work);
