@@ -196,6 +196,13 @@ uint64_t md_cuda_buffer_id(uintptr_t address)
     return md_cuda.pointer_attribute(&id, BUFFER_ID, address) ? 0 : id;
 }
 
+uint64_t md_cuda_context_id(uintptr_t context)
+{
+    unsigned long long id = 0;
+    /* The driver would take NULL for the current context, and its ids may start at 0. */
+    return !context || md_cuda.context_id((md_handle)context, &id) ? 0 : id + 1;
+}
+
 static bool in_use(int device)
 {
     unsigned flags;

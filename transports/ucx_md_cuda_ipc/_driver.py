@@ -69,7 +69,7 @@ class Owned:
         self.mapped_at = mapped = [0]
 
         def close_in_context() -> None:
-            # After a fault or a device reset every call fails, and there is nothing left to undo.
+            # After a fault every call fails, and there is nothing left to undo.
             with contextlib.suppress(Error), cuda.context(device, address=mapped[0]):
                 steps.close()
 

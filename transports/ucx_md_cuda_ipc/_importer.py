@@ -10,6 +10,7 @@ import os
 import threading
 import weakref
 from dataclasses import dataclass
+from typing import SupportsInt
 
 from ucx_md import (
     DriverError,
@@ -44,13 +45,31 @@ class _Opened(Owned):
         ctypes.memmove(handle.getPtr(), key.handles[0], _driver.HANDLE_BYTES)
         super().__init__(device)
         lazy = cuda.driver().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
-        self.create("cuIpcOpenMemHandle", handle, lazy, undo=cuda.driver().cuIpcCloseMemHandle)
+        # The ids are in a dictionary so that the undo step need not refer to `self`, which would
+        # keep it alive.
+        self._ids: dict[int, int] = {}
+        close = functools.partial(_close_legacy, self._ids)
+        self.create("cuIpcOpenMemHandle", handle, lazy, undo=close)
         self.address = self.mapped_at[0] = int(self.value)
+        self._ids[self.address] = _driver.buffer_id(self.address)
         self.size = key.chunks[0].size
         _imported[id(self)] = self
         base, size = cuda.call("cuMemGetAddressRange", self.address)
         if self.address + self.size > int(base) + size:
             raise UnreachableError(f"the key was altered: its allocation has only {size} bytes")
+
+    def has_ended(self) -> bool:
+        return _has_ended(self._ids, self.address)
+
+
+def _has_ended(ids: dict[int, int], address: int) -> bool:
+    """Tell whether a legacy mapping went with its context. Its address may be another's by now."""
+    return address in ids and _driver.buffer_id(address) != ids[address]
+
+
+def _close_legacy(ids: dict[int, int], pointer: SupportsInt) -> None:
+    if not _has_ended(ids, int(pointer)):
+        cuda.driver().cuIpcCloseMemHandle(pointer)
 
 
 class _Window(_vmm.Reservation):
@@ -115,7 +134,8 @@ _peers_lock = threading.RLock()
 
 def is_imported(address: int) -> bool:
     alive = (reference() for reference in _imported.valuerefs())
-    return any(each and 0 <= address - each.address < each.size for each in alive)
+    around = (each for each in alive if each and 0 <= address - each.address < each.size)
+    return any(not (isinstance(each, _Opened) and each.has_ended()) for each in around)
 
 
 def open_key(key: Key, device: int | None, fabric: bool | None) -> Import:
@@ -176,7 +196,7 @@ def _own(key: Key, home: int | None, device: int) -> Import:
 def _open_legacy(peer: _Peer, key: Key, device: int) -> Import:
     (chunk,) = key.chunks
     opened = peer.opened.get(chunk)
-    if opened is None:
+    if opened is None or opened.has_ended():
         opened = peer.opened[chunk] = _Opened(key, device)
     return Import(device, opened.address - chunk.address, (peer, opened))
 

@@ -137,7 +137,7 @@ def undo_stack(outer: core.UndoStack, device: int) -> core.UndoStack:
     inner = core.UndoStack()
 
     def close() -> None:
-        # After a fault or a device reset every call fails, and there is nothing left to undo.
+        # After a fault every call fails, and there is nothing left to undo.
         with contextlib.suppress(Error), context(device):
             inner.close()
 
@@ -145,10 +145,26 @@ def undo_stack(outer: core.UndoStack, device: int) -> core.UndoStack:
     return inner
 
 
-def create(stack: core.UndoStack, function: str, *args: object, undo: Callable[..., Any]) -> Any:
-    """Like `call` for a function that returns one value, and record `undo(value)` if it works."""
+def watch_context(context: int) -> Callable[[], bool]:
+    """Return a function that tells whether a context has been destroyed or reset since this call.
+
+    Its events, streams and allocations are then gone, and their handles may be someone else's.
+    """
+    known = lib.md_cuda_context_id(context)
+    return lambda: bool(lib.md_cuda_context_id(context) != known)
+
+
+def create(
+    stack: core.UndoStack, function: str, *args: object, undo: Callable[..., Any], vmm: bool = False
+) -> Any:
+    """Like `call` for a function that returns one value, and record `undo(value)` if it works.
+
+    The undo is left out if the value has gone with the current context. Pass `vmm` for the handles
+    and addresses of virtual memory management, which belong to no context.
+    """
+    gone = watch_context(0 if vmm else int(call("cuCtxGetCurrent")))
     status, value = stack.call(
-        getattr(driver(), function), *args, undo=lambda made: made[0] or undo(made[1])
+        getattr(driver(), function), *args, undo=lambda made: made[0] or gone() or undo(made[1])
     )
     check(function, int(status))
     return value

@@ -17,9 +17,11 @@ class _Use:
         self._context = context
         self._event: Any = None  # set once it has been recorded
         self._made = core.UndoStack()  # destroys the event
-        self._lost: list[bool] = []  # not empty once the event has gone with its context
+        self._context_is_gone = cuda.watch_context(context)
 
     def finished(self) -> bool:
+        if self._context_is_gone():
+            return True
         try:
             with core.CudaScope(-1, 0, self._context):
                 if not self._reached(cuda.driver()):
@@ -30,7 +32,6 @@ class _Use:
                 self._made.close()
                 return True
         except Error:
-            self._lost.append(True)
             return True  # the context is gone or broken, and runs nothing more
 
     def _reached(self, driver: Any) -> bool:
@@ -42,11 +43,11 @@ class _Use:
             if int(status) == constants.CAPTURE_IMPLICIT or (not status and int(capturing)):
                 return False
             self._made.close()  # an earlier try may have made an event, and not recorded it
-            lost = self._lost
+            gone = self._context_is_gone
             status, event = self._made.call(
                 driver.cuEventCreate,
                 constants.EVENT_NO_TIMING,
-                undo=lambda made: made[0] or lost or driver.cuEventDestroy(made[1]),
+                undo=lambda made: made[0] or gone() or driver.cuEventDestroy(made[1]),
             )
             if status or driver.cuEventRecord(event, self._handle)[0]:
                 return int(driver.cuStreamQuery(self._handle)[0]) != constants.NOT_READY

@@ -105,7 +105,9 @@ class _Member:
             return cuda.call("cuMemExportToShareableHandle", self._object, self._kind, 0)
 
     def _take(self, function: str, *args: object) -> None:
-        self._object = cuda.create(self._made, function, *args, undo=cuda.driver().cuMemRelease)
+        self._object = cuda.create(
+            self._made, function, *args, undo=cuda.driver().cuMemRelease, vmm=True
+        )
 
     def join(self, shareable: bytes, leads: bool) -> None:
         with self._explained(), contextlib.ExitStack() as stack:
@@ -148,7 +150,7 @@ class _Member:
             cuda.call("cuMulticastBindAddr", team, 0, self.local, size, 0)
             request, free = (size, self._granularity, 0, 0), driver.cuMemAddressFree
             address = cuda.create(
-                made, "cuMemAddressReserve", *request, undo=lambda at: free(at, size)
+                made, "cuMemAddressReserve", *request, undo=lambda at: free(at, size), vmm=True
             )
             self.address = int(address)
             made.push(partial(driver.cuMemUnmap, address, size))

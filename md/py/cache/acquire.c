@@ -34,7 +34,7 @@ static int find(const md_request *request, md_region_ref *ref)
         const md_region *region = md_cache_find(request, ref);
         if (!region)
             return 0;
-        bool by_id = region->proof == MD_BY_ID;
+        bool by_id = region->ids;
         int current = ref->oldest_ref ? md_verify_first_owner(ref, region) : 1;
         if (current > 0 && by_id)
             current = md_check_ids(ref, request->used_start, request->used_end);
@@ -94,6 +94,13 @@ static int pin(acquisition *work, const md_run *run, md_region *region, unsigned
     region->handle = call_hook(work, "pin", pin_request(region, run, access));
     if (!region->handle)
         return -1;
+    /* A lack of memory for the ids must not fail the call, because the pin has been made. The region
+     * then cannot be proved, so it is stale from the start. */
+    bool pins_for_cuda = region->exclusive && work->domain->reg_types >> MD_CUDA & 1;
+    if (pins_for_cuda && region->mem_type == MD_HOST && md_find_host_pin_ids(region)) {
+        PyErr_Clear();
+        md_cache_expire(region, 0, UINTPTR_MAX);
+    }
     md_cache_commit(region, access);
     return 0;
 }
@@ -225,9 +232,9 @@ static int refuse(PyObject *refusal, const acquisition *work, const md_run *run)
     return -1;
 }
 
-/* Drops the exclusive pins whose owners have given up their memory. This must come before the gaps
- * are measured, or each such pin would leave a seam: a boundary between two pins, which a driver's
- * copy cannot cross. */
+/* Drops the exclusive pins whose owners have given up their memory, or whose CUDA context is gone.
+ * This must come before the gaps are measured, or each such pin would leave a seam: a boundary
+ * between two pins, which a driver's copy cannot cross. */
 static int verify_first_owners(const md_request *request, md_region_ref *ref)
 {
     const md_region *region;
@@ -235,7 +242,10 @@ static int verify_first_owners(const md_request *request, md_region_ref *ref)
          cursor < request->end &&
          (region = md_cache_ref_exclusive(cursor, request->end, NULL, ref));) {
         cursor = region->node.end;
+        bool has_pin_ids = region->ids && region->mem_type == MD_HOST;
         int status = md_verify_first_owner(ref, region);
+        if (status > 0 && has_pin_ids)
+            status = md_check_ids(ref, 0, UINTPTR_MAX);
         md_cache_release(ref);
         if (status < 0)
             return -1;

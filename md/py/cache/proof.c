@@ -1,4 +1,4 @@
-/* Proves device regions fresh by their buffer ids. Each allocation and each VMM chunk has one. */
+/* Proves regions fresh by their buffer ids. Each allocation, VMM chunk and CUDA host pin has one. */
 #include "region.h"
 
 #include "cuda/driver.h"
@@ -6,6 +6,8 @@
 typedef struct {
     uintptr_t start, end;
     uint64_t id;
+    uintptr_t context; /* only for a CUDA host pin: the context that it dies with */
+    uint64_t context_id;
 } chunk;
 
 typedef struct {
@@ -34,8 +36,10 @@ static int append(md_region *region, chunk found)
     ids->get_id = NULL;
     ids->chunks[count] = found;
     ids->count = count + 1;
-    region->proved_start = ids->chunks[0].start;
-    region->proved_end = found.end;
+    if (!found.context) {
+        region->proved_start = ids->chunks[0].start;
+        region->proved_end = found.end;
+    }
     return 0;
 }
 
@@ -45,7 +49,7 @@ static int ask_plugins(md_region *region, int mem_type, uintptr_t start, uintptr
                                              PyTuple_GetItem(md_python.memory_types, mem_type),
                                              start, end - start);
     PyObject *get_id;
-    chunk found;
+    chunk found = {0};
     int status = answer ? 0 : -1;
     if (answer && answer != Py_None) {
         status =
@@ -65,7 +69,7 @@ int md_find_ids(md_region *region, int mem_type, uintptr_t start, uintptr_t end)
     for (; is_cuda && cursor < end; cursor = found.end) {
         if (md_cuda_pointer(cursor, &found) || !found.on_device || !found.id)
             break;
-        if (append(region, (chunk){found.start, found.end, found.id}))
+        if (append(region, (chunk){.start = found.start, .end = found.end, .id = found.id}))
             return -1;
     }
     if (cursor >= end)
@@ -77,12 +81,28 @@ int md_find_ids(md_region *region, int mem_type, uintptr_t start, uintptr_t end)
     return ask_plugins(region, mem_type, start, end);
 }
 
+int md_find_host_pin_ids(md_region *region)
+{
+    md_pointer found;
+    for (uintptr_t cursor = region->node.start; cursor < region->node.end; cursor = found.end) {
+        if (!md_cuda_running() || md_cuda_pointer(cursor, &found) || !found.context)
+            break;
+        chunk pin = {cursor, found.end, found.id, found.context, md_cuda_context_id(found.context)};
+        if (append(region, pin))
+            return -1;
+    }
+    return 0;
+}
+
 /* Returns 1 if the chunk still has its id, 0 if not, or -1 for an interrupt. A plugin's `get_id`
  * may run any Python code, so the caller must look its region up again afterwards. */
 static int is_current(PyObject *get_id, chunk expected)
 {
+    /* A host pin that is gone while its context lives was another library's. That library may unpin
+     * at any time, which only makes copies slower. */
     if (!get_id)
-        return md_cuda_buffer_id(expected.start) == expected.id;
+        return md_cuda_buffer_id(expected.start) == expected.id ||
+               (expected.context && md_cuda_context_id(expected.context) == expected.context_id);
     Py_INCREF(get_id);
     PyObject *answer = PyObject_CallFunction(get_id, "k", expected.start);
     bool same = answer && answer != Py_None && PyLong_AsUnsignedLongLongMask(answer) == expected.id;

@@ -59,6 +59,9 @@ bool md_is_on_this_thread(const md_region *region);
 
 /* Finds the buffer ids for part of device memory, and sets `ids` and the proved range. */
 int md_find_ids(md_region *region, int mem_type, uintptr_t start, uintptr_t end);
+/* Sets `ids` to those of the CUDA host pins under a region, which end when their context does. The
+ * region keeps its own proof for its pages. */
+int md_find_host_pin_ids(md_region *region);
 /* Frees a region's `ids`, which may be NULL. */
 void md_free_ids(void *ids);
 /* Returns how many allocations or VMM chunks a region has ids for. */
