@@ -91,6 +91,7 @@ callbacks.install(
         too_few_rights=refusals.too_few_rights,
         nested=refusals.nested,
         overflows=refusals.overflows,
+        copies_file=refusals.copies_file,
         export=_calls.export,
         duplicate=_calls.duplicate,
     )

@@ -70,7 +70,7 @@ static int scan(FILE *text, vma *found)
 
 int md_maps_query(uintptr_t start, uintptr_t end, md_mapped *mapped)
 {
-    *mapped = (md_mapped){start, start, true, true, true};
+    *mapped = (md_mapped){start, start, true, true, true, 0};
     FILE *text = NULL;
     int status = 1;
     while (mapped->end < end) {
@@ -80,6 +80,8 @@ int md_maps_query(uintptr_t start, uintptr_t end, md_mapped *mapped)
             status = scan(text, &found);
         if (status != 1)
             break;
+        if (!(found.flags & SHARED) && found.inode)
+            mapped->private_file_bytes += md_min(found.end, end) - found.address;
         mapped->start = md_min(mapped->start, found.start);
         mapped->end = found.end;
         mapped->readable &= !!(found.flags & READABLE);

@@ -7,6 +7,7 @@
 typedef struct {
     uintptr_t start, end; /* widened to whole mappings */
     bool readable, writable, private_anonymous; /* true of all of them */
+    uintptr_t private_file_bytes; /* of the range itself: those that a write would copy */
 } md_mapped;
 
 /* 1 if the whole range is mapped, 0 if it has a hole, -1 if /proc does not tell. */

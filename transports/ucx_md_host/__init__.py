@@ -35,7 +35,7 @@ class HostDomain(MemoryDomain):
     def pin(self, span: Span, access: Access) -> UndoStack:
         undo = UndoStack()
         try:
-            _locks.acquire(undo, span.address, span.address + span.length)
+            _locks.acquire(undo, span.address, span.address + span.length, Access.WRITE in access)
         except BaseException:
             undo.close()
             raise

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from ucx_md import DriverError, Error, InvalidParamError, UndoStack, limits
 
 _MS_ASYNC, _MS_INVALIDATE = 1, 2
+_MLOCK_ONFAULT, _MADV_POPULATE_READ = 1, 22
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -166,7 +167,20 @@ def _release(lock: PageLock) -> None:
     _drain()
 
 
-def acquire(undo: UndoStack, start: int, end: int) -> None:
+def _lock_for_reading(start: int, end: int) -> bool:
+    """Lock pages as a read would bring them in. Return False if that fails, as before Linux 5.14.
+
+    A plain mlock brings writable pages in as a write would, which copies those of a private file
+    mapping into anonymous memory.
+    """
+    return (
+        hasattr(_libc, "mlock2")
+        and not _call("mlock2", start, end, _MLOCK_ONFAULT)
+        and not _call("madvise", start, end, _MADV_POPULATE_READ)
+    )
+
+
+def acquire(undo: UndoStack, start: int, end: int, writable: bool = True) -> None:
     """Lock pages until `undo` is closed."""
     operation = f"locking {end - start} bytes at {start:#x}"
     limits.check_pinnable(operation, start, end - start)
@@ -176,6 +190,8 @@ def acquire(undo: UndoStack, start: int, end: int) -> None:
     _drain()
     # Lock the whole range, even pages that are counted already: they may have been unmapped and
     # replaced since they were locked.
+    if not writable and _lock_for_reading(start, end):
+        return
     if error := _call("mlock", start, end):
         # Release first, so that the error's figure for locked memory leaves this range out.
         undo.close()

@@ -1,8 +1,9 @@
-"""The errors for a registration that the cache refuses. md/py/cache/acquire.c raises them."""
+"""The errors and the warning that md/py/cache/acquire.c gives for a registration."""
 
 from typing import NoReturn
 
 from ucx_md._base.errors import InvalidParamError, UnsupportedError
+from ucx_md._base.log import warn_of_usage
 from ucx_md._base.types import MdFlag
 from ucx_md._domains.uct import MemoryDomain
 from ucx_md._native.core import View
@@ -49,4 +50,13 @@ def nested(domain: MemoryDomain, view: View) -> NoReturn:
 def overflows(domain: MemoryDomain, view: View) -> NoReturn:
     raise InvalidParamError(
         f"{_attempt(domain, view)}: aligned to {domain.attr.reg_alignment}, they overflow 64 bits"
+    )
+
+
+def copies_file(domain: MemoryDomain) -> None:
+    # The text has no address or size, so that a loop over a file's tensors shows it only once.
+    warn_of_usage(
+        f"registering a private mapping of a file in {domain.name} makes the kernel copy its pages "
+        "into anonymous memory, even for Access.READ, and they stay until it is unmapped; pass the "
+        "buffer to ucx_md.copy, which needs no registration, or map the file shared and read-only"
     )

@@ -41,6 +41,7 @@ class Callbacks(NamedTuple):
     too_few_rights: Callable[..., NoReturn]
     nested: Callable[..., NoReturn]
     overflows: Callable[..., NoReturn]
+    copies_file: Callable[..., None]  # a warning
     # Methods of registrations and Buffers that need sharing or copying.
     export: Callable[[Any], bytes]
     duplicate: Callable[..., Any]

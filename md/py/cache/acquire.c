@@ -7,6 +7,8 @@
 
 #include <unistd.h>
 
+enum { COPY_WORTH_A_WARNING = 1 << 20 }; /* bytes; a library's constants are file pages too */
+
 typedef struct {
     md_registration *registration;
     md_domain *domain;
@@ -205,7 +207,7 @@ static int pin_gap(acquisition *work, const md_run *run, const md_request *reque
                    md_region *region)
 {
     uintptr_t start = region->node.start, end = region->node.end;
-    md_mapped mapped;
+    md_mapped mapped = {0};
     if (request->mem_type != MD_HOST) {
         if (md_find_ids(region, request->mem_type, md_max(start, run->start),
                         md_min(end, run->end)))
@@ -215,9 +217,15 @@ static int pin_gap(acquisition *work, const md_run *run, const md_request *reque
         return -1;
     }
     prove(work, region);
-    if (!(request->access & MD_WRITE) &&
-        (request->mem_type != MD_HOST ||
-         (md_maps_query(start, end, &mapped) == 1 && mapped.writable))) {
+    bool reads = !(request->access & MD_WRITE);
+    if (reads && request->mem_type == MD_HOST && md_maps_query(start, end, &mapped) != 1)
+        mapped = (md_mapped){0};
+    /* Leaving out WRITE would not spare a private file mapping its copy: since Linux 6.2 any lasting
+     * pin makes one, and before that the program's next write would leave the pin stale. */
+    if (mapped.private_file_bytes >= COPY_WORTH_A_WARNING &&
+        md_status_of(PyObject_CallFunction(md_python.copies_file, "(O)", work->domain)))
+        return -1;
+    if (reads && (request->mem_type != MD_HOST || mapped.writable)) {
         if (!pin(work, run, region, request->access | MD_READ | MD_WRITE))
             return 0;
         if (!may_try_less(work))
