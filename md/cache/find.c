@@ -2,10 +2,8 @@
 #include "table.h"
 
 #include <string.h>
-#include <unistd.h>
 
 enum { OWNERS_SEARCHED = 8 }; /* how many references a hit searches for its own owner */
-enum { MOST_LOOKUPS = 16 };   /* other threads' unmaps may disturb any number, and a miss is safe */
 
 /* If an open registration has the same owner at the same address and size, that owner keeps the
  * pages mapped. The lookup can then skip the system call that asks whether an munmap is in
@@ -58,68 +56,12 @@ static md_region *lookup(search *state)
     return REGION(md_tree_walk(md_table.tree, last, request->start + 1, serves, state));
 }
 
-static uintptr_t page_below(uintptr_t address) { return address & -(uintptr_t)getpagesize(); }
-static uintptr_t page_above(uintptr_t address) { return page_below(address - 1) + getpagesize(); }
-
-/* Expires a region unless all its mappings are still watched, and notes the largest of them. Returns
- * false if an unmap in progress, which fails the probes too, left that undecided. */
-static bool check_mappings(md_region *region)
-{
-    /* Only a cacheable region is known to have been anonymous memory, which the probes need. */
-    if (region->proof != MD_BY_WATCHER || region->state != MD_LIVE || !region->cacheable ||
-        region->stale)
-        return true;
-    /* An unmap that begins after this call cannot end while we hold the mutex. */
-    if (md_watcher_busy())
-        return false;
-    uintptr_t start = page_below(region->node.start), end = page_above(region->node.end);
-    region->mapping_start = region->mapping_end = 0;
-    for (uintptr_t reach; start < end && (reach = md_watcher_reach(start, end)) > start;) {
-        if (reach - start > region->mapping_end - region->mapping_start) {
-            region->mapping_start = start;
-            region->mapping_end = reach;
-        }
-        start = reach;
-    }
-    if (start < end && md_watcher_busy())
-        return false;
-    if (start < end)
-        md_table_expire(region, start, end);
-    return true;
-}
-
-static bool is_undecided(md_node *node, void *unused)
-{
-    (void)unused;
-    return !check_mappings(REGION(node));
-}
-
-void md_table_expire_unwatched(uintptr_t start, uintptr_t end)
-{
-    for (int i = 0; i < MOST_LOOKUPS; i++)
-        if (!md_tree_walk(md_table.tree, start, end, is_undecided, NULL) || !md_table_settle())
-            return;
-}
-
-/* Asks in one system call whether no unmap is in progress, and the request's pages are still in a
- * watched mapping. One call can ask about only one mapping. So for a buffer that lies in several, as
- * large NumPy arrays do, it asks about the mapping that has most of the buffer. */
-static bool is_plainly_fresh(const md_request *request, const md_region *region)
-{
-    if (!region->cacheable)
-        return !md_watcher_busy();
-    uintptr_t start = page_below(request->used_start), end = page_above(request->used_end);
-    uintptr_t from = md_max(start, region->mapping_start), to = md_min(end, region->mapping_end);
-    bool has_most = from < to && to - from >= (end - start) / 2;
-    return has_most ? md_watcher_covers(from, to) : md_watcher_covers(start, end);
-}
-
 /* Looks up again, after waiting for unmaps in progress and checking each mapping of the region. */
 static md_region *lookup_carefully(search *state)
 {
     md_region *region;
-    for (int i = 0; i < MOST_LOOKUPS && md_table_settle() && (region = lookup(state)); i++) {
-        if (!state->by_watcher || (check_mappings(region) && !region->stale))
+    for (int i = 0; i < MD_MOST_CHECKS && md_table_settle() && (region = lookup(state)); i++) {
+        if (!state->by_watcher || (md_table_check_mappings(region) && !region->stale))
             return region;
     }
     return NULL;
@@ -137,7 +79,7 @@ md_region *md_cache_find(const md_request *request, md_region_ref *ref)
         __builtin_prefetch(region->queue.prev, 1);
         __builtin_prefetch(region->queue.next, 1);
     }
-    if (region && state.by_watcher && !is_plainly_fresh(request, region))
+    if (region && state.by_watcher && !md_table_is_plainly_fresh(request, region))
         region = lookup_carefully(&state);
     if (region)
         md_table_attach(request, region, ref);

@@ -1,5 +1,4 @@
-/* The region table's state: how a region moves through its states, and what the watcher's events do
- * to it. */
+/* The region table's state, and how a region moves through its states. */
 #include "table.h"
 
 #include "base/thread.h"
@@ -132,27 +131,6 @@ void md_table_expire(md_region *region, uintptr_t start, uintptr_t end)
     }
     if (is_idle(region))
         md_table_queue_unpin(region);
-}
-
-static bool expire_watched(md_node *node, void *argument)
-{
-    const md_node *gone = argument;
-    if (REGION(node)->proof == MD_BY_WATCHER)
-        md_table_expire(REGION(node), gone->start, gone->end);
-    return false;
-}
-
-static void pages_gone(uintptr_t start, uintptr_t end)
-{
-    md_node gone = {.start = start, .end = end};
-    md_tree_walk(md_table.tree, start, end, expire_watched, &gone);
-    if (has_queued)
-        sem_post(&md_cache_wakeup);
-}
-
-md_watcher_problem md_cache_start_watcher(void)
-{
-    return md_watcher_start(&md_table.lock, pages_gone, md_table_expire_unwatched);
 }
 
 bool md_table_settle(void)

@@ -1,4 +1,4 @@
-/* What table.c shares with add.c, find.c and release.c, which implement the calls of cache.h. Call
+/* What table.c and watched.c share with the files that implement the calls of cache.h. Call
  * the functions here only with the table's mutex locked. */
 #pragma once
 
@@ -66,9 +66,20 @@ void md_table_evict(md_region *region);
 /* Does the work of md_cache_expire. */
 void md_table_expire(md_region *region, uintptr_t start, uintptr_t end);
 
+/* Does the work of md_cache_settle. It unlocks the mutex while it waits. */
+bool md_table_settle(void);
+
+/* watched.c */
+
+/* How often a check that other threads' unmaps keep disturbing is tried. */
+enum { MD_MOST_CHECKS = 16 };
+
+/* Asks in one system call whether no unmap is in progress, and the request's pages are still in a
+ * watched mapping. False means only that md_table_check_mappings must decide. */
+bool md_table_is_plainly_fresh(const md_request *request, const md_region *region);
+/* Expires a region unless all its mappings are still watched, and notes the largest of them.
+ * Returns false if an unmap in progress, which fails the probes too, left that undecided. */
+bool md_table_check_mappings(md_region *region);
 /* Expires the cacheable regions in a range whose mappings were replaced with no event, as
  * shmat(SHM_REMAP) does it. It unlocks the mutex while it waits for an unmap in progress. */
 void md_table_expire_unwatched(uintptr_t start, uintptr_t end);
-
-/* Does the work of md_cache_settle. It unlocks the mutex while it waits. */
-bool md_table_settle(void);

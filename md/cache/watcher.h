@@ -17,9 +17,9 @@ typedef enum {
 
 typedef void md_range_handler(uintptr_t start, uintptr_t end);
 
-/* Starts the watcher unless it runs. Only one thread may call this at a time. The handlers run under
- * `lock`: `gone` for pages that were lost, and `unwatched` before a range is watched that may not
- * have been. The lock is taken before an event is read, because reading the event lets the
+/* Starts the watcher unless it runs. Only one thread may call this at a time. The handlers run
+ * under `lock`: `gone` for pages that were lost, and `unwatched` before a range is watched that may
+ * not have been. The lock is taken before an event is read, because reading the event lets the
  * unmapping thread continue. */
 md_watcher_problem md_watcher_start(pthread_mutex_t *lock, md_range_handler *gone,
                                     md_range_handler *unwatched);
@@ -41,7 +41,8 @@ bool md_watcher_busy(void);
  * answers md_watcher_busy too, in the same system call. */
 bool md_watcher_covers(uintptr_t start, uintptr_t end);
 
-/* Returns the end of the longest part of a range, from its start, that md_watcher_covers accepts. */
+/* Returns the end of the longest part of a range, from its start, that md_watcher_covers
+ * accepts. */
 uintptr_t md_watcher_reach(uintptr_t start, uintptr_t end);
 
 /* Closes the descriptors that a forked child inherited. The child has no watcher until it starts

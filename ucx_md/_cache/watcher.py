@@ -21,12 +21,13 @@ def _start() -> tuple[bool, str]:
 _outcome = PerProcess(_start)
 
 
-def mode() -> tuple[bool, str]:
+# The default argument is for a finalizer at exit, which may run after the globals are cleared.
+def mode(outcome: PerProcess[tuple[bool, str]] = _outcome) -> tuple[bool, str]:
     """Start the watcher if need be. Return whether it can prove an idle region fresh, and why.
 
     A start that fails for lack of a resource is not remembered, so the next miss tries again.
     """
     try:
-        return _outcome()
+        return outcome()
     except _ShortageError as shortage:
         return False, f"{shortage} (for now)"

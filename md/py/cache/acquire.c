@@ -96,8 +96,8 @@ static int pin(acquisition *work, const md_run *run, md_region *region, unsigned
     region->handle = call_hook(work, "pin", pin_request(region, run, access));
     if (!region->handle)
         return -1;
-    /* A lack of memory for the ids must not fail the call, because the pin has been made. The region
-     * then cannot be proved, so it is stale from the start. */
+    /* A lack of memory for the ids must not fail the call, because the pin has been made. The
+     * region then cannot be proved, so it is stale from the start. */
     bool pins_for_cuda = region->exclusive && work->domain->reg_types >> MD_CUDA & 1;
     if (pins_for_cuda && region->mem_type == MD_HOST && md_find_host_pin_ids(region)) {
         PyErr_Clear();
@@ -220,8 +220,8 @@ static int pin_gap(acquisition *work, const md_run *run, const md_request *reque
     bool reads = !(request->access & MD_WRITE);
     if (reads && request->mem_type == MD_HOST && md_maps_query(start, end, &mapped) != 1)
         mapped = (md_mapped){0};
-    /* Leaving out WRITE would not spare a private file mapping its copy: since Linux 6.2 any lasting
-     * pin makes one, and before that the program's next write would leave the pin stale. */
+    /* Leaving out WRITE would not spare a private file mapping its copy: since Linux 6.2 any
+     * lasting pin makes one, and before that the program's next write would leave the pin stale. */
     if (mapped.private_file_bytes >= COPY_WORTH_A_WARNING &&
         md_status_of(PyObject_CallFunction(md_python.copies_file, "(O)", work->domain)))
         return -1;

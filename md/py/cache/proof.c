@@ -1,4 +1,5 @@
-/* Proves regions fresh by their buffer ids. Each allocation, VMM chunk and CUDA host pin has one. */
+/* Proves regions fresh by their buffer ids. Each allocation, VMM chunk and CUDA host pin has
+ * one. */
 #include "region.h"
 
 #include "cuda/driver.h"
