@@ -135,6 +135,15 @@ static pthread_mutex_t withheld_lock = PTHREAD_MUTEX_INITIALIZER;
 static void lock_ranges(void) { pthread_mutex_lock(&withheld_lock); }
 static void unlock_ranges(void) { pthread_mutex_unlock(&withheld_lock); }
 
+/* Withholds every range again just before a fork, because another library may have undone that.
+ * Before Linux 5.12, libibverbs applies MADV_DOFORK to whatever it deregisters. */
+static void prepare_fork(void)
+{
+    lock_ranges();
+    for (withheld *range = withheld_ranges; range; range = range->next)
+        madvise((void *)range->address, range->length, MADV_DONTFORK);
+}
+
 /* In a forked child, maps inaccessible pages over each withheld range. Otherwise the child's next
  * mmap could land there, and an inherited array would silently read its zeros. */
 static void plug_holes(void)
@@ -148,7 +157,7 @@ static void plug_holes(void)
     unlock_ranges();
 }
 
-static void watch_forks(void) { pthread_atfork(lock_ranges, unlock_ranges, plug_holes); }
+static void watch_forks(void) { pthread_atfork(prepare_fork, unlock_ranges, plug_holes); }
 
 int md_pages_withhold(uintptr_t address, size_t length)
 {

@@ -55,6 +55,10 @@ void md_verbs_unimport_pd(md_ibv_pd *pd);
 /* Finds the device of what is claimed to be an ibv_pd. A wild pointer gives EFAULT. */
 int md_verbs_device_of(uintptr_t pd, md_ibv_device **device);
 
+/* An optional access flag, which a device may ignore. Pass it only if the library has such flags. */
+enum { MD_IBV_ACCESS_RELAXED_ORDERING = 0x100000 };
+bool md_verbs_has_optional_access(void);
+
 int md_verbs_reg_mr(md_ibv_pd *pd, uintptr_t address, size_t length, int access, md_ibv_mr **mr);
 int md_verbs_reg_dmabuf_mr(md_ibv_pd *pd, uintptr_t address, size_t length, int access, int fd,
                            uint64_t offset, md_ibv_mr **mr);

@@ -14,7 +14,7 @@
 enum { RETRIES = 100 };
 
 /* Each row has the result, the name without "ibv_", whether the function is required (older
- * releases lack the last four), and the parameters. */
+ * releases lack the last five), and the parameters. */
 #define FUNCTIONS(F)                                                                               \
     F(int, fork_init, true, void)                                                                  \
     F(md_ibv_device **, get_device_list, true, int *)                                              \
@@ -28,6 +28,7 @@ enum { RETRIES = 100 };
     F(int, dealloc_pd, true, md_ibv_pd *)                                                          \
     F(md_ibv_mr *, reg_mr, true, md_ibv_pd *, void *, size_t, int)                                 \
     F(int, dereg_mr, true, md_ibv_mr *)                                                            \
+    F(md_ibv_mr *, reg_mr_iova2, false, md_ibv_pd *, void *, size_t, uint64_t, unsigned)           \
     F(md_ibv_context *, import_device, false, int)                                                 \
     F(md_ibv_pd *, import_pd, false, md_ibv_context *, uint32_t)                                   \
     F(void, unimport_pd, false, md_ibv_pd *)                                                       \
@@ -165,12 +166,25 @@ int md_verbs_device_of(uintptr_t pd, md_ibv_device **device)
     return 0;
 }
 
+bool md_verbs_has_optional_access(void)
+{
+    return ibv.reg_mr_iova2;
+}
+
+/* Only ibv_reg_mr_iova2 promises to drop an optional flag that the kernel does not know. */
+static md_ibv_mr *reg_mr(md_ibv_pd *pd, uintptr_t address, size_t length, int access)
+{
+    if (access & MD_IBV_ACCESS_RELAXED_ORDERING)
+        return ibv.reg_mr_iova2(pd, (void *)address, length, address, access);
+    return ibv.reg_mr(pd, (void *)address, length, access);
+}
+
 int md_verbs_reg_mr(md_ibv_pd *pd, uintptr_t address, size_t length, int access, md_ibv_mr **mr)
 {
     /* EAGAIN: the kernel was moving some of the pages. */
     int status = EAGAIN;
     for (int attempt = 0; attempt < RETRIES && status == EAGAIN; attempt++)
-        status = MAKE(mr, ibv.reg_mr(pd, (void *)address, length, access));
+        status = MAKE(mr, reg_mr(pd, address, length, access));
     return status;
 }
 

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -12,6 +13,7 @@
 struct {
     /* Settings. `active` has a bit for each device. */
     int64_t devices, active, max_mr_size, dmabuf, imports, reg_errno, reg_failures, dmabuf_errno;
+    int64_t fork_safe; /* set by ibv_fork_init */
     /* What is open. */
     int64_t contexts, pds, mrs;
     /* The latest registration. `dmabuf_size` is 0 if it was by address. */
@@ -46,7 +48,16 @@ static int destroy(void *object, int64_t *count)
 
 int ibv_fork_init(void)
 {
+    sim_verbs.fork_safe = 1;
     return 0;
+}
+
+/* Acts as the library does after ibv_fork_init on an old kernel, but does not count overlaps. */
+static void advise_fork(const md_ibv_mr *mr, int advice)
+{
+    uintptr_t start = (uintptr_t)mr->addr & -(uintptr_t)getpagesize();
+    if (sim_verbs.fork_safe)
+        madvise((void *)start, (uintptr_t)mr->addr + mr->length - start, advice);
 }
 
 md_ibv_device **ibv_get_device_list(int *count __attribute__((unused)))
@@ -133,13 +144,14 @@ void ibv_unimport_pd(md_ibv_pd *pd)
     ibv_dealloc_pd(pd);
 }
 
-md_ibv_mr *ibv_reg_mr(md_ibv_pd *pd, void *address, size_t length, int access)
+md_ibv_mr *ibv_reg_mr_iova2(md_ibv_pd *pd, void *address, size_t length, uint64_t iova,
+                            unsigned access)
 {
     if (sim_verbs.reg_failures > 0 && sim_verbs.reg_failures--)
         return fail(sim_verbs.reg_errno);
     if (length > (uint64_t)sim_verbs.max_mr_size || pd->handle > last_handle)
         return fail(EINVAL);
-    sim_verbs.address = (intptr_t)address;
+    sim_verbs.address = iova;
     sim_verbs.length = length;
     sim_verbs.access = access;
     sim_verbs.pd_handle = pd->handle;
@@ -147,7 +159,16 @@ md_ibv_mr *ibv_reg_mr(md_ibv_pd *pd, void *address, size_t length, int access)
     uint32_t key = ++last_handle;
     md_ibv_mr *mr = make(sizeof *mr, &sim_verbs.mrs);
     *mr = (md_ibv_mr){pd->context, pd, address, length, key, key, ~key};
+    advise_fork(mr, MADV_DONTFORK);
     return mr;
+}
+
+/* On a kernel that lacks optional access flags, older releases fail if one comes this way. */
+md_ibv_mr *ibv_reg_mr(md_ibv_pd *pd, void *address, size_t length, int access)
+{
+    if (access & MD_IBV_ACCESS_RELAXED_ORDERING)
+        return fail(EINVAL);
+    return ibv_reg_mr_iova2(pd, address, length, (uintptr_t)address, access);
 }
 
 md_ibv_mr *ibv_reg_dmabuf_mr(md_ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova, int fd,
@@ -164,7 +185,7 @@ md_ibv_mr *ibv_reg_dmabuf_mr(md_ibv_pd *pd, uint64_t offset, size_t length, uint
         return fail(sim_verbs.dmabuf_errno);
     if (offset + length > (uint64_t)size)
         return fail(EINVAL);
-    md_ibv_mr *mr = ibv_reg_mr(pd, (void *)iova, length, access);
+    md_ibv_mr *mr = ibv_reg_mr_iova2(pd, (void *)iova, length, iova, access);
     sim_verbs.dmabuf_size = size;
     sim_verbs.dmabuf_offset = offset;
     return mr;
@@ -172,5 +193,6 @@ md_ibv_mr *ibv_reg_dmabuf_mr(md_ibv_pd *pd, uint64_t offset, size_t length, uint
 
 int ibv_dereg_mr(md_ibv_mr *mr)
 {
+    advise_fork(mr, MADV_DOFORK);
     return destroy(mr, &sim_verbs.mrs);
 }

@@ -10,7 +10,7 @@ from ucx_md import Access, MdFlag, MemoryType, options
 from ucx_md_ib import _devices, _regions
 from ucx_md_ib._devices import ProtectionDomain
 from ucx_md_ib._regions import MemoryRegion
-from ucx_md_ib._verbs import ffi
+from ucx_md_ib._verbs import ffi, lib
 
 __all__ = ["IbDomain"]
 
@@ -38,6 +38,9 @@ class IbDomain(ucx_md.MemoryDomain):
 
     With `keep_idle`, regions with remote rights and regions of GPU memory are cached too. A key may
     then reach more memory than was asked for, and goes on working after `close()`.
+
+    With `relaxed_ordering`, the device may reorder its writes to a region on the PCIe bus. Regions
+    with `REMOTE_ATOMIC` stay strictly ordered.
     """
 
     name = "ib"
@@ -49,12 +52,16 @@ class IbDomain(ucx_md.MemoryDomain):
         *,
         device: str | None = None,
         keep_idle: bool | str | None = None,
+        relaxed_ordering: bool | str | None = None,
         pd: int | None = None,
         cmd_fd: int | None = None,
         pd_handle: int | None = None,
     ) -> None:
         self.cache_remote = options.resolve(
             "keep_idle", keep_idle, options.parse_bool, False, domain="ib"
+        )
+        self._relaxed = options.resolve(
+            "relaxed_ordering", relaxed_ordering, options.parse_bool, False, domain="ib"
         )
         if (cmd_fd is None) != (pd_handle is None) or (pd is not None and cmd_fd is not None):
             raise ucx_md.InvalidParamError(
@@ -82,6 +89,11 @@ class IbDomain(ucx_md.MemoryDomain):
             if device not in (None, opened.device):
                 raise ucx_md.InvalidParamError(
                     f"the protection domain is on {opened.device}, not on {device}"
+                )
+            if self._relaxed and not lib.md_verbs_has_optional_access():
+                raise ucx_md.UnsupportedError(
+                    "relaxed_ordering needs ibv_reg_mr_iova2, which this libibverbs lacks; "
+                    "install a newer rdma-core, or leave the option out"
                 )
             self._device = opened.device
             self._max_reg = opened.max_mr_size()
@@ -172,7 +184,7 @@ class IbDomain(ucx_md.MemoryDomain):
         pd = self._current()
         try:
             if span.mem_type is MemoryType.HOST:
-                return _regions.register(pd, span, access)
+                return _regions.register(pd, span, access, relaxed=self._relaxed)
             return self._pin_gpu(pd, span, access)
         except OSError as error:
             raise _regions.failure(self._operation(span), span, access, error) from error
@@ -195,12 +207,14 @@ class IbDomain(ucx_md.MemoryDomain):
         dmabuf = peermem = None
         if self._dmabuf:
             try:
-                return _regions.register(pd, span, access, self._export(span))
+                return _regions.register(
+                    pd, span, access, self._export(span), relaxed=self._relaxed
+                )
             except (ucx_md.UnsupportedError, ucx_md.DriverError, OSError) as error:
                 dmabuf = _refusal(error)
         if self._peermem:
             try:
-                return _regions.register(pd, span, access)
+                return _regions.register(pd, span, access, relaxed=self._relaxed)
             except OSError as error:
                 peermem = _refusal(error)
         raise ucx_md.UnsupportedError(

@@ -31,7 +31,12 @@ class MemoryRegion:
 
 
 def register(
-    pd: ProtectionDomain, span: ucx_md.Span, access: Access, dmabuf: tuple[int, int] | None = None
+    pd: ProtectionDomain,
+    span: ucx_md.Span,
+    access: Access,
+    dmabuf: tuple[int, int] | None = None,
+    *,
+    relaxed: bool = False,
 ) -> MemoryRegion:
     """Register a span by its address, or by `dmabuf`, which is a descriptor and an offset in it.
 
@@ -44,6 +49,9 @@ def register(
             mr, flags = ffi.new("md_ibv_mr **"), 0
             for right in access:
                 flags |= _FLAGS.get(right, 0)
+            # An atomic usually signals that earlier writes have landed, so it must not pass them.
+            if relaxed and Access.REMOTE_ATOMIC not in access:
+                flags |= lib.MD_IBV_ACCESS_RELAXED_ORDERING
             request = pd.pointer, span.address, span.length, flags
             if dmabuf is None:
                 status = lib.md_verbs_reg_mr(*request, mr)

@@ -154,6 +154,14 @@ def test_a_closed_key_is_refused_while_its_twin_works(ib):
         assert read(ib, *key(twin, ib)) == pattern(1)
 
 
+def test_a_region_with_relaxed_ordering_is_accepted_and_read():
+    with (
+        ucx_md.open_domain("ib", relaxed_ordering=True) as ib,
+        ucx_md.register(bytearray(pattern(1)), domains=[ib], access=Access.REMOTE_READ) as reg,
+    ):
+        assert read(ib, *key(reg, ib)) == pattern(1)
+
+
 def test_keep_idle_keeps_a_key_working_until_the_flush():
     target = mmap.mmap(-1, SIZE, flags=mmap.MAP_PRIVATE)
     with ucx_md.open_domain("ib", keep_idle=True) as ib:

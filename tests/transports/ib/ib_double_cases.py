@@ -2,9 +2,11 @@
 
 import ctypes
 import errno
+import faulthandler
 import gc
 import mmap
 import os
+import signal
 import types
 
 import numpy
@@ -14,10 +16,11 @@ import ucx_md
 import ucx_md_ib
 from doubles import sim_cuda
 from support.interrupts import interrupt_at
+from support.processes import in_fork
 from ucx_md import Access, MdFlag, MemoryType
 
-FIELDS = """devices active max_mr_size dmabuf imports reg_errno reg_failures dmabuf_errno contexts
-    pds mrs address length access pd_handle dmabuf_size dmabuf_offset"""
+FIELDS = """devices active max_mr_size dmabuf imports reg_errno reg_failures dmabuf_errno fork_safe
+    contexts pds mrs address length access pd_handle dmabuf_size dmabuf_offset"""
 
 
 class Books(ctypes.Structure):
@@ -102,6 +105,26 @@ def test_the_device_gets_the_bytes_and_rights_asked_for(verbs, access, flags):
         assert region.lkey == region.handle.lkey == ~region.rkey & 0xFFFFFFFF
 
 
+@pytest.mark.parametrize("path", ["host", "dmabuf", "peermem"])
+def test_relaxed_ordering_reaches_every_region_but_those_for_atomics(
+    verbs, peermem, vram, monkeypatch, path
+):
+    monkeypatch.setenv("UCXMD_IB_RELAXED_ORDERING", "yes")
+    verbs.dmabuf = path == "dmabuf"
+    buffer = bytearray(100) if path == "host" else vram
+    with ucx_md.open_domain("ib") as ib:
+        for access, flags in (Access.REMOTE_WRITE, 3 | 1 << 20), (Access.REMOTE_ATOMIC, 9):
+            with ucx_md.register(buffer, domains=[ib], access=access) as reg:
+                assert (verbs.address, verbs.access) == (reg.address, flags)
+
+
+def test_relaxed_ordering_is_refused_by_a_library_without_it(monkeypatch):
+    old = types.SimpleNamespace(md_verbs_has_optional_access=lambda: False)
+    monkeypatch.setattr(ucx_md_ib, "lib", old)
+    with pytest.raises(ucx_md.UnsupportedError, match=r"relaxed_ordering needs.*rdma-core"):
+        ucx_md.open_domain("ib", relaxed_ordering=True)
+
+
 def test_a_key_is_the_rkey_in_four_bytes():
     span = ucx_md.query(memory := bytearray(100))
     with ucx_md.open_domain("ib:sim0") as ib, ucx_md.open_domain("ib:sim1") as peer:
@@ -167,6 +190,18 @@ def test_a_fork_on_an_old_kernel_finds_no_idle_region(verbs, monkeypatch, releas
             assert verbs.mrs == 0
 
 
+def test_deregistering_on_an_old_kernel_does_not_undo_inherit_false(verbs):
+    def read():
+        faulthandler.disable()
+        ctypes.string_at(address, 1)
+
+    with ucx_md.open_domain("ib") as ib, ucx_md.alloc(1 << 16, inherit=False) as buffer:
+        verbs.fork_safe, address = 1, buffer.address
+        ucx_md.register(buffer, domains=[ib], access=Access.REMOTE_READ).close()
+        assert verbs.mrs == 0
+        in_fork(read, status=-signal.SIGSEGV)
+
+
 def test_an_open_region_outlives_its_domain(verbs):
     with ucx_md.open_domain("ib") as ib:
         reg = ucx_md.register(bytearray(100), domains=[ib])
@@ -207,6 +242,7 @@ def test_a_protection_domain_is_adopted_by_descriptor_and_handle(verbs, imports)
         {"pd_handle": 2**32, "cmd_fd": 0},
         {"device": 0},
         {"keep_idle": "maybe"},
+        {"relaxed_ordering": "auto"},
     ],
     ids=lambda options: "-".join(options),
 )

@@ -49,6 +49,7 @@ def test_the_shim_agrees_with_the_verbs_header():
     if compiles(source).returncode:
         isolated.missing("guest", "libibverbs-dev is not installed")
     facts = ["(int)MD_IBV_PORT_ACTIVE == (int)IBV_PORT_ACTIVE"]
+    facts.append("(int)MD_IBV_ACCESS_RELAXED_ORDERING == (int)IBV_ACCESS_RELAXED_ORDERING")
     for name, fields in FIELDS.items():
         ours, theirs = f"md_ibv_{name}", f"struct ibv_{name}"
         for field in fields:
