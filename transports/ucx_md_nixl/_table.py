@@ -143,23 +143,37 @@ class Table:
         self._unbridged.clear()
 
     def _call_register(self, batch: list[Entry]) -> None:
-        descriptors = self._describe(batch)
+        """Register a batch with every backend that takes its segment, or with none.
+
+        Each backend gets a call of its own, because NIXL reports success if any one of them agrees.
+        """
+        descriptors, segment = self._describe(batch), batch[0].segment
+        offers = self.agent.backend_mems
+        backends = [name for name in offers if f"{segment}_SEG" in offers[name]]
+        asked: list[str] = []
         try:
             # Register host memory with no CUDA context current. With one, UCX would also pin the
             # memory for CUDA. Such a pin refuses overlaps, and must not stay idle, as it changes
             # every library's copies.
-            with cuda.no_context() if batch[0].segment == "DRAM" else contextlib.nullcontext():
-                self.agent.register_memory(descriptors)
+            with cuda.no_context() if segment == "DRAM" else contextlib.nullcontext():
+                for backend in backends:
+                    asked += [backend]
+                    self.agent.register_memory(descriptors, backends=[backend])
         except BaseException as error:
-            # An interrupt is raised after NIXL's call has returned, so the batch is registered, and
-            # must be deregistered. After a refusal nothing is registered, but NIXL may keep an
-            # empty segment, and peers reject metadata that has one. Deregistering an empty list
+            # An interrupt is raised after NIXL's call has returned, so the last backend that was
+            # asked has the batch too. One that refused has nothing, but NIXL may keep an empty
+            # segment for it, and peers reject metadata that has one. Deregistering an empty list
             # drops that segment.
-            if isinstance(error, Exception):
-                descriptors.clear()
+            refused = asked.pop() if asked and isinstance(error, Exception) else None
+            if asked:
+                with contextlib.suppress(Exception):
+                    self.agent.deregister_memory(descriptors, backends=asked)
+            if refused is None:
+                raise
+            descriptors.clear()
             with contextlib.suppress(Exception):
-                self.agent.deregister_memory(descriptors)
-            raise
+                self.agent.deregister_memory(descriptors, backends=[refused])
+            raise RuntimeError(f"its {refused} backend gave {error}") from error
 
     def _deregister(self, batches: Iterable[Any]) -> None:
         for descriptors in batches:

@@ -1,7 +1,9 @@
 """Two real NIXL agents that talk over loopback. test_nixl.py runs these."""
 
+import contextlib
 import functools
 import gc
+import importlib
 import math
 import mmap
 import os
@@ -34,26 +36,26 @@ class Spy:
     def __getattr__(self, name):
         return getattr(self.agent, name)
 
-    def _call(self, function, descriptors, sign):
+    def _call(self, function, descriptors, backends, sign):
         self.inside += 1
         try:
             time.sleep(0)
             self.most_inside = max(self.most_inside, self.inside)
-            function(descriptors)
+            function(descriptors, backends=backends)
         finally:
             self.inside -= 1
         self.calls += 1
         self.entries += sign * descriptors.descCount()
 
-    def register_memory(self, descriptors):
+    def register_memory(self, descriptors, backends=()):
         if self.entries + descriptors.descCount() > self.room:
             raise RuntimeError("NIXL_ERR_BACKEND")
-        self._call(self.agent.register_memory, descriptors, 1)
+        self._call(self.agent.register_memory, descriptors, backends, 1)
         if self.error_after_call:
             raise self.error_after_call
 
-    def deregister_memory(self, descriptors):
-        self._call(self.agent.deregister_memory, descriptors, -1)
+    def deregister_memory(self, descriptors, backends=()):
+        self._call(self.agent.deregister_memory, descriptors, backends, -1)
 
 
 @functools.cache
@@ -138,8 +140,12 @@ def test_host_memory_reaches_the_agent_without_a_cuda_context(domain, agent, mon
     def current():
         return int(ucx_md.cuda.call("cuCtxGetCurrent"))
 
+    def noting(descriptors, backends):
+        seen.append(current())
+        register(descriptors, backends)
+
     seen, register = [], agent.register_memory
-    monkeypatch.setattr(agent, "register_memory", lambda d: (seen.append(current()), register(d)))
+    monkeypatch.setattr(agent, "register_memory", noting)
     with ucx_md.cuda.context(), ucx_md.register(array := noise(), domains=[domain]):
         assert (seen, bool(current())) == ([0], True)
         assert not ucx_md.cuda.pinned_range(array.ctypes.data)
@@ -167,6 +173,38 @@ def test_a_refusal_is_explained_and_undoes_the_batch(agent):
         assert agent.entries == 0
         with ucx_md.register(array := noise(), domains=[domain]):
             assert fetch(array) == array.tobytes()
+
+
+@pytest.mark.parametrize("order", [("UCX", "POSIX"), ("POSIX", "UCX")], ids="-".join)
+def test_a_refusal_by_one_of_two_backends_is_raised_and_undone_in_the_other(order, monkeypatch):
+    def without_ucx(descriptors, backends=()):
+        """Act as NIXL does when UCX refuses: fail only if no other backend agrees."""
+        if not (others := [each for each in backends or order if each != "UCX"]):
+            raise RuntimeError("NIXL_ERR_BACKEND")
+        register(descriptors, backends=others)
+
+    def holders():
+        found = set()
+        for backend in order:
+            with contextlib.suppress(nixl.nixlNotFoundError):
+                rows = [(array.ctypes.data, SIZE, 0)]
+                agent.prep_xfer_dlist("", rows, "DRAM", backends=[backend]).release()
+                found.add(backend)
+        return found
+
+    nixl, array = importlib.import_module("nixl"), noise()
+    config = nixl.nixl_agent_config(enable_prog_thread=False, backends=list(order))
+    agent = nixl.nixl_agent("-".join(order), config)
+    register = agent.register_memory
+    with ucx_md.open_domain("nixl", agent=agent) as domain:
+        with monkeypatch.context() as patch:
+            patch.setattr(agent, "register_memory", without_ucx)
+            with pytest.raises(ucx_md.DriverError, match="UCX backend gave NIXL_ERR_BACKEND"):
+                ucx_md.register(array, domains=[domain])
+        assert not holders()
+        with ucx_md.register(array, domains=[domain]):
+            assert holders() == {"UCX", "POSIX"}
+    assert not holders()
 
 
 def test_idle_regions_make_way_when_the_agent_refuses(domain, agent):
