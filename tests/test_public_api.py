@@ -21,7 +21,16 @@ MODULES = (
     "pygdrcopy",
     *(
         f"ucx_md_{domain}"
-        for domain in ("cuda_copy", "cuda_ipc", "gdr_copy", "host", "ib", "nixl", "posix")
+        for domain in (
+            "cuda_copy",
+            "cuda_ipc",
+            "gdr_copy",
+            "host",
+            "ib",
+            "mooncake",
+            "nixl",
+            "posix",
+        )
     ),
 )
 PROTOCOLS = ("__cuda_array_interface__", "__enter__", "__getitem__", "__len__")

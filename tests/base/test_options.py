@@ -214,7 +214,7 @@ def test_the_docs_list_the_variables_that_are_accepted(monkeypatch):
     monkeypatch.setenv("UCXMD_NONESUCH", "1")
     (message,) = variables.misspelt_variables()
     accepted = set(message.partition("accepted: ")[2].split(", "))
-    built_in = ("HOST_", "CUDA_", "GDR_COPY_", "POSIX_", "IB_", "NIXL_")
+    built_in = ("HOST_", "CUDA_", "GDR_COPY_", "POSIX_", "IB_", "NIXL_", "MOONCAKE_")
     ours = {name for name in accepted if name.removeprefix("UCXMD_").startswith(built_in)}
     documented = set(re.findall(r"(?m)^\| `(UCXMD_\w+)`", DOCS.read_text()))
     assert documented == ours | set(variables.VARIABLES)

@@ -3,4 +3,14 @@
 Each group is a module with a function `rows(quick: bool) -> Iterator[Row]`.
 """
 
-GROUPS = ("startup", "registration", "copies", "allocation", "gdr", "sharing", "nixl", "growth")
+GROUPS = (
+    "startup",
+    "registration",
+    "copies",
+    "allocation",
+    "gdr",
+    "sharing",
+    "nixl",
+    "mooncake",
+    "growth",
+)

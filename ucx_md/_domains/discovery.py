@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 GROUP = "ucx_md.domains"
 _UCX_SPELLINGS = {"cuda_cpy": "cuda_copy"}
-_BUILT_IN = ("host", "cuda_copy", "cuda_ipc", "gdr_copy", "posix", "ib", "nixl")
+_BUILT_IN = ("host", "cuda_copy", "cuda_ipc", "gdr_copy", "posix", "ib", "nixl", "mooncake")
 
 opened: PerProcess[dict[str, MemoryDomain]] = PerProcess(dict)
 """The shared instance of each domain, by name. C reads this dictionary on a cache hit."""
