@@ -27,6 +27,7 @@ from ucx_md._base.types import RegionInfo as RegionInfo
 from ucx_md._base.types import Span as Span
 from ucx_md._base.types import Stats as Stats
 from ucx_md._cache import progress, refusals, registration, watcher
+from ucx_md._cache.eligibility import domains as domains
 from ucx_md._cache.registration import Registration as Registration
 from ucx_md._cache.registration import RegistrationSet as RegistrationSet
 from ucx_md._calls import alloc as alloc
@@ -45,7 +46,6 @@ from ucx_md._copy.buffers import copy as copy
 from ucx_md._copy.transfer import Transfer as Transfer
 from ucx_md._cuda import cuda
 from ucx_md._domains import detection, discovery
-from ucx_md._domains.detection import domains as domains
 from ucx_md._domains.discovery import open_domain as open_domain
 from ucx_md._domains.handles import MemoryHandle as MemoryHandle
 from ucx_md._domains.handles import RemoteKey as RemoteKey

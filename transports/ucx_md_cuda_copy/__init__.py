@@ -32,6 +32,7 @@ class CudaCopyDomain(MemoryDomain):
     """
 
     name = "cuda_copy"
+    _md_host_pin = "cuda"  # for `ucx_md.domains(buffer)`
     identify = staticmethod(cuda.identify)
 
     def __init__(self) -> None:
@@ -75,6 +76,9 @@ class CudaCopyDomain(MemoryDomain):
             undo.close()
             raise
         return undo
+
+    def _md_check_device_pin(self, span: Span, room: int) -> None:
+        self.pin(span, Access.READ)  # for GPU memory, that is only a check
 
     def unpin(self, handle: UndoStack | None) -> None:
         if handle is not None:

@@ -16,6 +16,10 @@ Pins = tuple[pygdrcopy.Pin, ...]
 
 _ALLOCATION_ALIGNMENT = 256
 _AUTO: tuple[bool, ...] = (False,)
+_NEEDS_GPU_DIRECT = (
+    "the GPU must support GPUDirect RDMA, and the memory must come from cudaMalloc, "
+    "or from cuMemCreate with gpuDirectRDMACapable"
+)
 _STARTS_IN_A_GAP = (
     "dma-buf cannot export a page that starts between small allocations; "
     "put the data in an allocation of 2 MiB or more"
@@ -113,6 +117,19 @@ class GdrCopyDomain(ucx_md.MemoryDomain):
             raise
         return tuple(pins)
 
+    def _md_check_device_pin(self, span: ucx_md.Span, room: int) -> None:
+        """Raise what would stop `pin`, if it needs `room` more bytes of BAR1. This pins nothing."""
+        operation = f"the gdr_copy mapping of {span.length} bytes at {span.address:#x}"
+        dmabuf, page = self._gdr.driver_version is None, self.attr.reg_alignment
+        for part in _allocations(span, page):
+            if dmabuf and cuda.identify(part.address & -page, 1) is None:
+                raise ucx_md.UnsupportedError(f"{operation} would fail: {_STARTS_IN_A_GAP}")
+            if not dmabuf and not _is_rdma_capable(part.address):
+                raise ucx_md.UnsupportedError(f"{operation} would fail: {_NEEDS_GPU_DIRECT}")
+        free, total = _bar1.room(span.device or 0) if room > 0 else (None, None)
+        if free is not None and free < room:
+            raise limits.exceeded(operation, "bar1", span.length, free, total)
+
     def _map(self, pins: list[pygdrcopy.Pin], address: int, length: int, device: int) -> None:
         """Add a mapped pin to `pins`, trying each path that `use_pcie` allows.
 
@@ -166,10 +183,7 @@ class GdrCopyDomain(ucx_md.MemoryDomain):
         elif self._pcie == (True,):
             advice = "use_pcie=yes needs a coherent platform; use try"
         else:
-            advice = (
-                "the GPU must support GPUDirect RDMA, and the memory must come from cudaMalloc, "
-                "or from cuMemCreate with gpuDirectRDMACapable"
-            )
+            advice = _NEEDS_GPU_DIRECT
         return ucx_md.DriverError(f"gdr_copy {error}; {advice}", code=error.errno)
 
     def unpin(self, handle: Pins) -> None:
@@ -222,6 +236,11 @@ def _allocations(span: ucx_md.Span, page: int) -> Iterator[ucx_md.Span]:
         gap = min(info.base_address + info.alloc_length, end)
         yield ucx_md.Span(address, gap - address, device=info.device)
         address = gap
+
+
+def _is_rdma_capable(address: int) -> bool:
+    attribute = cuda.driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE
+    return bool(cuda.call("cuPointerGetAttribute", attribute, address))
 
 
 def _synchronize_copies(address: int) -> None:

@@ -16,6 +16,7 @@ class HostDomain(MemoryDomain):
     """
 
     name = "host"
+    _md_host_pin = "mlock"  # for `ucx_md.domains(buffer)`
 
     def __init__(self, *, keep_idle: bool | str | None = None) -> None:
         self._keep_idle = options.resolve(

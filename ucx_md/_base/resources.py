@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ucx_md._base import procfs
 
+_CAP_IPC_LOCK = 14
 _NO_LIMIT = 2**62  # cgroup v1 spells "unlimited" as a number near 2**63
 
 
@@ -50,6 +51,16 @@ def cgroup_room() -> Room | None:
             held = max((used or 0) - sum(stat.get(name, 0) for name in cache), 0)
             rooms.append(Room(max(total - held, 0), total))
     return min(rooms, default=None)
+
+
+def may_lock_freely() -> bool:
+    """Tell whether this process is exempt from the locked-memory limit."""
+    capabilities = re.search(r"CapEff:\s*(\w+)", procfs.read("/proc/self/status"))
+    # CAP_IPC_LOCK lifts the limit only in the initial user namespace, which maps every user id to
+    # itself.
+    users = procfs.read("/proc/self/uid_map").split()
+    first = users in ([], ["0", "0", "4294967295"])
+    return bool(capabilities and int(capabilities[1], 16) >> _CAP_IPC_LOCK & 1 and first)
 
 
 def usable_cpus() -> int:

@@ -9,25 +9,25 @@ from ucx_md._domains.uct import MemoryDomain
 from ucx_md._native.core import View
 
 
-def _attempt(domain: MemoryDomain, view: View) -> str:
+def attempt(domain: MemoryDomain, view: View) -> str:
     return f"{domain.name} cannot register {view.length} bytes at {view.address:#x}"
 
 
 def cannot_register(domain: MemoryDomain, view: View) -> NoReturn:
     if domain._md_closed:
-        raise InvalidParamError(f"{_attempt(domain, view)}: the domain is closed")
+        raise InvalidParamError(f"{attempt(domain, view)}: the domain is closed")
     if MdFlag.REG not in domain.attr.flags:
-        raise UnsupportedError(f"{_attempt(domain, view)}: the domain does not register memory")
+        raise UnsupportedError(f"{attempt(domain, view)}: the domain does not register memory")
     kinds = " or ".join(sorted(domain.attr.reg_mem_types))
     advice = domain.explain(view.mem_type) or "leave out `domains` to get one that can"
     raise UnsupportedError(
-        f"{_attempt(domain, view)}: the memory is {view.mem_type}, not {kinds}; {advice}"
+        f"{attempt(domain, view)}: the memory is {view.mem_type}, not {kinds}; {advice}"
     )
 
 
 def base_too_large(domain: MemoryDomain, view: View) -> NoReturn:
     raise InvalidParamError(
-        f"{_attempt(domain, view)} unasked: they are a small part of an array of "
+        f"{attempt(domain, view)} unasked: they are a small part of an array of "
         f'{view.base_length} bytes. Pass extent="owner" to pin it all, or extent="exact" to pin '
         "only the view (other libraries' copies that start in it and run past its end then fail)"
     )
@@ -35,21 +35,21 @@ def base_too_large(domain: MemoryDomain, view: View) -> NoReturn:
 
 def too_few_rights(domain: MemoryDomain, view: View) -> NoReturn:
     raise UnsupportedError(
-        f"{_attempt(domain, view)}: an open registration with fewer rights overlaps them, and "
+        f"{attempt(domain, view)}: an open registration with fewer rights overlaps them, and "
         "this domain cannot pin a byte twice; close that one first, or ask for fewer rights"
     )
 
 
 def nested(domain: MemoryDomain, view: View) -> NoReturn:
     raise UnsupportedError(
-        f"{_attempt(domain, view)}: this thread is in the middle of pinning or unpinning them; "
+        f"{attempt(domain, view)}: this thread is in the middle of pinning or unpinning them; "
         "do not register them from a hook, finalizer or signal handler"
     )
 
 
 def overflows(domain: MemoryDomain, view: View) -> NoReturn:
     raise InvalidParamError(
-        f"{_attempt(domain, view)}: aligned to {domain.attr.reg_alignment}, they overflow 64 bits"
+        f"{attempt(domain, view)}: aligned to {domain.attr.reg_alignment}, they overflow 64 bits"
     )
 
 

@@ -12,7 +12,6 @@ from ucx_md._cli import variables
 from ucx_md._cli.finding import Finding
 from ucx_md.limits import format_size
 
-_CAP_IPC_LOCK = 14
 _LITTLE = 1 << 30
 
 
@@ -25,20 +24,11 @@ def _options() -> Iterator[Finding]:
         yield Finding("options", "ok", " ".join(used) or "no UCXMD_ variable is set")
 
 
-def _ignores_memlock() -> bool:
-    capabilities = re.search(r"CapEff:\s*(\w+)", procfs.read("/proc/self/status"))
-    # CAP_IPC_LOCK lifts the limit only in the initial user namespace, which maps every user id to
-    # itself.
-    users = procfs.read("/proc/self/uid_map").split()
-    first = users in ([], ["0", "0", "4294967295"])
-    return bool(capabilities and int(capabilities[1], 16) >> _CAP_IPC_LOCK & 1 and first)
-
-
 def _memlock() -> Iterator[Finding]:
     soft, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if soft == resource.RLIM_INFINITY:
         yield Finding("memlock", "ok", "locked memory is unlimited")
-    elif _ignores_memlock():
+    elif resources.may_lock_freely():
         yield Finding("memlock", "ok", f"CAP_IPC_LOCK lifts the limit of {format_size(soft)}")
     else:
         advice = limits.LIMITS["memlock"][1]

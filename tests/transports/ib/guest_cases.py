@@ -266,6 +266,35 @@ def test_the_locked_memory_limit_is_explained(limit):
         pass
 
 
+def test_domains_foresees_what_the_kernel_refuses(tmp_path):
+    def unprivileged(_):
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (2 * SIZE, 2 * SIZE))
+        os.setuid(NOBODY)
+        outcomes = []
+        for buffer in buffers:
+            for access in (Access.READ, Access.REMOTE_WRITE):
+                listed = ucx_md.domains(buffer, access=access)
+                (answer,) = (each for each in listed if each.name == "ib:rxe0")
+                try:
+                    ucx_md.register(buffer, domains=answer.name, access=access).close()
+                    outcomes.append(True)
+                except ucx_md.Error:
+                    outcomes.append(False)
+                assert answer.available == outcomes[-1], (buffer, access, answer.reason)
+        assert outcomes[:4] == [True, True, False, False]
+
+    buffers = [bytearray(SIZE), bytearray(3 * SIZE), bytearray(SIZE)]
+    with open(tmp_path / "file", "w+b") as file:
+        file.truncate(SIZE)
+        for flags in (mmap.MAP_SHARED, mmap.MAP_PRIVATE):
+            for rights in (mmap.PROT_READ, mmap.PROT_READ | mmap.PROT_WRITE):
+                mapping = mmap.mmap(file.fileno(), SIZE, flags, rights)
+                buffers.append(ucx_md.Span(ucx_md.query(mapping).address, SIZE, owner=mapping))
+    ucx_md.domains(buffers[0])  # imports first: the files may be closed to that user
+    with forked(unprivileged):
+        pass
+
+
 def test_a_fork_disturbs_neither_process(ib):
     target = bytearray(pattern(1))
 
