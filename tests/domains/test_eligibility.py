@@ -158,7 +158,7 @@ def compare_with_register(gpu, seed, folder):
 
 @pytest.mark.parametrize(
     ("seed", "variables"),
-    [(0, {}), (1, {"GDRCOPY_USE_DMABUF_MMAP": "1", "UCXMD_HOST_KEEP_IDLE": "yes"})],
+    [(0, {}), (3, {"GDRCOPY_USE_DMABUF_MMAP": "1", "UCXMD_HOST_KEEP_IDLE": "yes"})],
 )
 def test_the_answer_is_what_register_then_does(tmp_path, seed, variables):
     reasons = in_subprocess(compare_with_register, seed, str(tmp_path), **variables).value

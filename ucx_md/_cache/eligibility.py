@@ -87,8 +87,10 @@ def _check(
     near = [each for each in regions if each.address < end and start < each.address + each.length]
     if attr.exclusive and any(each.holders and access not in each.access for each in near):
         refusals.too_few_rights(domain, view)
-    shareable = attr.exclusive or domain.cache_remote or not access & _REMOTE
-    hit = shareable and _covered(start, end, [each for each in near if access in each.access])
+    # A region with remote rights serves only its own registration, unless the domain shares those.
+    if not (attr.exclusive or domain.cache_remote):
+        near = [each for each in near if not each.access & _REMOTE]
+    hit = _covered(start, end, [each for each in near if access in each.access])
     if too_large and not hit:
         refusals.base_too_large(domain, view)
 
