@@ -92,7 +92,7 @@ class Maker:
             file.truncate(size)
             modes = [mmap.ACCESS_READ, mmap.ACCESS_WRITE, mmap.ACCESS_WRITE, mmap.ACCESS_COPY]
             mapping = mmap.mmap(file.fileno(), size, access=self.rng.choice(modes))
-            if self.rng.random() < 0.15:
+            if self.rng.random() < 0.3:
                 file.truncate(size - PAGE)
         raw = self.part(address_of(mapping), size, owner=mapping, mem_type="host")
         return self.rng.choice([mapping, raw])
@@ -126,6 +126,8 @@ class Maker:
 @with_gpu
 def compare_with_register(gpu, seed, folder):
     rng, reasons, held = random.Random(seed), Counter(), []
+    # Closing draws from a generator of its own, so that the buffers do not depend on the outcomes.
+    closing = random.Random(seed)
     usable = [each.name for each in ucx_md.domains() if each.available]
     if sim_cuda.active():
         _bar1._LIBRARY = str(sim_gdrapi.build())
@@ -148,7 +150,7 @@ def compare_with_register(gpu, seed, folder):
                     assert answer.available == (failure is None) == (not answer.reason), case
                     reasons[answer.reason or "yes"] += 1
                 for registration in held:
-                    if rng.random() < 0.5:
+                    if closing.random() < 0.5:
                         registration.close()
             while held:
                 held.pop().close()

@@ -4,7 +4,6 @@ A built-in domain names its way of pinning in `_md_host_pin`. Each check raises 
 pin would fail, and passes what it cannot know, as where /proc is missing.
 """
 
-import ctypes
 import errno
 import mmap
 import os
@@ -12,7 +11,7 @@ import re
 import resource
 from typing import NamedTuple
 
-from ucx_md._base import limits, procfs, resources
+from ucx_md._base import limits, loading, procfs, resources
 from ucx_md._base.errors import InvalidParamError, UnsupportedError
 from ucx_md._base.ranges import align_ptr_range
 from ucx_md._cuda import cuda
@@ -81,9 +80,10 @@ def _mappings(operation: str, start: int, end: int) -> list[_Mapping]:
 
 
 def _errno_of(function: str, start: int, end: int, flags: int) -> int:
+    ctypes = loading.import_module("ctypes")  # the core starts faster without it
     call = getattr(ctypes.CDLL(None, use_errno=True), function)
     failed = call(ctypes.c_void_p(start), ctypes.c_size_t(end - start), flags)
-    return ctypes.get_errno() if failed else 0
+    return int(ctypes.get_errno()) if failed else 0
 
 
 def _is_locked(mapping: _Mapping) -> bool:
