@@ -36,7 +36,7 @@ def regions_kept(**keywords):
         return context.stats().regions
 
 
-@pytest.mark.parametrize("word", ["yes", "True", "ON", "1", "y", " Yes ", True, 1])
+@pytest.mark.parametrize("word", ["yes", "True", "ON", "1", "y", " Yes ", '"yes"', True, 1])
 def test_ways_to_say_yes(word, monkeypatch):
     assert options.parse_bool("cache", word) is True
     monkeypatch.setenv("UCXMD_CACHE", str(word))
@@ -62,6 +62,13 @@ def test_ways_to_say_no(word, monkeypatch):
         ("100 B", 100),
         ("0", 0),
         ("0.001k", 2),
+        ("1e9", 10**9),
+        ("2.5E+3", 2500),
+        ("1_000_000", 10**6),
+        ("1,048,576", 1 << 20),
+        ("'512M'", 512 << 20),
+        (1e9, 10**9),
+        (float("inf"), 2**64 - 1),
         ("INF", 2**64 - 1),
         (np.int64(7), 7),
     ],
@@ -71,7 +78,24 @@ def test_sizes(text, size):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "M", "-1", "1.5", "1,5G", "1e3", "1 G B", "1X", "\uff11", "99999P", "9" * 5000]
+    "text",
+    [
+        "",
+        "M",
+        "-1",
+        "1.5",
+        "1,5G",
+        "1,500G",
+        "1.000",
+        "1e-1",
+        "1e30",
+        "'1G",
+        "1 G B",
+        "1X",
+        "\uff11",
+        "99999P",
+        "9" * 5000,
+    ],
 )
 def test_what_is_no_size(text):
     with pytest.raises(ucx_md.InvalidParamError, match=f"^size={re.escape(repr(text))}: "):
@@ -85,6 +109,8 @@ def test_what_is_no_size(text):
         ("UCXMD_MAX_BYTES", "unlimited", 3),
         ("UCXMD_MAX_REGIONS", " 1 ", 1),
         ("UCXMD_MAX_REGIONS", "inf", 3),
+        ("UCXMD_MAX_REGIONS", '"2e0"', 2),
+        ("UCXMD_MAX_REGIONS", '""', 3),
     ],
 )
 def test_limits_come_from_variables(variable, value, kept, monkeypatch):
@@ -97,6 +123,11 @@ def test_limits_come_from_variables(variable, value, kept, monkeypatch):
     [
         ("host", ["host"]),
         (" host , cuda_copy ", ["host", "cuda_copy"]),
+        ("Host", ["host"]),
+        ('"HOST;CUDA-Copy"', ["host", "cuda_copy"]),
+        ("host cuda_copy", ["host", "cuda_copy"]),
+        ("['host', 'CUDA_CPY']", ["host", "cuda_copy"]),
+        ("'^Cuda_Copy'", ["host"]),
         ("host,host,", ["host"]),
         ("cuda_cpy", ["cuda_copy"]),
         ("cuda_cpy, cuda_copy", ["cuda_copy"]),
@@ -153,7 +184,7 @@ def test_an_empty_variable_is_unset(blank, monkeypatch):
         ("UCXMD_MAX_REGIONS", "-1", "a whole number, or inf", ucx_md.Context),
         ("UCXMD_DOMAINS", "host,cuda", "accepted: host, cuda_copy", ucx_md.Context),
         ("UCXMD_DOMAINS", "^cuda", "accepted: host, cuda_copy", ucx_md.Context),
-        ("UCXMD_DOMAINS", "host cuda_copy", "accepted: host, cuda_copy", ucx_md.Context),
+        ("UCXMD_DOMAINS", "host/cuda_copy", "accepted: host, cuda_copy", ucx_md.Context),
         ("UCXMD_DOMAINS", ",", "names such as", ucx_md.Context),
         ("UCXMD_HUGE_PAGES", "2M", "yes or no", lambda: ucx_md.alloc("4M", domains=())),
         ("UCXMD_HOST_KEEP_IDLE", "2", "yes or no", lambda: ucx_md.open_domain("host")),

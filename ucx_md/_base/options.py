@@ -1,5 +1,6 @@
 """Options as people type them, from keywords or `UCXMD_` variables."""
 
+import math
 import os
 import re
 from collections.abc import Callable
@@ -14,47 +15,61 @@ PREFIX = "UCXMD_"
 _TRUE = ("1", "y", "yes", "true", "on")
 _FALSE = ("0", "n", "no", "false", "off")
 _UNLIMITED = ("inf", "unlimited")
-_SIZE = r"(?a)(\d{1,30})(?:\.(\d{1,30}))?\s*(?:([kmgtp])(?:i?b|i)?|b?)"
+# Digits may be grouped, by underscores or in threes by commas.
+_NUMBER = (
+    r"(?a)(?P<whole>[1-9]\d{0,2}(?:,\d{3}){1,9}(?=\s*b?$)|\d(?:_?\d){0,29})"
+    r"(?:\.(?P<fraction>\d{1,30}))?(?:e(?P<exponent>[+-]?\d{1,2}))?"
+)
+_UNIT = r"\s*(?:(?P<unit>[kmgtp])(?:i?b|i)?|b?)"
+
+
+def unquote(text: str) -> str:
+    """Strip white space, and the pair of quotes that an env file may leave around a value."""
+    text = text.strip()
+    return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] in "\"'" else text
 
 
 def parse_bool(name: str, value: object) -> bool:
     """Accept a bool, or yes/no, true/false, on/off and 1/0 in any case."""
-    word = str(value).strip().lower()
+    word = unquote(str(value)).lower()
     if word not in _TRUE + _FALSE:
         raise InvalidParamError(f"{name}={value!r}: use yes or no (or true/false, on/off, 1/0)")
     return word in _TRUE
 
 
 def parse_size(name: str, value: object) -> int:
-    """Accept bytes as an integer or as text: "512M", "1.5 GiB", "64kb". Units are binary."""
-    if not isinstance(value, str):
-        return unsigned(name, value)
-    text = value.strip().lower()
-    if text in _UNLIMITED:
-        return SIZE_MAX
-    match = re.fullmatch(_SIZE, text)
-    if match is None or (match[2] and not match[3]):
-        raise InvalidParamError(
-            f"{name}={value!r}: use a whole number of bytes, or a size such as 512M or 1.5 GiB"
-        )
-    whole, fraction, unit = match[1], match[2] or "", match[3] or " "
-    scaled = int(whole + fraction) << 10 * " kmgtp".index(unit)
-    size: int = -(-scaled // 10 ** len(fraction))
-    if size > SIZE_MAX:
-        raise InvalidParamError(f"{name}={value!r}: a size must be under 2**64 bytes")
-    return size
+    """Accept bytes as a number or as text: "512M", "1.5 GiB", "64kb", "1e9". Units are binary."""
+    advice = "use a whole number of bytes, or a size such as 512M or 1.5 GiB"
+    return _parse_number(name, value, _NUMBER + _UNIT, "a size must be under 2**64 bytes", advice)
 
 
 def parse_count(name: str, value: object) -> int:
-    """Accept a whole number, or "inf"."""
+    """Accept a whole number, such as 8192, "10,000" or "1e6", or "inf"."""
+    advice = "use a whole number, or inf"
+    return _parse_number(name, value, _NUMBER, "a count must be under 2**64", advice)
+
+
+def _parse_number(name: str, value: object, pattern: str, limit: str, advice: str) -> int:
+    if isinstance(value, float) and (value.is_integer() or value == math.inf):
+        return SIZE_MAX if value == math.inf else unsigned(name, int(value))
     if not isinstance(value, str):
         return unsigned(name, value)
-    text = value.strip().lower()
+    text = unquote(value).lower()
     if text in _UNLIMITED:
         return SIZE_MAX
-    if not re.fullmatch(r"[0-9]{1,19}", text):
-        raise InvalidParamError(f"{name}={value!r}: use a whole number, or inf")
-    return int(text)
+    match = re.fullmatch(pattern, text)
+    if match is None:
+        raise InvalidParamError(f"{name}={value!r}: {advice}")
+    fraction, unit = match["fraction"] or "", match.groupdict().get("unit")
+    digits = int(match["whole"].replace(",", "") + fraction) << 10 * " kmgtp".index(unit or " ")
+    exponent = int(match["exponent"] or 0) - len(fraction)
+    number, rest = divmod(digits * 10 ** max(exponent, 0), 10 ** max(-exponent, 0))
+    # A size with a unit is rounded up. "1.000" is refused, because some write a thousand so.
+    if not unit and (rest or (len(fraction) == 3 and not match["exponent"])):
+        raise InvalidParamError(f"{name}={value!r}: {advice}")
+    if number + bool(rest) > SIZE_MAX:
+        raise InvalidParamError(f"{name}={value!r}: {limit}")
+    return int(number) + bool(rest)
 
 
 def resolve(
@@ -72,5 +87,5 @@ def resolve(
     if value is not None:
         return parse(name, value)
     variable = PREFIX + (f"{domain}_{name}" if domain else name).upper()
-    text = os.environ.get(variable, "").strip()
+    text = unquote(os.environ.get(variable, ""))
     return parse(variable, text) if text else default

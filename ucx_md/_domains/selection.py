@@ -1,5 +1,6 @@
 """Turning what a user wrote for `domains` into the domains that register a memory type."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -27,14 +28,13 @@ class Selection:
 
 
 def parse(option: str, value: object) -> Selection:
-    """Accept names, with commas or in a list, and domain objects. "^name" excludes."""
+    """Accept names, in one string or in a list, and domain objects. "^name" excludes."""
     items: list[str | MemoryDomain] = []
     for item in value if isinstance(value, Iterable) and not isinstance(value, str) else [value]:
         if isinstance(item, MemoryDomain):
             _ = item.attr  # reading the attributes lists the domain among the detectors
             items.append(item)
-        elif isinstance(item, str) and item.strip(" ,^"):
-            names = [name.strip() for name in item.split(",") if name.strip()]
+        elif isinstance(item, str) and (names := _split(item)):
             # As in UCX, a caret in front of a list negates all of it.
             items += [f"^{n.lstrip('^')}" for n in names] if names[0][0] == "^" else names
         else:
@@ -50,6 +50,14 @@ def parse(option: str, value: object) -> Selection:
     if excluded and not wanted:
         return Selection(None, frozenset(excluded))
     return Selection(tuple(i for i in wanted if not isinstance(i, str) or i not in excluded))
+
+
+def _split(text: str) -> list[str]:
+    """Find the names in a list, each with its caret. Quotes and brackets separate names too."""
+    if text in discovery.opened():
+        return [text]
+    found = re.findall(r"""(?:(\^)[\s^]*)?([^\s,;|^"'\[\]]+)""", text)
+    return [caret + name for caret, name in found]
 
 
 def _name(option: str, value: object, name: str) -> str:

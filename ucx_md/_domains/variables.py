@@ -4,7 +4,7 @@ import os
 import warnings
 
 from ucx_md._base.loading import import_module
-from ucx_md._base.options import PREFIX
+from ucx_md._base.options import PREFIX, unquote
 from ucx_md._domains import discovery
 
 # The package's own variables. A plugin's are UCXMD_<DOMAIN>_<OPTION>.
@@ -25,7 +25,7 @@ def misspelt_variables() -> list[str]:
     unknown = [
         name
         for name, value in os.environ.items()
-        if name.upper().startswith((PREFIX, "UCX_MD_")) and name not in VARIABLES and value.strip()
+        if name.upper().startswith((PREFIX, "UCX_MD_")) and name not in VARIABLES and unquote(value)
     ]
     if not unknown:
         return []
