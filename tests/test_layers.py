@@ -41,7 +41,7 @@ def upward(uses: dict[Path, set[Path]]) -> list[str]:
 def includes() -> dict[Path, set[Path]]:
     return {
         path: {
-            path.parent / name if (path.parent / name).exists() else MD / name
+            (path.parent / name).resolve() if (path.parent / name).exists() else MD / name
             for name in re.findall(r'#include "(.+)"', path.read_text())
         }
         for path in MD.rglob("*.[ch]")

@@ -5,7 +5,7 @@ Importing this module also fills the table of callbacks.
 """
 
 from ucx_md import _calls
-from ucx_md._base import log, types
+from ucx_md._base import fork_hooks, interrupts, log, types
 from ucx_md._base.errors import DriverError as DriverError
 from ucx_md._base.errors import Error as Error
 from ucx_md._base.errors import InvalidParamError as InvalidParamError
@@ -53,7 +53,7 @@ from ucx_md._domains.uct import MemoryDomain as MemoryDomain
 from ucx_md._memory.buffer import Buffer as Buffer
 from ucx_md._memory.pool import Pool as Pool
 from ucx_md._memory.pool import PoolStats as PoolStats
-from ucx_md._native import callbacks
+from ucx_md._native import callbacks, core
 from ucx_md._native.core import UndoStack as UndoStack
 from ucx_md._views import dlpack, reading
 from ucx_md._views.reading import query as query
@@ -73,6 +73,7 @@ callbacks.install(
         StaleError=StaleError,
         UnsupportedError=UnsupportedError,
         log=log.log,
+        passes_handler=interrupts.passes_handler,
         check_cuda=cuda.check,
         open_domains=discovery.opened,
         buffer_id=detection.buffer_id,
@@ -96,6 +97,7 @@ callbacks.install(
         duplicate=_calls.duplicate,
     )
 )
+fork_hooks.protect_with(core.fork_hook)
 types.type_hooks.load_plugins = lambda: list(discovery.plugins())
 types.type_hooks.tell_core = lambda: callbacks.install(
     callbacks.table._replace(memory_types=tuple(types.MEMORY_TYPES))

@@ -19,18 +19,12 @@ class Offer:
     The offer ends at `close()`, or when it is collected. A ticket starts with `origin()`.
     """
 
-    _entry: offers.Entry | None = None
-
     def __init__(self, produce: Callable[[int], int]) -> None:
-        self._entry = offers.Entry(produce)
-        self.ticket = self._entry.ticket.pack()
+        self._undo = core.UndoStack()
+        entry = offers.Entry(produce)
+        self._undo.push(entry.close)
+        self.ticket = entry.ticket.pack()
 
     def close(self) -> None:
         """Refuse new requests. Safe in a finalizer; does nothing in a forked child."""
-        entry, self._entry = self._entry, None
-        if entry is not None:
-            entry.close()
-
-    def __del__(self, is_finalizing: Callable[[], bool] = core.is_finalizing) -> None:
-        if not is_finalizing():
-            self.close()
+        self._undo.close()

@@ -1,5 +1,6 @@
 /* Asks the kernel what this process has mapped: by ioctl if it can, otherwise through /proc. */
 #include "maps.h"
+#include "descriptors.h"
 #include "tree.h"
 
 #include <errno.h>
@@ -29,6 +30,7 @@ static int descriptor(void)
     int fd = maps_fd;
     if (fd >= 0)
         return fd;
+    md_fill_standard_descriptors();
     int opened = open("/proc/self/maps", O_RDONLY | O_CLOEXEC);
     if (opened < 0 || atomic_compare_exchange_strong(&maps_fd, &fd, opened))
         return opened;

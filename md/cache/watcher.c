@@ -1,6 +1,7 @@
 /* The watcher: a thread that reads userfaultfd's events for the pages of pinned regions. */
 #include "watcher.h"
 
+#include "base/descriptors.h"
 #include "base/maps.h"
 #include "base/thread.h"
 
@@ -79,6 +80,7 @@ md_watcher_problem md_watcher_start(pthread_mutex_t *lock, md_range_handler *gon
     static md_watcher_problem problem;
     if (watcher_fd >= 0)
         return problem;
+    md_fill_standard_descriptors();
     int fd = md_uffd_open(&problem);
     if (fd < 0)
         return problem;

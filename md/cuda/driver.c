@@ -1,6 +1,8 @@
 /* Loads the CUDA driver at run time, asks it about addresses and enters its contexts. */
 #include "driver.h"
 
+#include "base/descriptors.h"
+
 #include <dlfcn.h>
 #include <link.h>
 #include <pthread.h>
@@ -230,6 +232,7 @@ static int choose(int device, md_handle current, md_handle *context)
     *context = primaries[device];
     if (*context && in_use(device))
         return 0;
+    md_fill_standard_descriptors();
     /* The primary context is never released, because pins and allocations die with their
      * context. */
     int status = md_cuda.primary_retain(context, device);

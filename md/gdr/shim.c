@@ -10,6 +10,8 @@
 #include "api.h"
 #include "library.h"
 
+#include "../base/descriptors.h"
+
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdbool.h>
@@ -134,6 +136,7 @@ static gdr_context open_above_standard_input(const struct library *library)
     int filler = open("/", O_PATH | O_CLOEXEC);
     if (filler > 0)
         close(filler);
+    md_fill_standard_descriptors();
     gdr_context gdr = library->open();
     if (filler == 0)
         close(filler);

@@ -21,7 +21,7 @@ static void after_fork(void)
 
 /* Each of these tables is defined in the file of the same name, and used only here. */
 extern PyMethodDef md_runtime_functions[], md_inspect_functions[], md_evict_functions[],
-    md_progress_functions[], md_indices_functions[];
+    md_progress_functions[], md_indices_functions[], md_fork_hook_functions[];
 extern PyType_Spec md_undo_spec, md_scope_spec, md_block_spec, md_buffer_spec, md_pool_spec,
     md_view_spec, md_domain_spec, md_registration_spec, md_in_flight_spec, md_context_spec;
 
@@ -36,7 +36,8 @@ static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec)
 static bool fill(PyObject *module)
 {
     PyMethodDef *functions[] = {md_runtime_functions, md_inspect_functions, md_evict_functions,
-                                md_progress_functions, md_indices_functions};
+                                md_progress_functions, md_indices_functions,
+                                md_fork_hook_functions};
     for (size_t i = 0; i < MD_LENGTH(functions); i++)
         if (PyModule_AddFunctions(module, functions[i]))
             return false;
@@ -56,6 +57,8 @@ PyMODINIT_FUNC PyInit_core(void)
 {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "ucx_md._native.core",
                                      .m_size = -1};
+    if (md_status_of(md_require_main_interpreter(NULL, NULL)))
+        return NULL;
     if (md_names.base)
         return PyErr_Format(PyExc_ImportError, "ucx_md can be loaded only once in a process");
     md_cache_reset();

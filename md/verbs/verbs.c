@@ -1,6 +1,8 @@
 /* Loads libibverbs at run time, and wraps the calls that register memory. */
 #include "api.h"
 
+#include "../base/descriptors.h"
+
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -84,6 +86,7 @@ const char *md_verbs_device_name(md_ibv_device *device)
 
 int md_verbs_open(md_ibv_device *device, md_ibv_context **context)
 {
+    md_fill_standard_descriptors();
     return MAKE(context, ibv.open_device(device));
 }
 
@@ -121,6 +124,7 @@ int md_verbs_import_pd(int cmd_fd, uint32_t handle, md_ibv_context **context, md
 {
     if (!ibv.import_device || !ibv.import_pd || !ibv.unimport_pd)
         return EOPNOTSUPP;
+    md_fill_standard_descriptors();
     int copy = fcntl(cmd_fd, F_DUPFD_CLOEXEC, 0);
     if (copy < 0)
         return errno;
@@ -151,6 +155,7 @@ int md_verbs_device_of(uintptr_t pd, md_ibv_device **device)
     /* Follow the pointers from pd to context to device, each the first field of its structure. They
      * are read through a pipe, so that a wild pointer gives an error and not a crash. */
     int ends[2];
+    md_fill_standard_descriptors();
     if (pipe2(ends, O_CLOEXEC))
         return errno;
     void *link = (void *)pd;

@@ -29,6 +29,8 @@ def interrupt_at(point: int, work, where=lambda frame, event: True) -> Interrupt
     sys.setprofile(profile)
     try:
         work()
+        for _ in range(2):  # A finalizer's interrupt is raised later, as when a loop repeats.
+            pass
     except KeyboardInterrupt:
         raised = True
     finally:

@@ -7,7 +7,6 @@ import contextlib
 import ctypes
 import functools
 import os
-import threading
 import weakref
 from dataclasses import dataclass
 from typing import SupportsInt
@@ -24,6 +23,7 @@ from ucx_md import (
 from ucx_md_cuda_ipc import _driver, _key, _vmm
 from ucx_md_cuda_ipc._driver import Owned
 from ucx_md_cuda_ipc._key import Chunk, Key
+from ucx_md_cuda_ipc._tables import Lock, WeakTable
 
 
 @dataclass(slots=True)
@@ -33,8 +33,8 @@ class Import:
     mappings: tuple[object, ...] = ()
 
 
-# Every live mapping of another process's memory, by id. `valuerefs` lists them without a lock.
-_imported: "weakref.WeakValueDictionary[int, _Opened | _Window]" = weakref.WeakValueDictionary()
+# Every live mapping of another process's memory, by id.
+_imported: "WeakTable[int, _Opened | _Window]" = WeakTable()
 
 
 class _Opened(Owned):
@@ -123,18 +123,17 @@ class _Peer:
     """
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.opened: weakref.WeakValueDictionary[Chunk, _Opened] = weakref.WeakValueDictionary()
-        self.windows: weakref.WeakSet[_Window] = weakref.WeakSet()
+        self.lock = Lock()
+        self.opened: WeakTable[Chunk, _Opened] = WeakTable()
+        self.windows: WeakTable[int, _Window] = WeakTable()
 
 
-_peers: weakref.WeakValueDictionary[tuple[bytes, int], _Peer] = weakref.WeakValueDictionary()
-_peers_lock = threading.RLock()
+_peers: WeakTable[tuple[bytes, int], _Peer] = WeakTable()
+_peers_lock = Lock()
 
 
 def is_imported(address: int) -> bool:
-    alive = (reference() for reference in _imported.valuerefs())
-    around = (each for each in alive if each and 0 <= address - each.address < each.size)
+    around = (each for each in _imported.values() if 0 <= address - each.address < each.size)
     return any(not (isinstance(each, _Opened) and each.has_ended()) for each in around)
 
 
@@ -159,7 +158,7 @@ def open_key(key: Key, device: int | None, fabric: bool | None) -> Import:
             return _own(key, home, device)
         with _peers_lock:
             name = key.origin, device
-            peer = _peers.get(name) or _peers.setdefault(name, _Peer())
+            peer = _peers[name] = _peers.get(name) or _Peer()
         try:
             with peer.lock:
                 if key.kind == _key.LEGACY:
@@ -202,7 +201,7 @@ def _open_legacy(peer: _Peer, key: Key, device: int) -> Import:
 
 
 def _open_vmm(peer: _Peer, key: Key, device: int, by_fd: bool) -> Import:
-    for window in list(peer.windows):
+    for window in peer.windows.values():
         if (mapped := window.claim(key.chunks)) is not None:
             break
     else:
@@ -211,7 +210,7 @@ def _open_vmm(peer: _Peer, key: Key, device: int, by_fd: bool) -> Import:
             window = _Window(*key.reservation, device)
         except OutOfMemoryError:
             window = _Window(first.address, last.end - first.address, device)
-        peer.windows.add(window)
+        peer.windows[id(window)] = window
     try:
         for index, chunk in enumerate(key.chunks):
             if chunk not in mapped:

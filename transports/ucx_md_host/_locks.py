@@ -3,13 +3,13 @@
 The kernel does not count them: one munlock undoes every mlock of a page.
 """
 
+import _thread
 import bisect
-import contextlib
 import ctypes
 import errno
 import itertools
 import os
-import threading
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -45,8 +45,7 @@ class _Segment(NamedTuple):
 # out a change. `_additions` reveals that, and the change then starts over.
 _segments: list[_Segment] = []
 _released: deque[PageLock] = deque()  # released, but still in `_segments`
-_mutex = threading.Lock()
-_mutex_owner: int | None = None
+_mutex = _thread.RLock()
 _additions = 0
 
 
@@ -140,25 +139,28 @@ def _uncount_released() -> bool:
     return True
 
 
-def _under_mutex(attempt: Callable[[], bool]) -> None:
-    """Repeat `attempt` until it succeeds. A finalizer may re-enter on the mutex's own thread."""
-    global _mutex_owner
-    thread = threading.get_ident()
-    outer = thread if _mutex_owner == thread else None
-    with _mutex if outer is None else contextlib.nullcontext():
-        try:
-            _mutex_owner = thread
-            while not attempt():
-                pass
-        finally:
-            _mutex_owner = outer
+def _under_mutex(attempt: Callable[[], bool], wait: bool = True) -> bool:
+    """Repeat `attempt` until it succeeds. Return False if the mutex is taken and `wait` is off."""
+    # A `with` block would not do: on Python 3.14 an interrupt can leave its lock held.
+    held = UndoStack()
+    try:
+        taken = held.call(_mutex.acquire, wait, undo=lambda taken: _mutex.release() if taken else 0)
+        # At exit, a daemon thread that has the mutex never runs again, so go on without it.
+        if not taken and not sys.is_finalizing():
+            return False
+        while not attempt():
+            pass
+        return True
+    finally:
+        held.close()
 
 
 def _drain() -> None:
     # The thread that has the mutex calls this after releasing it, so a finalizer need not wait for
     # the mutex.
-    while _released and not _mutex.locked():
-        _under_mutex(_uncount_released)
+    while _released and not _mutex._is_owned():  # type: ignore[attr-defined]
+        if not _under_mutex(_uncount_released, wait=False):
+            return
 
 
 def _release(lock: PageLock) -> None:
@@ -186,7 +188,7 @@ def acquire(undo: UndoStack, start: int, end: int, writable: bool = True) -> Non
     limits.check_pinnable(operation, start, end - start)
     lock = PageLock(start, end)
     undo.push(lambda: _release(lock))
-    _under_mutex(lambda: _count(lock))
+    _under_mutex(lambda: _count(lock), wait=not sys.is_finalizing())
     _drain()
     # Lock the whole range, even pages that are counted already: they may have been unmapped and
     # replaced since they were locked.
@@ -212,11 +214,7 @@ def _explain(operation: str, lock: PageLock, error: int) -> Error:
     )
 
 
-def _after_fork() -> None:
-    global _mutex, _mutex_owner
-    _mutex, _mutex_owner = threading.Lock(), None
-    _segments.clear()  # a child inherits no locks
-    _released.clear()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+# A child inherits no locks. These hooks are C functions, so no signal handler can cut them short.
+os.register_at_fork(after_in_child=_mutex._at_fork_reinit)  # type: ignore[attr-defined]
+os.register_at_fork(after_in_child=_segments.clear)
+os.register_at_fork(after_in_child=_released.clear)

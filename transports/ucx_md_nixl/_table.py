@@ -1,16 +1,17 @@
 """Keep track of a NIXL agent's registrations, and change them one thread at a time."""
 
+import _thread
 import bisect
 import collections
 import contextlib
+import functools
 import logging
 import os
-import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ucx_md import cuda
+from ucx_md import UndoStack, cuda
 
 _log = logging.getLogger("ucx_md.nixl")
 
@@ -27,6 +28,18 @@ class Entry(NamedTuple):
 _Place = tuple[str, int, int]  # an entry less its end
 
 
+class _Lock(_thread.RLock):  # type: ignore[misc]
+    """Python 3.14 can raise an interrupt right after a plain lock's `__enter__`, and leave it held.
+
+    It raises none after reading an attribute.
+    """
+
+    acquired = property(_thread.RLock.acquire)
+
+    def __enter__(self) -> bool:  # type: ignore[override]
+        return self.acquired  # type: ignore[no-any-return]
+
+
 class Table:
     """One agent's registrations. A `with` block keeps other threads' calls out, and may nest."""
 
@@ -35,7 +48,7 @@ class Table:
         self.pid = os.getpid()
         self.released: list[Entry] = []
         """The entries that `tidy` has yet to deregister. Any thread may append."""
-        self._lock = threading.RLock()
+        self._lock = _Lock()
         self._changing = False
         self._entries: list[Entry] = []
         self._bridges: dict[_Place, int] = {}
@@ -43,7 +56,7 @@ class Table:
         self._unbridged: set[Entry] = set()
 
     def __enter__(self) -> None:
-        self._lock.acquire()
+        _ = self._lock.acquired
 
     def __exit__(self, *_: object) -> None:
         self._lock.release()
@@ -79,16 +92,23 @@ class Table:
 
         This never waits for the lock, because finalizers call it.
         """
-        while self.released and self.pid == os.getpid() and self._lock.acquire(blocking=False):
-            if self._changing:
-                self._lock.release()
-                return
+        while self.released and self.pid == os.getpid():
+            held = UndoStack()
             try:
-                self._changing = True
-                self._remove_released()
+                taken = held.call(self._lock.acquire, False, undo=self._release_if)
+                if not taken or self._changing:
+                    return
+                try:
+                    self._changing = True
+                    self._remove_released()
+                finally:
+                    self._changing = False
             finally:
-                self._changing = False
-                self._lock.release()
+                held.close()
+
+    def _release_if(self, taken: bool) -> None:
+        if taken:
+            self._lock.release()
 
     def _remove_released(self) -> None:
         entries = self.released[:]
@@ -189,12 +209,15 @@ class Table:
         return self.agent.get_reg_descs(rows, batch[0].segment)
 
 
-_tables: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
+_tables: dict[int, weakref.ref[Table]] = {}
 
 
 def table_of(agent: Any) -> Table:
     """Return the one table that all of an agent's domains share."""
-    return _tables.setdefault(id(agent), Table(agent))
+    table = Table(agent)
+    # The callback is C code. A WeakValueDictionary's would swallow a signal handler's exception.
+    reference = weakref.ref(table, functools.partial(_tables.pop, id(agent)))
+    return _tables.setdefault(id(agent), reference)() or table
 
 
 def _batches(entries: Iterable[Entry]) -> Iterable[list[Entry]]:

@@ -1,5 +1,6 @@
 """The posix domain: host memory that other processes can map, on sealed memfds."""
 
+import functools
 import os
 import struct
 import weakref
@@ -26,8 +27,15 @@ _TICKET_BYTES = 48
 
 # The segments by ticket. It has this process's own as well as the imported ones, so that no segment
 # is mapped twice.
-_segments: weakref.WeakValueDictionary[bytes, Segment] = weakref.WeakValueDictionary()
+_segments: dict[bytes, weakref.ref[Segment]] = {}
 os.register_at_fork(after_in_child=_segments.clear)
+
+
+def _list(ticket: bytes, segment: Segment) -> Segment:
+    """List a segment until it dies, unless the ticket has one. Return the one that is listed."""
+    # The callback is C code. A WeakValueDictionary's would swallow a signal handler's exception.
+    reference = weakref.ref(segment, functools.partial(_segments.pop, ticket))
+    return _segments.setdefault(ticket, reference)() or segment
 
 
 @dataclass(slots=True)
@@ -73,16 +81,17 @@ class PosixDomain(MemoryDomain):
         if segment is None:
             raise StaleError(f"the shared memory at {span.address:#x} was freed")
         ticket = segment.offer()
-        _segments[ticket] = segment
+        _list(ticket, segment)
         return _KEY.pack(segment.address, segment.size) + ticket
 
     def unpack(self, data: bytes, span: Span) -> _Import:
         if len(data) < _KEY.size + _TICKET_BYTES:
             raise InvalidParamError(f"the key is truncated: {len(data)} bytes for posix")
         (base, size), ticket = _KEY.unpack_from(data), data[_KEY.size :]
-        segment = _segments.get(ticket)
+        reference = _segments.get(ticket)
+        segment = reference() if reference else None
         if segment is None:
-            segment = _segments.setdefault(ticket, import_segment(peers.fetch(ticket), base))
+            segment = _list(ticket, import_segment(peers.fetch(ticket), base))
         if size != segment.size or not base <= span.address <= base + size - span.length:
             raise InvalidParamError("the key was altered: its range is not in its segment")
         return _Import(segment, segment.address - base)

@@ -9,7 +9,6 @@ import errno
 import fcntl
 import mmap
 import os
-import threading
 import weakref
 
 from ucx_md import DriverError, Error, OutOfMemoryError, UndoStack, UnreachableError, limits, peers
@@ -73,7 +72,7 @@ class _File:
     def __init__(self) -> None:
         self._undo, flags = UndoStack(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING
         self.fd = _checked(self._undo.call(_libc.memfd_create, b"ucx_md", flags, undo=_libc.close))
-        _files.add(self)
+        _files.add(weakref.ref(self, _files.discard))
 
     def duplicate(self, index: int) -> int:
         return os.dup(self.fd)
@@ -81,12 +80,13 @@ class _File:
 
 # A forked child closes its copies of the descriptors. It never serves its parent's exports, and a
 # descriptor would keep the memory allocated even if the child has no mapping of it.
-_files: weakref.WeakSet[_File] = weakref.WeakSet()
+_files: set[weakref.ref[_File]] = set()
 
 
 def _close_inherited_files() -> None:
     while _files:
-        _libc.close(_files.pop().fd)
+        if (file := _files.pop()()) is not None:
+            _libc.close(file.fd)
 
 
 os.register_at_fork(after_in_child=_close_inherited_files)
@@ -100,8 +100,8 @@ class OwnSegment(Segment):
         # Check first, because the kernel grants a memfd of any size, and kills the process when the
         # pages are touched.
         limits.check_ram("a shared allocation", size)
-        self._offer: peers.Offer | None = None
-        self._offering = threading.Lock()
+        # At most one offer. `setdefault` lets racing threads agree on it without a lock.
+        self._offers: dict[None, peers.Offer] = {}
         self._file: _File | None = None
         try:
             self._file = _File()
@@ -110,23 +110,24 @@ class OwnSegment(Segment):
             super().__init__(self._file.fd, size, alignment)
         except OSError as error:
             self._file = None
+            if error.errno is None:  # not the system's, such as a signal handler's TimeoutError
+                raise
             raise _failure(error, size) from None
 
     def offer(self) -> bytes:
         """Return the ticket for the memfd."""
-        with self._offering:
-            if self._offer is None:
-                assert self._file is not None
-                self._offer = peers.Offer(self._file.duplicate)
-            return self._offer.ticket
+        if not self._offers:
+            assert self._file is not None
+            self._offers.setdefault(None, peers.Offer(self._file.duplicate))
+        return self._offers[None].ticket
 
     def withdraw(self) -> bytes:
         """Stop offering the memfd and drop the reference to it. Return its ticket, if any."""
         self._file = None
-        if self._offer is None:
+        if not self._offers:
             return b""
-        self._offer.close()
-        return self._offer.ticket
+        self._offers[None].close()
+        return self._offers[None].ticket
 
 
 def import_segment(fd: int, base: int) -> Segment:
@@ -145,6 +146,8 @@ def import_segment(fd: int, base: int) -> Segment:
             raise UnreachableError("the exporter sent something other than a sealed memfd")
         return Segment(fd, size, min(base & -base or 1, _MOST_ALIGNMENT))
     except OSError as error:
+        if error.errno is None:
+            raise
         raise _failure(error, size) from None
     finally:
         os.close(fd)

@@ -1,9 +1,12 @@
 """Errors that name the limit that was hit, and the way out."""
 
+import errno
+import os
 import resource
 
 from ucx_md._base import procfs, resources
 from ucx_md._base.errors import OutOfMemoryError
+from ucx_md._base.interrupts import reraise_interrupt
 from ucx_md._base.resources import Room
 
 # Each limit's name in a message, and the way out.
@@ -24,8 +27,10 @@ LIMITS = {
     ),
     "memlock": (
         "the locked-memory limit (RLIMIT_MEMLOCK)",
-        "raise it (shell: ulimit -l unlimited; Docker: --ulimit memlock=-1; Kubernetes: add "
-        "IPC_LOCK to securityContext.capabilities)",
+        "raise it (shell: ulimit -l unlimited; Docker: --ulimit memlock=-1; a systemd service: "
+        "LimitMEMLOCK=infinity; Kubernetes: LimitMEMLOCK=infinity in the node's "
+        "containerd.service, which pods inherit, or for a root user add IPC_LOCK to "
+        "securityContext.capabilities)",
     ),
     "descriptors": (
         "the limit on open file descriptors (RLIMIT_NOFILE)",
@@ -99,6 +104,21 @@ def memlock_exceeded(operation: str, requested: int) -> OutOfMemoryError:
 def descriptors_exceeded(operation: str) -> OutOfMemoryError:
     """Return the error for a call that found no free file descriptor."""
     return exceeded(operation, "descriptors", 1, 0, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+
+
+def require_descriptors(operation: str, count: int) -> None:
+    """Raise `OutOfMemoryError` unless `count` more file descriptors can be opened."""
+    opened: list[int] = []
+    try:
+        opened.extend(map(os.open, ["/"] * count, [os.O_PATH] * count))
+    except OSError as error:
+        reraise_interrupt(error)
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            total = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+            raise exceeded(operation, "descriptors", count, len(opened), total) from None
+    finally:
+        for fd in opened:
+            os.close(fd)
 
 
 def check_ram(operation: str, nbytes: int) -> None:

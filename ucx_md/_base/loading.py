@@ -6,10 +6,11 @@ waits for those locks. Loaders do not wait for one another, because they also ta
 locks, in any order.
 """
 
-import _thread
 import os
 import sys
 import time
+
+from ucx_md._base import fork_hooks, threads
 
 # `import ucx_md` loads this module and must stay fast. So this module imports only what the
 # interpreter has already loaded, which `typing` is not.
@@ -21,14 +22,14 @@ if TYPE_CHECKING:
 # The seconds that a fork waits for a loader, which may itself be waiting for the forking thread.
 _FORK_TIMEOUT = 10
 
-_forking = _thread.RLock()  # held across a fork, so that no new load begins
-_loaders: dict[int, _thread.LockType] = {}  # by thread
+_forking = threads.RLock()  # held across a fork, so that no new load begins
+_loaders: dict[int, threads.RLock] = {}  # by thread
 _modules: "dict[str, Any]" = {}
 
 
 def load(function: "Callable[..., Any]", *args: object) -> "Any":
     """Call a function that imports code or starts a driver. A fork waits until it returns."""
-    thread, lock = _thread.get_ident(), _thread.allocate_lock()
+    thread, lock = threads.native.get_ident(), threads.RLock()
     if thread in _loaders:
         return function(*args)
     try:
@@ -64,17 +65,21 @@ def _is_being_imported(name: str) -> bool:
 def _before_fork() -> None:
     # A program's own `import ucx_md.cuda` does not go through `load`, so ask the import system.
     deadline = time.monotonic() + _FORK_TIMEOUT
-    while _thread.get_ident() not in _loaders and time.monotonic() < deadline:
+    while threads.native.get_ident() not in _loaders and time.monotonic() < deadline:
         if not any(_is_being_imported(n) for n in list(sys.modules) if n.startswith("ucx_md")):
             break
         time.sleep(0.002)
-    _forking.acquire()
+    if not _forking._is_owned():  # type: ignore[attr-defined]  # an interrupt repeats this hook
+        _forking.acquire()
     for thread, lock in _loaders.copy().items():
-        if thread != _thread.get_ident() and lock.acquire(timeout=_FORK_TIMEOUT):
+        if thread != threads.native.get_ident() and lock.acquire(timeout=_FORK_TIMEOUT):
             lock.release()
 
 
+# The hooks that run afterwards are C functions, in which no signal handler can run.
 os.register_at_fork(after_in_child=_loaders.clear)
 os.register_at_fork(
-    before=_before_fork, after_in_parent=_forking.release, after_in_child=_forking.release
+    before=fork_hooks.protected(_before_fork),
+    after_in_parent=_forking.release,
+    after_in_child=_forking._at_fork_reinit,  # type: ignore[attr-defined]
 )

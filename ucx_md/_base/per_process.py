@@ -1,9 +1,10 @@
 """State that belongs to one process, and that a forked child makes afresh."""
 
-import _thread
 import os
 from collections.abc import Callable
 from typing import Generic, TypeVar
+
+from ucx_md._base import fork_hooks, threads
 
 T = TypeVar("T")
 
@@ -17,14 +18,14 @@ class PerProcess(Generic[T]):
 
     def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
-        self._lock = _thread.RLock()
+        self._lock = threads.RLock()
         self._inherited: list[T | None] = []
         self.existing: T | None = None
-        os.register_at_fork(after_in_child=self._after_fork)
+        os.register_at_fork(after_in_child=fork_hooks.protected(self._after_fork))
 
     def _after_fork(self) -> None:
         self._inherited.append(self.existing)
-        self._lock, self.existing = _thread.RLock(), None
+        self._lock, self.existing = threads.RLock(), None
 
     def __call__(self) -> T:
         if self.existing is None:

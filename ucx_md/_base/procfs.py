@@ -3,6 +3,8 @@
 import os
 import re
 
+from ucx_md._base.interrupts import reraise_interrupt
+
 ROOT = ""  # the folder that has /proc and /sys
 
 
@@ -10,7 +12,8 @@ def read(path: str) -> str:
     try:
         with open(ROOT + path, "rb", buffering=0) as file:
             return os.fsdecode(file.read())
-    except OSError:
+    except OSError as error:
+        reraise_interrupt(error)
         return ""
 
 

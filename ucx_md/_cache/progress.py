@@ -6,6 +6,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
+from ucx_md._base import threads
+from ucx_md._base.interrupts import reraise_interrupt
 from ucx_md._base.log import log
 from ucx_md._base.per_process import PerProcess
 from ucx_md._native import core
@@ -15,6 +17,7 @@ _REST_FACTOR = 200  # the thread rests at least this many times as long as its l
 _PATIENCE = 0.05  # seconds; a check that takes longer is taken to be waiting for the GPU
 _MOST_HELPERS = 4
 
+_sleep = threads.unpatched("time").sleep
 _stopping = False
 
 
@@ -22,9 +25,9 @@ class _State:
     def __init__(self) -> None:
         self.checks: deque[Callable[[], bool]] = deque()
         self.delay = _SHORTEST_DELAY  # the wait before the checks next run
-        self.polling = _thread.RLock()
+        self.polling = threads.RLock()
         self.thread = core.UndoStack()  # true once the thread has started; `close` joins it
-        self.running = _thread.allocate_lock()  # taken until the thread ends
+        self.running = threads.native.allocate_lock()  # taken until the thread ends
         self.running.acquire()
         self.helpers: set[_thread.LockType] = set()  # each is taken until its helper ends
 
@@ -42,8 +45,9 @@ def start() -> bool:
     # inside `threading` and has one of that module's locks.
     try:
         if not _stopping and not state.thread:
-            state.thread.call(_thread.start_new_thread, _run, (state,), undo=_join)
-    except RuntimeError:
+            state.thread.call(threads.native.start_new_thread, _run, (state,), undo=_join)
+    except RuntimeError as error:
+        reraise_interrupt(error)
         return False
     return True
 
@@ -80,11 +84,12 @@ def poll_without_waiting() -> None:
         for _ in range(_MOST_HELPERS):
             if not state.checks or _stopping:
                 break
-            running = _thread.allocate_lock()
+            running = threads.native.allocate_lock()
             running.acquire()
             try:
-                _thread.start_new_thread(_help, (state, turns, running))
-            except RuntimeError:  # there is no thread to be had
+                threads.native.start_new_thread(_help, (state, turns, running))
+            except RuntimeError as error:  # there is no thread to be had
+                reraise_interrupt(error)
                 _run_checks(state, turns)
                 break
             if running.acquire(timeout=_PATIENCE):
@@ -121,7 +126,8 @@ def _run_checks(state: _State, turns: Iterable[int]) -> None:
         done = False
         try:
             done = check()
-        except Exception:
+        except Exception as error:
+            reraise_interrupt(error)
             done = True
             log("a background release failed")
         finally:
@@ -132,7 +138,7 @@ def _run_checks(state: _State, turns: Iterable[int]) -> None:
 def _sweep() -> bool:
     """Check every open registration and idle GPU region; tell whether there was any."""
     while (found := core.sweep()) is None and not _stopping:
-        time.sleep(0)
+        _sleep(0)
     return bool(found)
 
 
@@ -156,7 +162,7 @@ def _run(state: _State) -> None:
                     )
             except BaseException:
                 log("the progress thread's round failed")
-                time.sleep(_SWEEP_INTERVAL)
+                _sleep(_SWEEP_INTERVAL)
     finally:
         state.running.release()
 

@@ -14,6 +14,7 @@ from ucx_md._base.errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
+from ucx_md._base.interrupts import reraise_interrupt
 from ucx_md._base.types import MemInfo, MemoryType, device_index
 from ucx_md._cuda import constants
 from ucx_md._native import core
@@ -24,12 +25,19 @@ _FORKED = (
     "start processes with the spawn or forkserver method"
 )
 
+# The descriptors that must be free before the driver starts. It opens several, and may itself
+# remember a failed start for good.
+_DESCRIPTORS = 16
+
 _started: dict[int, Any] = {}  # the bindings, by the generation of the process that started them
 _failure: str | None = None
 
 
 def driver() -> Any:
-    """Return `cuda.bindings.driver`, initialised, or raise `NoDeviceError` with the reason."""
+    """Return `cuda.bindings.driver`, initialised, or raise `NoDeviceError` with the reason.
+
+    A lack of file descriptors may pass, so it raises `OutOfMemoryError`, and is not remembered.
+    """
     global _failure
     generation = core.generation()
     if generation not in _started:
@@ -38,6 +46,7 @@ def driver() -> Any:
         try:
             _started[generation] = loading.load(_start)
         except NoDeviceError as error:
+            limits.require_descriptors("starting CUDA", 1)
             _failure = str(error)
             raise
     return _started[generation]
@@ -48,10 +57,13 @@ def _start() -> Any:
     problem = lib.md_cuda_load()
     if problem:
         raise NoDeviceError(f"no usable NVIDIA driver: {ffi.string(problem).decode()}")
+    core.fill_standard_descriptors()
+    limits.require_descriptors("starting CUDA", 2 if lib.md_cuda_running() else _DESCRIPTORS)
     try:
         bindings = loading.import_module("cuda.bindings.driver")
         status = int(bindings.cuInit(0)[0])
     except (ImportError, RuntimeError) as error:
+        reraise_interrupt(error)
         raise NoDeviceError(f"cuda-python does not load: {error}") from error
     if status == constants.NOT_INITIALIZED:
         raise NoDeviceError(_FORKED)

@@ -1,6 +1,7 @@
 """The base of every domain: its attributes, its lifetime, and allocating in it."""
 
 import contextlib
+import functools
 import operator
 import weakref
 from typing import NoReturn, Self
@@ -47,7 +48,7 @@ class DomainBase(Hooks, core.Domain):
         )
         if attr.detect_mem_types:
             key, forget = id(self), detectors().pop
-            detectors()[key] = weakref.ref(self, lambda _: forget(key, None))
+            detectors()[key] = weakref.ref(self, functools.partial(forget, key))
         return attr
 
     def _md_defines(self, hook: str) -> bool:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+from ucx_md._base.interrupts import reraise_interrupt
 from ucx_md._base.log import log
 from ucx_md._base.types import DomainInfo, MemInfo, MemoryType
 from ucx_md._cuda import cuda
@@ -46,7 +47,8 @@ def _detect(address: int, length: int) -> tuple[MemoryDomain, MemInfo] | None:
         try:
             if (info := domain.identify(address, length)) is not None:
                 return domain, info
-        except Exception:
+        except Exception as error:
+            reraise_interrupt(error)
             log(f"{domain.name} failed to identify the memory at {address:#x}")
     return None
 

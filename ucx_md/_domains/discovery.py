@@ -1,17 +1,18 @@
 """Finding the plugins and opening them."""
 
-import contextlib
 import functools
 import inspect
 import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from ucx_md._base import loading
+from ucx_md._base import limits, loading
 from ucx_md._base.errors import BrokenPluginError, Error, InvalidParamError, NoDeviceError
+from ucx_md._base.interrupts import reraise_interrupt
 from ucx_md._base.per_process import PerProcess
 from ucx_md._base.types import DomainInfo, MdAttr
 from ucx_md._domains.uct import MemoryDomain
+from ucx_md._native import core
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -25,8 +26,19 @@ opened: PerProcess[dict[str, MemoryDomain]] = PerProcess(dict)
 
 
 def canonical(name: str) -> str:
+    """Return a domain's name as it is declared, whatever its case. A device's name is kept."""
     name = name.strip()
-    return _UCX_SPELLINGS.get(name, name)
+    if name in _BUILT_IN or name in opened():
+        return name
+    family, colon, device = name.partition(":")
+    if family not in entry_points():
+        spellings = _UCX_SPELLINGS | {_folded(each): each for each in entry_points()}
+        family = spellings.get(_folded(family), family)
+    return family + colon + device
+
+
+def _folded(name: str) -> str:
+    return name.lower().replace("-", "_")
 
 
 def _module(entry: "EntryPoint") -> str:
@@ -36,13 +48,17 @@ def _module(entry: "EntryPoint") -> str:
 @functools.cache
 def entry_points() -> dict[str, list["EntryPoint"]]:
     """Return the entry points that claim each name. The first is used, and a built-in is first."""
+    # importlib ignores a folder that it cannot open, and remembers it as empty.
+    limits.require_descriptors("finding the memory domains", 2)
     declared: dict[tuple[str, str], EntryPoint] = {}
     for distribution in loading.import_module("importlib.metadata").distributions():
         # Read each distribution separately. With `importlib.metadata.entry_points()`, one package's
         # damaged metadata would hide every plugin.
-        with contextlib.suppress(Exception):
+        try:
             for entry in distribution.entry_points.select(group=GROUP):
                 declared.setdefault((entry.name, entry.value), entry)
+        except Exception as error:
+            _reraise_passing(error, "finding the memory domains")
     found: dict[str, list[EntryPoint]] = {name: [] for name in _BUILT_IN}
     for entry in sorted(declared.values(), key=lambda each: _module(each) != f"ucx_md_{each.name}"):
         found.setdefault(entry.name, []).append(entry)
@@ -51,6 +67,12 @@ def entry_points() -> dict[str, list["EntryPoint"]]:
 
 def explain_error(error: BaseException) -> str:
     return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+
+
+def _reraise_passing(error: BaseException, operation: str) -> None:
+    """Raise if a plugin's failure is no fault of the plugin, so that no other takes its place."""
+    reraise_interrupt(error)
+    limits.require_descriptors(operation, 1)
 
 
 def check_name(name: str) -> None:
@@ -68,6 +90,7 @@ def _load(name: str) -> type[MemoryDomain]:
     try:
         plugin = loading.load(entry.load)
     except (Exception, SystemExit) as error:
+        _reraise_passing(error, f"loading the {name} plugin")
         raise BrokenPluginError(
             f"the plugin {entry.value} does not load: {explain_error(error)}"
         ) from error
@@ -121,6 +144,7 @@ def open_domain(name: str, **options: object) -> MemoryDomain:
             f"the {family} domain has no option {min(unknown)!r}; "
             f"accepted: {', '.join(accepted) or 'none'}"
         )
+    core.fill_standard_descriptors()
     try:
         domain: MemoryDomain = loading.load(functools.partial(plugin, **options))
         # Name the instance after its entry point and device, unless it named a device itself. A
@@ -131,6 +155,7 @@ def open_domain(name: str, **options: object) -> MemoryDomain:
     except Error:
         raise
     except (Exception, SystemExit) as error:
+        _reraise_passing(error, f"opening the {family} domain")
         raise BrokenPluginError(
             f"the {family} plugin fails to open: {explain_error(error)}"
         ) from error
@@ -159,6 +184,7 @@ def listing(ahead: tuple[str, ...] = ()) -> Iterator[DomainInfo]:
         try:
             devices = list(_load(name).instances())
         except (Exception, SystemExit) as error:
+            reraise_interrupt(error)
             yield DomainInfo(name, False, explain_error(error), None)
         else:
             yield from map(describe, [f"{name}:{device}" for device in devices] or [name])

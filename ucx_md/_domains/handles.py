@@ -1,11 +1,12 @@
 """UCT's handles: `MemoryHandle` and `RemoteKey`."""
 
-import _thread
 import bisect
 import dataclasses
+import functools
 import weakref
 from typing import Any
 
+from ucx_md._base import threads
 from ucx_md._base.errors import StaleError
 from ucx_md._base.per_process import PerProcess
 from ucx_md._base.types import MemoryType, Span
@@ -89,18 +90,18 @@ class _Shareable:
     """
 
     def __init__(self) -> None:
-        self._lock = _thread.RLock()
+        self._lock = threads.RLock()
         self._starts: list[tuple[MemoryType, int]] = []  # in order
-        self._handles: weakref.WeakValueDictionary[tuple[MemoryType, int], MemoryHandle]
-        self._handles = weakref.WeakValueDictionary()
+        # Not a WeakValueDictionary, whose callback is Python code and may swallow an interrupt.
+        self._handles: dict[tuple[MemoryType, int], weakref.ref[MemoryHandle]] = {}
 
     def add(self, memh: MemoryHandle) -> None:
         assert memh._span.mem_type is not None
         start = memh._span.mem_type, memh.address
         with self._lock:
             if len(self._starts) > 2 * len(self._handles):
-                self._starts = sorted(self._handles)
-            self._handles[start] = memh
+                self._starts = sorted(self._handles.copy())
+            self._handles[start] = weakref.ref(memh, functools.partial(self._handles.pop, start))
             index = bisect.bisect_left(self._starts, start)
             if self._starts[index : index + 1] != [start]:
                 self._starts.insert(index, start)
@@ -110,7 +111,8 @@ class _Shareable:
         with self._lock:
             while index := bisect.bisect_right(self._starts, (mem_type, address)):
                 start = self._starts[index - 1]
-                if (memh := self._handles.get(start)) is not None and memh._undo:
+                reference = self._handles.get(start)
+                if reference and (memh := reference()) is not None and memh._undo:
                     inside = start[0] is mem_type and address + length <= memh.address + memh.length
                     return memh if inside else None
                 del self._starts[index - 1]

@@ -116,6 +116,7 @@ class MemoryDomain(DomainBase):
             return info
         if info.mem_type not in self.attr.dmabuf_mem_types:
             raise self._md_lacks(f"export {info.mem_type} memory as a dma-buf on this machine")
+        core.fill_standard_descriptors()
         fd, offset = self.export_dmabuf(info)
         return dataclasses.replace(info, dmabuf_fd=fd, dmabuf_offset=offset)
 

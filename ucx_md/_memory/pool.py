@@ -44,17 +44,20 @@ class _RegionExports:
     """
 
     def __init__(self) -> None:
-        self.buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
-        self._sources: weakref.WeakKeyDictionary[Callable[[], object], weakref.ref[Buffer]]
-        self._sources = weakref.WeakKeyDictionary()
+        # Plain references with callbacks in C, because Python code there may swallow an interrupt.
+        self._buffers: set[weakref.ref[Buffer]] = set()
+        self._sources: dict[weakref.ref[Callable[[], object]], weakref.ref[Buffer]] = {}
+
+    def add(self, buffer: Buffer) -> None:
+        self._buffers.add(weakref.ref(buffer, self._buffers.discard))
 
     def note(self, buffer: Buffer) -> None:
-        if buffer in self.buffers and (end := buffer._on_close) is not None:
-            self._sources[end] = weakref.ref(buffer)
+        if weakref.ref(buffer) in self._buffers and (end := buffer._on_close) is not None:
+            self._sources[weakref.ref(end, self._sources.pop)] = weakref.ref(buffer)
 
     def end_those_of_dropped_buffers(self) -> None:
-        for end, source in list(self._sources.items()):
-            if source() is None:
+        for reference, source in self._sources.copy().items():
+            if source() is None and (end := reference()) is not None:
                 end()
 
 
@@ -115,7 +118,7 @@ class Pool(core.PoolBase):
         """A new view of the whole region: to export or register it, or to see what it got."""
         self._check("reach the memory of")
         view = self._region.view(-1, "uint8")
-        self._exports.buffers.add(view)
+        self._exports.add(view)
         return view
 
     def _check(self, verb: str) -> None:

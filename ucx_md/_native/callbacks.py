@@ -20,6 +20,7 @@ class Callbacks(NamedTuple):
     StaleError: type
     UnsupportedError: type
     log: Callable[..., None]
+    passes_handler: Callable[..., bool]
     check_cuda: Callable[[str, int], None]
     # Domains.
     open_domains: PerProcess[Any]

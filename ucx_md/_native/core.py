@@ -15,3 +15,5 @@ except ModuleNotFoundError as error:
 
 _loader = ExtensionFileLoader(__name__, _api.__file__)
 sys.modules[__name__] = _loader.create_module(ModuleSpec(__name__, _loader, origin=_api.__file__))
+# A second interpreter gets a copy of the module, for which the initialiser in C does not run.
+sys.modules[__name__].require_main_interpreter()

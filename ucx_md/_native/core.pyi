@@ -13,6 +13,13 @@ def generation() -> int:
     """A number that changes in a forked child."""
 
 def is_finalizing() -> bool: ...
+def require_main_interpreter() -> None: ...
+def fill_standard_descriptors() -> None:
+    """Put a placeholder on each closed descriptor from 0 to 2. Call it before opening one."""
+
+def fork_hook(hook: Callable[[], object], /) -> Callable[[], None]:
+    """Wrap a hook so that an interrupt repeats it, and is raised when `fork` has returned."""
+
 def retry_after_eviction(function: Callable[..., _T], *args: object) -> _T:
     """Call a function. On `OutOfMemoryError`, unpin any idle regions and call it again."""
 

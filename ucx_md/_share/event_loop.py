@@ -13,7 +13,9 @@ from collections.abc import Callable
 
 from ucx_md._base import limits
 from ucx_md._base.errors import OutOfMemoryError
+from ucx_md._base.interrupts import reraise_interrupt
 from ucx_md._base.per_process import PerProcess
+from ucx_md._native import core
 from ucx_md._share import sockets
 
 
@@ -29,6 +31,7 @@ def start_thread(name: str, run: Callable[[], object]) -> None:
     try:
         threading.Thread(target=run, name=name, daemon=True).start()
     except RuntimeError as error:
+        reraise_interrupt(error)
         operation = f"starting the thread that sharing needs ({error})"
         raise limits.exceeded(operation, "threads", None, None, None) from error
 
@@ -42,6 +45,7 @@ class EventLoop:
         self._order = itertools.count()
         self._handlers: dict[int, Callable[[], object]] = {}
         self._poll = select.poll()
+        core.fill_standard_descriptors()
         with sockets.naming_limits("sharing"):
             self._woken, self._wake = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
         self.register(self._woken, select.POLLIN, self._run_calls)

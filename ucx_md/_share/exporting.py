@@ -1,8 +1,8 @@
 """`export`: turning a registration, a set or a Buffer into a key."""
 
-import threading
 from typing import Any
 
+from ucx_md._base import threads
 from ucx_md._base.errors import Error, InvalidParamError
 from ucx_md._base.per_process import PerProcess
 from ucx_md._base.types import Access
@@ -14,7 +14,7 @@ from ucx_md._share.keys import Form
 
 _WRITES = (Access.WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC).value
 
-_lock = PerProcess(threading.RLock)
+_lock = PerProcess(threads.RLock)
 
 
 def export(source: Any) -> bytes:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from ucx_md._base import limits
 from ucx_md._base.errors import Error, StaleError, UnreachableError
+from ucx_md._base.interrupts import reraise_interrupt
 from ucx_md._base.per_process import PerProcess
 from ucx_md._base.ranges import unsigned
 from ucx_md._share import event_loop, sockets, tickets
@@ -155,6 +156,7 @@ def fetch(ticket: bytes, index: int = 0) -> int:
                 sockets.LONGEST_MESSAGE, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC
             )
         except OSError as error:
+            reraise_interrupt(error)
             raise sockets.hang_up() from error
     # socket.recv_fds would do this, but on Python 3.11 it ignores its flags.
     fds = [

@@ -5,12 +5,12 @@ import collections
 import contextlib
 import math
 import queue
-import threading
 import time
 import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ucx_md._base import threads
 from ucx_md._base.errors import DriverError, Error, OutOfMemoryError, UnreachableError
 from ucx_md._base.per_process import PerProcess
 from ucx_md._base.types import Span
@@ -104,9 +104,9 @@ class Cache:
         self._orphans: dict[Mapping, float] = {}  # idle with no open export; when each expires
         self._by_export: dict[Remote, set[Mapping]] = collections.defaultdict(set)
         self._claims: dict[weakref.ref[_Token], tuple[Attachment, Mapping]] = {}
-        self._lock = threading.RLock()
-        self._closing = threading.RLock()  # held until removed mappings are unmapped
-        self._working = threading.RLock()
+        self._lock = threads.RLock()
+        self._closing = threads.RLock()  # held until removed mappings are unmapped
+        self._working = threads.RLock()
         event_loop.start_thread("ucx_md-detach", self._run)
         atexit.register(self._stop)
 

@@ -7,10 +7,10 @@ import os
 import select
 import socket
 import struct
-import threading
 import time
 from collections.abc import Callable
 
+from ucx_md._base import threads
 from ucx_md._base.errors import StaleError
 from ucx_md._base.per_process import PerProcess
 from ucx_md._cache import progress
@@ -145,6 +145,7 @@ class _ClientConnection(Channel):
         entry = self._server.entries.get(secret)
         if entry is None or entry.produce is None:
             return self.send(MessageType.STALE, secret, index)
+        core.fill_standard_descriptors()
         try:
             fd = entry.produce(index)
         except StaleError:
@@ -183,7 +184,7 @@ class _Server:
         self.unauthenticated: dict[_ClientConnection, None] = {}
         self._listeners: dict[bytes, socket.socket] = {}
         self._watched: set[bytes] = set()  # the secrets of the offers that may have watchers
-        self._lock = threading.RLock()
+        self._lock = threads.RLock()
         # Remove the socket files only after every exit handler has run, because one of them may
         # wait for a child that has yet to attach, as multiprocessing's does. That is when `atexit`
         # drops the handlers' arguments, and dropping the stack runs its step.

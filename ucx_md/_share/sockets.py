@@ -7,12 +7,13 @@ import os
 import socket
 import stat
 import struct
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 
-from ucx_md._base import limits, options
+from ucx_md._base import limits, options, threads
 from ucx_md._base.errors import Error, InvalidParamError, UnreachableError
+from ucx_md._base.interrupts import reraise_interrupt
+from ucx_md._native import core
 from ucx_md._share import tickets
 
 TIMEOUT = 5.0
@@ -36,29 +37,35 @@ class MessageType(enum.IntEnum):
 # A forked child closes all of these sockets, because its copy would keep a connection open and hide
 # the parent's death from the peer. A fork waits for the lock, so that it cannot happen between
 # making a socket and listing it here.
-_open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-_making = threading.RLock()
+_open: set[weakref.ref[socket.socket]] = set()
+_making = threads.RLock()
 
 
 def _after_fork() -> None:
-    global _making
-    _making = threading.RLock()
-    for each in list(_open):
-        each.close()
+    _making._at_fork_reinit()  # type: ignore[attr-defined]
+    for reference in list(_open):
+        if (each := reference()) is not None:
+            each.close()
+
+
+def _before_fork() -> None:
+    if not _making._is_owned():  # type: ignore[attr-defined]  # an interrupt repeats this hook
+        _making.acquire()
 
 
 os.register_at_fork(
-    before=lambda: _making.acquire(),
-    after_in_parent=lambda: _making.release(),
-    after_in_child=_after_fork,
+    before=core.fork_hook(_before_fork),
+    after_in_parent=_making.release,
+    after_in_child=core.fork_hook(_after_fork),
 )
 
 
 def _tracked(make: Callable[[], socket.socket]) -> socket.socket:
     """Make a non-blocking socket that a forked child will close."""
+    core.fill_standard_descriptors()
     with _making:
         made = make()
-        _open.add(made)
+        _open.add(weakref.ref(made, _open.discard))
     made.setblocking(False)
     return made
 
@@ -96,6 +103,7 @@ def _inside(folder: bytes) -> Iterator[bytes]:
     if not folder:
         yield b"\0"
         return
+    core.fill_standard_descriptors()
     fd = os.open(folder, os.O_PATH | os.O_DIRECTORY)
     try:
         yield b"/proc/self/fd/%d/" % fd
@@ -146,6 +154,7 @@ def listen(folder: bytes) -> socket.socket:
             undo.pop_all()
             return listener
     except OSError as error:
+        reraise_interrupt(error)
         place = repr(os.fsdecode(folder)) if folder else "the abstract namespace"
         raise InvalidParamError(
             f"export cannot make a socket in {place}: {error.strerror}; "
@@ -173,6 +182,7 @@ def connect(ticket: tickets.Ticket) -> socket.socket:
         except BlockingIOError:
             raise silence() from None
         except OSError as error:
+            reraise_interrupt(error)
             reason = error.strerror
     raise UnreachableError(
         f"the exporter cannot be reached ({reason}): it has exited, or it runs in another "

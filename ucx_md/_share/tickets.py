@@ -5,6 +5,7 @@ import struct
 from typing import NamedTuple, Self
 
 from ucx_md._base.errors import InvalidParamError, UnreachableError
+from ucx_md._base.interrupts import reraise_interrupt
 from ucx_md._base.loading import import_module
 from ucx_md._base.per_process import PerProcess
 
@@ -18,7 +19,8 @@ def _read_machine() -> bytes:
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             return bytes.fromhex(file.read().replace("-", ""))
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        reraise_interrupt(error)
         hashlib = import_module("hashlib")
         return bytes(hashlib.sha256(os.fsencode(os.uname().nodename)).digest()[:16])
 

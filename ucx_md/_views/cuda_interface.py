@@ -3,6 +3,7 @@
 from typing import Any
 
 from ucx_md._base.errors import InvalidParamError, StaleError, UnsupportedError
+from ucx_md._base.interrupts import reraise_interrupt
 from ucx_md._base.ranges import dense_strides
 from ucx_md._base.types import MemoryType
 from ucx_md._domains import detection
@@ -13,7 +14,8 @@ def read(buffer: Any) -> dict[str, Any] | None:
     """Return an object's CUDA array interface, or None if it has no usable one."""
     try:
         interface = buffer.__cuda_array_interface__
-    except Exception:  # libraries raise any kind of error for a dtype or device that it lacks
+    except Exception as error:  # libraries raise any kind of error for what the interface lacks
+        reraise_interrupt(error)
         return None
     return interface if isinstance(interface, dict) else None
 

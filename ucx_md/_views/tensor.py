@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from ucx_md._base.errors import StaleError, UnsupportedError
+from ucx_md._base.interrupts import reraise_interrupt
 from ucx_md._base.types import MemoryType
 from ucx_md._native import core
 
@@ -38,6 +39,7 @@ def view_of(tensor: Any) -> core.View:
     try:
         address, stored = tensor.data_ptr(), tensor.untyped_storage().data_ptr()
     except RuntimeError as error:
+        reraise_interrupt(error)
         raise UnsupportedError(f"this {type(tensor).__name__} has no memory: {error}") from None
     if tensor.numel() and not stored:
         raise StaleError(f"this {type(tensor).__name__} has no memory: its storage is empty")

@@ -1,5 +1,7 @@
-/* What all of the CPython glue shares: the table of callbacks, and exception handling. */
+/* What all of the CPython glue shares: the table of callbacks, and facts about the process. */
 #include "runtime.h"
+
+#include "base/descriptors.h"
 
 #include <unistd.h>
 
@@ -20,28 +22,6 @@ void md_free_object(PyObject *self)
     Py_DECREF((PyObject *)type);
 }
 
-md_raised md_set_aside(void)
-{
-    md_raised raised;
-    PyErr_Fetch(&raised.type, &raised.value, &raised.traceback);
-    return raised;
-}
-
-void md_keep_first(md_raised *first)
-{
-    if (first->type)
-        PyErr_Clear();
-    else
-        *first = md_set_aside();
-}
-
-int md_raise_again(md_raised raised)
-{
-    if (raised.type)
-        PyErr_Restore(raised.type, raised.value, raised.traceback);
-    return PyErr_Occurred() ? -1 : 0;
-}
-
 int md_pause(void)
 {
     Py_BEGIN_ALLOW_THREADS
@@ -60,6 +40,22 @@ static PyObject *is_finalizing(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
     return PyBool_FromLong(!Py_IsInitialized());
 }
 
+static PyObject *fill_standard_descriptors(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    md_fill_standard_descriptors();
+    Py_RETURN_NONE;
+}
+
+/* The table, the callbacks and the types exist once in a process, so they serve one interpreter. */
+PyObject *md_require_main_interpreter(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    if (!PyInterpreterState_GetID(PyInterpreterState_Get()))
+        Py_RETURN_NONE;
+    return PyErr_Format(PyExc_ImportError,
+                        "ucx_md cannot be used in a subinterpreter; use it in the main interpreter "
+                        "(mod_wsgi: WSGIApplicationGroup %%{GLOBAL}), or in another process");
+}
+
 static PyObject *set_callbacks(PyObject *Py_UNUSED(module), PyObject *table)
 {
 #define READ(name) if (!(md_python.name = PyObject_GetAttrString(table, #name))) return NULL;
@@ -70,6 +66,8 @@ static PyObject *set_callbacks(PyObject *Py_UNUSED(module), PyObject *table)
 PyMethodDef md_runtime_functions[] = {
     {"generation", generation, METH_NOARGS, NULL},
     {"is_finalizing", is_finalizing, METH_NOARGS, NULL},
+    {"fill_standard_descriptors", fill_standard_descriptors, METH_NOARGS, NULL},
+    {"require_main_interpreter", md_require_main_interpreter, METH_NOARGS, NULL},
     {"set_callbacks", set_callbacks, METH_O, NULL},
     {0},
 };

@@ -26,7 +26,7 @@ enum { MD_HOST, MD_CUDA, MD_CUDA_MANAGED, MD_ROCM, MD_ZE_DEVICE = 7, MD_MAX_TYPE
     F(UnsupportedError) F(log) F(check_cuda) F(open_domains) F(buffer_id) F(kind_of)           \
     F(inspect_slowly) F(element_type) F(named_stream) F(Registration) F(RegistrationSet) F(pin_request)        \
     F(start_watcher) F(start_progress) F(cannot_register) F(base_too_large) F(too_few_rights)   \
-    F(nested) F(overflows) F(copies_file) F(dlpack_type)
+    F(nested) F(overflows) F(copies_file) F(dlpack_type) F(passes_handler)
 
 /* Attribute names that are read often enough to be worth interning. */
 #define MD_NAMES(F)                                                                            \
@@ -49,6 +49,9 @@ extern unsigned md_generation;
 /* Raises MemoryError, and gives -1. */
 #define MD_NO_MEMORY_ERROR (PyErr_NoMemory(), -1)
 
+/* Returns None, or NULL with an ImportError in a subinterpreter. */
+PyObject *md_require_main_interpreter(PyObject *module, PyObject *args);
+
 /* Drops the result of a call. Returns 0, or -1 if the call failed. */
 int md_status_of(PyObject *result);
 
@@ -62,18 +65,26 @@ typedef struct {
 
 /* Clears the current exception, if there is one, and returns it. */
 md_raised md_set_aside(void);
-/* Moves the current exception to `first`, or drops it if `first` has one already. */
+/* Whether the current exception is an interrupt: one that a signal handler raised, whatever its
+ * class, or one that is no Exception. Ask this before clearing an exception of Python code. */
+bool md_interrupted(void);
+/* If the current exception is an interrupt, clears it, has the interpreter raise it again soon, and
+ * returns true. With `until_return`, that waits until Python's current call of C returns. */
+bool md_postpone_interrupt(bool until_return);
+/* Moves the current exception to `first`, or drops it if `first` has one already. An interrupt is
+ * not dropped: it takes the place of an ordinary exception. */
 void md_keep_first(md_raised *first);
-/* Raises an exception that was set aside, in place of any later one. Returns -1 if an exception is
- * now set, and otherwise 0. */
+/* Raises an exception that was set aside, in place of any later one but an interrupt. Returns -1 if
+ * an exception is now set, and otherwise 0. */
 int md_raise_again(md_raised raised);
 
-/* Evaluates `call` where nothing can be raised, as in a finalizer. If it gives nonzero, its
- * exception is printed as one of `object`. An exception that was already set stays set. */
+/* Evaluates `call` where nothing can be raised, as in a finalizer. If it gives nonzero, an
+ * interrupt is postponed, and another exception is printed as one of `object`. An exception that
+ * was already set stays set. */
 #define MD_RUN_UNRAISABLE(call, object)                                                            \
     do {                                                                                           \
         md_raised pending = md_set_aside();                                                        \
-        if (call)                                                                                  \
+        if ((call) && !md_postpone_interrupt(false))                                               \
             PyErr_WriteUnraisable(object);                                                         \
         md_raise_again(pending);                                                                   \
     } while (0)

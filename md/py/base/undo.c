@@ -64,9 +64,8 @@ int md_run_undo(PyObject *function, PyObject *argument, bool repeatable, md_rais
             md_keep_first(interrupt);
         if (!md_status_of(PyObject_CallFunctionObjArgs(function, argument, NULL)))
             return 0;
-        /* A signal handler may raise an ordinary exception too, so a repeatable step gets one more
-         * try after such an exception. */
-        bool ordinary = PyErr_ExceptionMatches(PyExc_Exception);
+        /* A repeatable step that fails by itself gets one more try. */
+        bool ordinary = !md_interrupted();
         md_raised raised = md_set_aside();
         bool again = repeats < MOST_REPEATS &&
                      ((repeatable && !(ordinary && repeats)) ||

@@ -111,7 +111,7 @@ static int pin(acquisition *work, const md_run *run, md_region *region, unsigned
  * clears the exception. */
 static bool may_try_less(const acquisition *work)
 {
-    bool retry = PyErr_ExceptionMatches(PyExc_Exception) && work->generation == md_generation;
+    bool retry = !md_interrupted() && work->generation == md_generation;
     if (retry)
         PyErr_Clear();
     return retry;

@@ -1,8 +1,11 @@
 /* Making room: evicting idle regions for a call that ran out of memory, or from a range. */
 #include "region.h"
 
+#include "base/descriptors.h"
+
 PyObject *md_retry_after_eviction(PyObject *function, PyObject *args, const md_domain *domain)
 {
+    md_fill_standard_descriptors(); /* every `pin` and `allocate` hook is called from here */
     /* Other threads may take the room that an eviction makes, so try again, up to a limit. */
     for (int attempt = 0;; attempt++) {
         uint64_t before = md_unpinned;
@@ -18,10 +21,7 @@ PyObject *md_retry_after_eviction(PyObject *function, PyObject *args, const md_d
         if (!domain || !md_cache_evict(NULL, domain))
             md_cache_evict(NULL, NULL);
         int status = md_finish_unpins();
-        md_raised interrupt = md_set_aside();
         md_raise_again(refusal);
-        if (status)
-            md_raise_again(interrupt);
         if (status || md_unpinned == before)
             return NULL;
         PyErr_Clear();

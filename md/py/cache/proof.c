@@ -109,7 +109,7 @@ static int is_current(PyObject *get_id, chunk expected)
     bool same = answer && answer != Py_None && PyLong_AsUnsignedLongLongMask(answer) == expected.id;
     Py_XDECREF(answer);
     Py_DECREF(get_id);
-    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
+    if (md_interrupted())
         return -1;
     PyErr_Clear();
     return same;

@@ -52,9 +52,8 @@ int md_registration_close(md_registration *reg)
         }
         for (md_region_ref *ref = reg->refs; ref; ref = ref->next)
             md_cache_release(ref);
-        if (md_drain_unpins() && !raised.type)
-            raised = md_set_aside();
-        PyErr_Clear();
+        if (md_drain_unpins())
+            md_keep_first(&raised);
     }
     /* Drop the views last, because their memory must not be freed before it is unpinned. */
     Py_XDECREF(on_close);

@@ -3,11 +3,14 @@
 
 #include "cuda/driver.h"
 
+#include <pthread.h>
+
 typedef struct {
     PyObject_HEAD
     int device;
     unsigned long address, context;
     bool entered;
+    pthread_t thread;
     md_scope scope;
 } cuda_scope;
 
@@ -24,6 +27,7 @@ static PyObject *enter(cuda_scope *self, PyObject *Py_UNUSED(args))
     if (self->entered)
         return PyErr_Format(md_python.InvalidParamError, "this CUDA scope is already in use");
     self->entered = true;
+    self->thread = pthread_self();
     md_pointer found = {.context = self->context};
     int status;
     Py_BEGIN_ALLOW_THREADS /* making a context takes a third of a second */
@@ -46,6 +50,15 @@ static PyObject *leave(cuda_scope *self, PyObject *Py_UNUSED(args))
     Py_RETURN_NONE;
 }
 
+/* Python 3.14 may raise an interrupt between `__enter__` and the block. It then drops the scope
+ * without calling `__exit__`. */
+static void dealloc(cuda_scope *self)
+{
+    if (self->entered && PyErr_Occurred() && pthread_equal(self->thread, pthread_self()))
+        md_cuda_leave(&self->scope);
+    md_free_object((PyObject *)self);
+}
+
 static PyMethodDef methods[] = {
     {"__enter__", (PyCFunction)enter, METH_NOARGS, NULL},
     {"__exit__", (PyCFunction)leave, METH_VARARGS, NULL},
@@ -53,4 +66,5 @@ static PyMethodDef methods[] = {
 };
 
 PyType_Spec md_scope_spec = MD_TYPE_SPEC("ucx_md._native.core.CudaScope", cuda_scope, 0,
-                                         {Py_tp_new, new_scope}, {Py_tp_methods, methods});
+                                         {Py_tp_new, new_scope}, {Py_tp_dealloc, dealloc},
+                                         {Py_tp_methods, methods});

@@ -16,18 +16,16 @@ static void defer_release(md_block *self)
         result = PyObject_CallFunctionObjArgs(self->on_release, deferred, NULL);
     }
     /* If the call failed, hand the block to `on_release.defer`, so that the memory is not freed
-     * early. A Ctrl-C is then signalled again, so that it is not lost. */
+     * early. */
     if (deferred && !result) {
         md_raised raised = md_set_aside();
-        Py_XDECREF(PyObject_CallMethod(self->on_release, "defer", "O", deferred));
+        PyObject *defer = PyObject_GetAttrString(self->on_release, "defer");
+        if (defer)
+            md_run_undo(defer, (PyObject *)deferred, true, &raised);
+        Py_XDECREF(defer);
         md_raise_again(raised);
-        if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
-            PyErr_Clear();
-            PyErr_SetInterrupt();
-            result = Py_NewRef(Py_None);
-        }
     }
-    if (!result)
+    if (!result && !md_postpone_interrupt(false))
         PyErr_WriteUnraisable(self->on_release);
     Py_XDECREF(result);
     Py_XDECREF((PyObject *)deferred);

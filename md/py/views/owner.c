@@ -61,7 +61,7 @@ int md_own_by_storage(md_view *view, PyObject *tensor, const md_view *previous)
 
 int md_defer_to_python(void)
 {
-    if (!PyErr_ExceptionMatches(PyExc_Exception))
+    if (md_interrupted())
         return -1;
     PyErr_Clear();
     return 1;
@@ -94,12 +94,11 @@ bool md_view_is_current(const md_view *view)
             PyBuffer_Release(&export);
         }
     }
-    /* An interrupt says nothing about the memory, so signal it again and treat the view as
-     * current. */
-    if (PyErr_Occurred() && md_defer_to_python() < 0) {
+    /* An interrupt says nothing about the memory, so treat the view as current. */
+    if (PyErr_Occurred()) {
+        if (md_postpone_interrupt(false))
+            return true;
         PyErr_Clear();
-        PyErr_SetInterrupt();
-        return true;
     }
     return base == view->base && length == view->base_length;
 }

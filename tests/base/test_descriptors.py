@@ -1,0 +1,60 @@
+"""A process whose standard descriptors are closed, or that has no descriptor left."""
+
+import errno
+import os
+
+import pytest
+
+import ucx_md
+from support.descriptors import only_free
+from support.processes import in_subprocess
+from ucx_md import cuda, peers
+
+
+def close_the_standard_descriptors_before_each_call():
+    """Return the calls after which one of them was anything but closed or a placeholder."""
+    kept, wrong = {}, []
+    calls = {
+        "register": lambda: ucx_md.register(bytearray(4096), domains="host"),
+        "alloc": lambda: ucx_md.alloc(4096, shared=True, domains=()),
+        "export": lambda: kept["alloc"].export(),
+        "offer": lambda: peers.Offer(lambda _: os.eventfd(0)),
+        "fetch": lambda: peers.fetch(kept["offer"].ticket),
+        "gpu": lambda: ucx_md.alloc(4096, mem_type="cuda", shared=True),
+    }
+    for name, call in calls.items():
+        os.closerange(0, 3)
+        kept[name] = call()
+        for fd in range(3):
+            try:
+                os.write(fd, b"a warning")
+            except OSError as error:
+                path = f"/proc/self/fd/{fd}"
+                harmless = not os.path.exists(path) or os.readlink(path) == os.devnull
+                if error.errno == errno.EBADF and harmless:
+                    continue
+            wrong.append((name, fd))
+    return wrong, any(memoryview(kept["alloc"]))
+
+
+def test_nothing_of_ours_becomes_standard_input_output_or_error():
+    assert in_subprocess(close_the_standard_descriptors_before_each_call).value == ([], False)
+
+
+def register_first_without_descriptors(free, prepared):
+    register, limit = ucx_md.register, None
+    if prepared:
+        register(bytearray(8), domains="host").close()
+    with only_free(free):
+        try:
+            register(bytearray(8)).close()
+        except ucx_md.OutOfMemoryError as error:
+            limit = error.limit
+    with register(bytearray(8)) as registration:
+        return limit, list(registration.domains), cuda.device_count() > 0
+
+
+@pytest.mark.parametrize(("free", "prepared"), [(0, False), (0, True), (1, True), (3, True)])
+def test_a_lack_of_descriptors_at_the_first_call_does_not_lose_the_gpu(free, prepared):
+    outcome = in_subprocess(register_first_without_descriptors, free, prepared).value
+    assert outcome == ("descriptors", ["cuda_copy"], True)
