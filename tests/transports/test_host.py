@@ -4,6 +4,7 @@ import errno
 import itertools
 import mmap
 import os
+import pathlib
 import random
 import resource
 
@@ -15,7 +16,7 @@ from support.pages import PAGE, Pages, anonymous, libc
 from support.processes import in_fork, in_subprocess
 from support.threads import in_threads
 from support.watcher import need_watcher
-from ucx_md_host import _locks
+from ucx_md_host import _intervals, _kernel
 
 pytestmark = pytest.mark.skipif(
     "asan" in os.environ.get("LD_PRELOAD", ""), reason="AddressSanitizer makes mlock do nothing"
@@ -69,6 +70,79 @@ def test_the_counts_hold_under_threads():
     assert not locked(pages)
 
 
+def test_close_has_unlocked_its_pages_whatever_other_threads_do():
+    def work(_):
+        pages = Pages(4)
+        for _ in range(300):
+            lock(pages).close()
+            assert not locked(pages)
+
+    in_threads(4, work)
+
+
+@pytest.fixture(params=["PROCMAP_QUERY", "older kernel"])
+def either_kernel(request, monkeypatch):
+    if request.param == "older kernel":
+        monkeypatch.setattr(_kernel, "query_mappings", lambda start, end: None)
+
+
+@pytest.mark.parametrize("count", [24, 200])
+def test_random_locks_among_the_programs_own(either_kernel, count):
+    pages, choose, held = Pages(count), random.Random(count), []
+    theirs = {*range(3, 9), 11, *range(count - 7, count - 2)}
+    for page in theirs:
+        libc("mlock", pages.at(page), PAGE)
+    for step in range(200):
+        if held and (step > 150 or choose.random() < 0.5):
+            held.pop(choose.randrange(len(held)))[1].close()
+        elif step <= 150:
+            part = sorted(choose.sample(range(count + 1), 2))
+            held.append((range(*part), lock(pages, *part)))
+        assert locked(pages) == theirs.union(*(part for part, _ in held))
+
+
+def test_a_longer_prefix_locks_only_what_is_new_or_replaced(monkeypatch):
+    pages, calls, real = Pages(200), [], _kernel.call
+    if _kernel.query_mappings(pages.address, pages.at(1)) is None:
+        pytest.skip("needs Linux 6.11")
+    monkeypatch.setattr(_kernel, "call", lambda *given: calls.append(given) or real(*given))
+    with lock(pages, 0, 150), lock(pages, 0, 160):
+        assert calls[-1] == ("mlock", pages.at(150), pages.at(160))
+        libc("munlock", pages.at(100), PAGE)
+        with lock(pages, 0, 170):
+            assert locked(pages) == set(range(170))
+
+
+def test_the_tree_of_locks_stays_shallow():
+    def depth(tree):
+        return 1 + max(depth(tree[1]), depth(tree[2])) if tree else 0
+
+    tree = None
+    for end in range(1, 4096):
+        tree = _intervals.add(tree, _intervals.new(0, end))
+    assert depth(tree) < 50
+    assert list(_intervals.gaps(tree, 7, 5000)) == [(4095, 5000)]
+
+
+def run_out_of_mappings():
+    limit = int(pathlib.Path("/proc/sys/vm/max_map_count").read_text())
+    pages, filler = Pages(3), Pages(limit + 2)
+    lock(pages, 1, 2).close()  # starts the threads, which need mappings too
+    with pytest.raises(OSError, match="allocate memory"):
+        for page in range(1, limit, 2):
+            filler.protect(page, page + 1, 0)
+    with pytest.raises(ucx_md.OutOfMemoryError, match=r"vm\.max_map_count") as caught:
+        lock(pages, 1, 2)
+    assert caught.value.limit == "mappings" and not locked(pages)
+    filler.unmap(0, limit)
+
+
+def test_too_many_mappings_are_named_as_the_cause():
+    if int(pathlib.Path("/proc/sys/vm/max_map_count").read_text()) > 1 << 20:
+        pytest.skip("vm.max_map_count is too large to reach")
+    in_subprocess(run_out_of_mappings)
+
+
 def test_the_programs_own_lock_is_left_alone():
     pages = Pages(6)
     libc("mlock", pages.at(2), 2 * PAGE)
@@ -115,17 +189,17 @@ def test_a_range_that_cannot_be_locked_leaves_no_lock():
     assert not locked(pages)
 
 
-@pytest.mark.parametrize("call", ["msync", "munlock"])
+@pytest.mark.parametrize("call", ["has_locked_page", "munlock_holding_gil"])
 def test_a_finalizer_can_lock_in_the_middle_of_a_change(monkeypatch, call):
-    pages, inner, real = Pages(6), [], _locks._call
+    pages, inner, real = Pages(6), [], getattr(_kernel, call)
 
-    def interrupted(function, *arguments):
-        if function == call and not inner:
+    def interrupted(*arguments):
+        if not inner:
             inner.append(None)
             inner.append(lock(pages, 2, 6))
-        return real(function, *arguments)
+        return real(*arguments)
 
-    monkeypatch.setattr(_locks, "_call", interrupted)
+    monkeypatch.setattr(_kernel, call, interrupted)
     lock(pages, 0, 4).close()
     assert locked(pages) == {2, 3, 4, 5}
     inner.pop().close()

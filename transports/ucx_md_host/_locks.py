@@ -1,211 +1,179 @@
-"""Lock pages with mlock, and count the locks on each page.
+"""Lock pages with mlock, and keep each page locked for as long as any lock covers it.
 
-The kernel does not count them: one munlock undoes every mlock of a page.
+The kernel does not count locks: one munlock undoes every mlock of a page.
+
+There is no mutex here, because a finalizer must not wait for one, and `close` must not leave its
+work to another thread. The state is immutable. A change is worked out from one state, and is stored
+only if that is still the current one. A change that another has overtaken starts over.
 """
 
-import _thread
-import bisect
-import ctypes
 import errno
-import itertools
+import functools
 import os
-import sys
-from collections import deque
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from ucx_md import DriverError, Error, InvalidParamError, UndoStack, limits
+from ucx_md_host import _intervals, _kernel
+from ucx_md_host._intervals import Interval, Tree
 
-_MS_ASYNC, _MS_INVALIDATE = 1, 2
-_MLOCK_ONFAULT, _MADV_POPULATE_READ = 1, 22
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class PageLock:
-    """One caller's lock on a range of pages. Equal ranges are still different locks."""
-
-    start: int
-    end: int
+_UNLOCK_STEP = 8 << 20  # the most that one munlock covers, as it holds up the other threads
 
 
-class _Segment(NamedTuple):
-    """A run of pages that are all under the same locks."""
-
-    start: int
-    end: int
-    locks: frozenset[PageLock]
-    # True if other code had locked the pages first. They are then never unlocked here.
-    foreign: bool
+class _State(NamedTuple):
+    locks: Tree
+    # The pages under those locks that other code had locked first. They are never unlocked here.
+    foreign: Tree
 
 
-# The segments are sorted and disjoint. Each change is one assignment, so that an interrupt cannot
-# leave half of it. A finalizer or a signal handler may add a lock while the same thread is working
-# out a change. `_additions` reveals that, and the change then starts over.
-_segments: list[_Segment] = []
-_released: deque[PageLock] = deque()  # released, but still in `_segments`
-_mutex = _thread.RLock()
-_additions = 0
+@dataclass(eq=False, slots=True)
+class _Lock:
+    """One caller's lock. `interval` is what it still has in the state."""
+
+    interval: Interval | None = None
 
 
-def _call(function: str, start: int, end: int, *flags: int) -> int:
-    """Return 0 or the error number."""
-    failed = getattr(_libc, function)(ctypes.c_void_p(start), ctypes.c_size_t(end - start), *flags)
-    return ctypes.get_errno() if failed else 0
+_state = _State(None, None)
+_unfinished: set[_Lock] = set()  # the locks whose mlock may not have succeeded yet
+_for_reading: set[_Lock] = set()  # the locks that may have left their pages to be copied on write
 
 
-def _mappings(start: int, end: int) -> Iterator[tuple[int, int]]:
-    with open("/proc/self/maps", "rb") as maps:
-        for line in maps:
-            low, high = (int(edge, 16) for edge in line.split(maxsplit=1)[0].split(b"-"))
-            if low < end and start < high:
-                yield max(low, start), min(high, end)
+class _OvertakenError(Exception):
+    """The state changed while a change to it was being worked out."""
 
 
-def _is_locked(start: int, end: int) -> bool:
-    return _call("msync", start, end, _MS_INVALIDATE) == errno.EBUSY
+def _overtaken() -> NoReturn:
+    raise _OvertakenError
 
 
-def _new_segments(start: int, end: int, lock: PageLock) -> list[_Segment]:
-    """Describe pages that no segment covers yet, and note which of them other code has locked."""
-    locks = frozenset({lock})
-    if not _is_locked(start, end):
-        return [_Segment(start, end, locks, False)]
-    return [_Segment(*part, locks, _is_locked(*part)) for part in _mappings(start, end)]
-
-
-def _overlapping(lock: PageLock) -> slice:
-    return slice(
-        bisect.bisect_right(_segments, lock.start, key=lambda segment: segment.end),
-        bisect.bisect_left(_segments, lock.end, key=lambda segment: segment.start),
-    )
-
-
-def _count(lock: PageLock) -> bool:
-    """Add a lock to the segments. Return False if the change must start over."""
-    global _additions
-    additions = _additions
-    place, cursor = _overlapping(lock), lock.start
-    counted: list[_Segment] = []
-    for old in _segments[place]:
-        if cursor < old.start:
-            counted += _new_segments(cursor, old.start, lock)
-        edges = (old.start, max(old.start, lock.start), min(old.end, lock.end), old.end)
-        for index, (start, end) in enumerate(itertools.pairwise(edges)):
-            if start < end:
-                locks = old.locks | {lock} if index == 1 else old.locks
-                counted.append(_Segment(start, end, locks, old.foreign))
-        cursor = old.end
-    if cursor < lock.end:
-        counted += _new_segments(cursor, lock.end, lock)
-    if additions != _additions:
-        return False
-    _segments[place] = counted
-    _additions += 1
-    return True
-
-
-def _uncount(lock: PageLock) -> bool:
-    """Remove a lock, and unlock the pages that only it covered. Return False to start over."""
-    additions = _additions
-    place = _overlapping(lock)
-    # Include the two neighbouring segments, so that those which this lock split can join again.
-    place = slice(max(place.start - 1, 0), place.stop + 1)
-    kept: list[_Segment] = []
-    for start, end, locks, foreign in _segments[place]:
-        locks -= {lock}
-        if locks and kept and kept[-1][1:] == (start, locks, foreign):
-            start = kept.pop().start
-        if locks:
-            kept.append(_Segment(start, end, locks, foreign))
-        elif not foreign and _call("munlock", start, end):
-            # munlock stops at the first unmapped page, so unlock each mapping by itself.
-            for part in _mappings(start, end):
-                _call("munlock", *part)
-    if additions == _additions:
-        _segments[place] = kept
-        return True
-    # A lock was added meanwhile, and its pages may be among those just unlocked: lock them again.
-    for segment in _segments[_overlapping(lock)]:
-        _call("mlock", segment.start, segment.end)
-    return False
-
-
-def _uncount_released() -> bool:
-    while _released:
-        if _uncount(_released[0]):
-            _released.popleft()
-    return True
-
-
-def _under_mutex(attempt: Callable[[], bool], wait: bool = True) -> bool:
-    """Repeat `attempt` until it succeeds. Return False if the mutex is taken and `wait` is off."""
-    # A `with` block would not do: on Python 3.14 an interrupt can leave its lock held.
-    held = UndoStack()
+def _store(before: _State, after: _State, lock: _Lock, interval: Interval | None) -> bool:
+    """Store a new state and the lock's part in it, unless the state has changed since `before`."""
+    global _state
+    change = after, interval
     try:
-        taken = held.call(_mutex.acquire, wait, undo=lambda taken: _mutex.release() if taken else 0)
-        # At exit, a daemon thread that has the mutex never runs again, so go on without it.
-        if not taken and not sys.is_finalizing():
-            return False
-        while not attempt():
-            pass
-        return True
-    finally:
-        held.close()
+        # This is one line that allocates nothing, so no other thread, signal handler, finalizer or
+        # tracer can run between the comparison and the assignments.
+        _state, lock.interval = change if _state is before else _overtaken()
+    except _OvertakenError:
+        return False
+    return True
 
 
-def _drain() -> None:
-    # The thread that has the mutex calls this after releasing it, so a finalizer need not wait for
-    # the mutex.
-    while _released and not _mutex._is_owned():  # type: ignore[attr-defined]
-        if not _under_mutex(_uncount_released, wait=False):
-            return
+def _count(lock: _Lock, start: int, end: int) -> None:
+    """Add a lock to the state, and note which of its new pages other code has locked."""
+    interval = _intervals.new(start, end)
+    while lock.interval is None:
+        before = _state
+        foreign = before.foreign
+        for gap in _intervals.gaps(before.locks, start, end):
+            for part in _kernel.uniform_parts(*gap) if _kernel.has_locked_page(*gap) else ():
+                if _kernel.has_locked_page(*part):
+                    foreign = _intervals.add(foreign, _intervals.new(*part))
+        _store(before, _State(_intervals.add(before.locks, interval), foreign), lock, interval)
 
 
-def _release(lock: PageLock) -> None:
-    """Unlock the pages that no other lock covers. Releasing twice is harmless."""
-    _released.append(lock)
-    _drain()
+def _unlock(before: _State, start: int, end: int) -> None:
+    """Unlock pages, unless the state has changed since `before`."""
+    if _state is before and _kernel.munlock_holding_gil(start, end - start):
+        # munlock stops at the first unmapped page, so unlock each mapping by itself.
+        for low, high in _kernel.uniform_parts(start, end):
+            if _state is before:
+                _kernel.munlock_holding_gil(low, high - low)
 
 
-def _lock_for_reading(start: int, end: int) -> bool:
-    """Lock pages as a read would bring them in. Return False if that fails, as before Linux 5.14.
+def _lock_again(lock: Interval, start: int, end: int) -> None:
+    """Restore the locks that others have added to a range while it was being unlocked.
 
-    A plain mlock brings writable pages in as a write would, which copies those of a private file
-    mapping into anonymous memory.
+    A tracer, or Python 3.11's collector, can run code even between a comparison and a call.
     """
-    return (
-        hasattr(_libc, "mlock2")
-        and not _call("mlock2", start, end, _MLOCK_ONFAULT)
-        and not _call("madvise", start, end, _MADV_POPULATE_READ)
-    )
+    others = _intervals.remove(_state.locks, lock)
+    for low, high in [*_intervals.gaps(others, start, end), (end, end)]:
+        if start < low:
+            _kernel.lock(start, low, writable=False)
+        start = high
+
+
+def _release(lock: _Lock) -> None:
+    """Unlock the pages that no other lock covers. Releasing twice is harmless.
+
+    The lock shrinks from its start, a step at a time, so that starting over loses little work.
+    """
+    while True:
+        before, interval = _state, lock.interval
+        if interval is None:
+            break
+        others, foreign = _intervals.remove(before.locks, interval), before.foreign
+        start, end = next(_intervals.gaps(others, *interval[:2]), (interval[1], interval[1]))
+        theirs = _intervals.first_past(foreign, start) if start < end else None
+        ours = start < end and not (theirs and theirs[0] <= start)
+        if ours:
+            end = min(end, start + _UNLOCK_STEP, theirs[0] if theirs else end)
+            _unlock(before, start, end)
+        elif theirs:
+            end, foreign = min(end, theirs[1]), _intervals.remove(foreign, theirs)
+            for low, high in (theirs[0], start), (end, theirs[1]):
+                if low < high:
+                    foreign = _intervals.add(foreign, _intervals.new(low, high))
+        rest = _intervals.new(end, interval[1]) if end < interval[1] else None
+        after = _State(_intervals.add(others, rest) if rest else others, foreign)
+        if not _store(before, after, lock, rest) and ours:
+            _lock_again(interval, start, end)
+    _unfinished.discard(lock)
+    _for_reading.discard(lock)
+
+
+def _locked_already(lock: _Lock, start: int, end: int) -> int:
+    """Return the address up to which a range needs no mlock, as earlier locks are still in force.
+
+    mlock visits every page, locked or not. The kernel is asked too, because pages may have been
+    unmapped and replaced since they were locked.
+    """
+    if end - start <= _kernel.FEW_PAGES or lock.interval is None:
+        return start
+    before = _state
+    others = _intervals.remove(before.locks, lock.interval)
+    covered, _ = next(_intervals.gaps(others, start, end), (end, end))
+    foreign = _intervals.first_past(before.foreign, start)
+    covered = min(covered, foreign[0]) if foreign else covered  # it may be locked only on fault
+    if covered - start <= _kernel.FEW_PAGES or len(_unfinished) > 1:
+        return start
+    cursor = start
+    for low, high in _kernel.query_mappings(start, covered) or ():
+        if low > cursor or not _kernel.has_locked_page(low, high):
+            break
+        cursor = high
+    return cursor if _state is before else start
 
 
 def acquire(undo: UndoStack, start: int, end: int, writable: bool = True) -> None:
     """Lock pages until `undo` is closed."""
     operation = f"locking {end - start} bytes at {start:#x}"
     limits.check_pinnable(operation, start, end - start)
-    lock = PageLock(start, end)
+    lock = _Lock()
     undo.push(lambda: _release(lock))
-    _under_mutex(lambda: _count(lock), wait=not sys.is_finalizing())
-    _drain()
-    # Lock the whole range, even pages that are counted already: they may have been unmapped and
-    # replaced since they were locked.
-    if not writable and _lock_for_reading(start, end):
-        return
-    if error := _call("mlock", start, end):
+    _unfinished.add(lock)
+    if not writable:
+        _for_reading.add(lock)
+    _count(lock, start, end)
+    first = start if writable and _for_reading else _locked_already(lock, start, end)
+    if first < end and (error := _kernel.lock(first, end, writable)):
         # Release first, so that the error's figure for locked memory leaves this range out.
         undo.close()
-        raise _explain(operation, lock, error)
+        raise _explain(operation, start, end, error)
+    _unfinished.discard(lock)
 
 
-def _explain(operation: str, lock: PageLock, error: int) -> Error:
-    if _call("msync", lock.start, lock.end, _MS_ASYNC) == errno.ENOMEM:
+def _explain(operation: str, start: int, end: int, error: int) -> Error:
+    if not _kernel.is_mapped(start, end):
         return InvalidParamError(f"{operation} failed: not all of them are mapped")
     if error in (errno.ENOMEM, errno.EPERM):
-        refusal = limits.memlock_exceeded(operation, lock.end - lock.start)
-        if refusal.available is not None and refusal.available < lock.end - lock.start:
+        refusal = limits.memlock_exceeded(operation, end - start)
+        if refusal.available is not None and refusal.available < end - start:
+            return refusal
+    # Locking a part of a mapping splits it, which fails once vm.max_map_count is used up.
+    if error in (errno.ENOMEM, errno.EAGAIN):
+        refusal = limits.ram_exceeded(operation, end - start)
+        if refusal.limit == "mappings":
             return refusal
     return DriverError(
         f"{operation} failed: {os.strerror(error)}; some pages may be inaccessible, or lie past "
@@ -215,6 +183,6 @@ def _explain(operation: str, lock: PageLock, error: int) -> Error:
 
 
 # A child inherits no locks. These hooks are C functions, so no signal handler can cut them short.
-os.register_at_fork(after_in_child=_mutex._at_fork_reinit)  # type: ignore[attr-defined]
-os.register_at_fork(after_in_child=_segments.clear)
-os.register_at_fork(after_in_child=_released.clear)
+os.register_at_fork(after_in_child=functools.partial(globals().update, _state=_state))
+os.register_at_fork(after_in_child=_unfinished.clear)
+os.register_at_fork(after_in_child=_for_reading.clear)
