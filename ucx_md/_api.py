@@ -93,6 +93,8 @@ callbacks.install(
         nested=refusals.nested,
         overflows=refusals.overflows,
         copies_file=refusals.copies_file,
+        Region=Region,
+        no_remote_key=registration.warn_of_no_remote_key,
         export=_calls.export,
         duplicate=_calls.duplicate,
     )

@@ -22,6 +22,18 @@ static inline void md_list_append(md_link *list, md_link *link)
     list->prev = link;
 }
 
+/* Moves all the links of `list` to just before `place`, which is in another list. */
+static inline void md_list_splice(md_link *place, md_link *list)
+{
+    if (md_list_empty(list))
+        return;
+    list->next->prev = place->prev;
+    place->prev->next = list->next;
+    list->prev->next = place;
+    place->prev = list->prev;
+    md_list_init(list);
+}
+
 /* Leaves `link` an empty list, so removing it again is harmless. */
 static inline void md_list_remove(md_link *link)
 {

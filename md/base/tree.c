@@ -5,16 +5,19 @@
 
 static int height(const md_node *node) { return node ? node->height : 0; }
 
+static bool is_in(const md_node *node, int subset) { return (node->subsets | 1) >> subset & 1; }
+
 static md_node *refresh(md_node *node)
 {
     node->height = 1;
-    node->reach = node->end;
+    for (int subset = 0; subset < MD_SUBSETS; subset++)
+        node->reach[subset] = is_in(node, subset) ? node->end : 0;
     for (int side = 0; side < 2; side++) {
         const md_node *child = node->child[side];
         if (child && child->height >= node->height)
             node->height = child->height + 1;
-        if (child && child->reach > node->reach)
-            node->reach = child->reach;
+        for (int subset = 0; child && subset < MD_SUBSETS; subset++)
+            node->reach[subset] = md_max(node->reach[subset], child->reach[subset]);
     }
     return node;
 }
@@ -73,16 +76,26 @@ void md_tree_remove(md_node **root, md_node *node)
     }
 }
 
-md_node *md_tree_walk(md_node *root, uintptr_t after, uintptr_t before, md_visitor *visit,
-                      void *argument)
+void md_tree_set_subsets(md_node *root, md_node *node, unsigned subsets)
 {
-    for (md_node *node = root; node && node->reach > after; node = node->child[1]) {
-        md_node *found = md_tree_walk(node->child[0], after, before, visit, argument);
+    if (root == node)
+        node->subsets = subsets;
+    else
+        md_tree_set_subsets(root->child[side_of(node, root)], node, subsets);
+    refresh(root);
+}
+
+md_node *md_tree_walk_subset(md_node *root, int subset, uintptr_t after, uintptr_t before,
+                             md_visitor *visit, void *argument)
+{
+    for (md_node *node = root; node && node->reach[subset] > after; node = node->child[1]) {
+        md_node *found =
+            md_tree_walk_subset(node->child[0], subset, after, before, visit, argument);
         if (found)
             return found;
         if (node->start >= before)
             break;
-        if (node->end > after && visit(node, argument))
+        if (node->end > after && is_in(node, subset) && visit(node, argument))
             return node;
     }
     return NULL;

@@ -5,6 +5,16 @@
  * large buffer pins a constant multiple of what it covers. */
 enum { MERGE_FACTOR = 4, MERGE_FLOOR = 256 << 10 };
 
+static void add_to_hash(md_region *region)
+{
+    md_region **chain = bucket(region->node.start);
+    region->same_hash = *chain;
+    *chain = region;
+    for (int kept = 0; *chain && kept < MD_CHAIN_LIMIT; kept++)
+        chain = &(*chain)->same_hash;
+    *chain = NULL;
+}
+
 static void add(const md_request *request, md_region *region, md_region_ref *ref)
 {
     region->key = request->key;
@@ -15,9 +25,12 @@ static void add(const md_request *request, md_region *region, md_region_ref *ref
     region->thread = pthread_self();
     md_list_init(&region->refs);
     md_list_init(&region->queue);
+    md_list_init(&region->inner);
+    md_list_init(&region->nesting);
+    region->node.subsets = 1 << MD_OUTERMOST;
     md_tree_insert(&md_table.tree, &region->node);
-    region->same_hash = *bucket(region->node.start);
-    *bucket(region->node.start) = region;
+    if (region->findable)
+        add_to_hash(region);
     md_table_attach(request, region, ref);
 }
 
@@ -63,7 +76,8 @@ void md_cache_insert(const md_request *request, md_region *region, md_region_ref
     region->proof = !request->mem_type && settled ? MD_BY_WATCHER : MD_BY_OWNER;
     merger merging = {request, region};
     if (merge && region->findable && request->cacheable)
-        md_tree_walk(md_table.tree, request->start, request->end, merge_neighbour, &merging);
+        md_tree_walk_subset(md_table.tree, MD_OUTERMOST, request->start, request->end,
+                            merge_neighbour, &merging);
     add(request, region, ref);
 }
 
@@ -112,21 +126,25 @@ void md_cache_prove(md_region *region, md_proof proof, bool cacheable)
     region->cacheable &= cacheable;
 }
 
-/* Hides an older region that the new one makes redundant, and queues it for unpinning if it is
- * idle. */
+/* Deals with an older region that the new one covers. If the new one can be kept, the old one is
+ * hidden from hits, and queued for unpinning if it is idle. One that stays is nested in the new
+ * one. Changing subsets leaves the tree's shape alone, so the walk may go on. */
 static bool supersede(md_node *node, void *argument)
 {
-    const md_region *region = argument;
-    md_region *old = REGION(node);
-    if (old != region && old->key == region->key && old->cache == region->cache &&
-        old->state == MD_LIVE && old->findable && !(old->access & ~region->access) &&
-        region->node.start <= node->start && node->end <= region->node.end &&
-        region->proved_start <= md_max(old->proved_start, node->start) &&
-        md_min(old->proved_end, node->end) <= region->proved_end) {
+    md_region *region = argument, *old = REGION(node);
+    if (old == region || old->key != region->key || old->cache != region->cache ||
+        old->state != MD_LIVE || old->stale || old->access & ~region->access ||
+        node->start < region->node.start || region->node.end < node->end ||
+        md_max(old->proved_start, node->start) < region->proved_start ||
+        region->proved_end < md_min(old->proved_end, node->end))
+        return false;
+    if (md_table_fits(region))
         old->findable = false;
-        if (!old->ref_count)
-            md_table_queue_unpin(old);
-    }
+    if (!old->findable && !old->ref_count)
+        md_table_queue_unpin(old);
+    else if (old->proof == region->proof && (region->findable || !old->findable))
+        md_list_append(&region->inner, &old->nesting);
+    md_table_classify(old);
     return false;
 }
 
@@ -135,12 +153,15 @@ void md_cache_commit(md_region *region, unsigned access)
     LOCK_UNTIL_RETURN;
     region->state = MD_LIVE;
     region->access = (uint8_t)access;
-    region->cache->stats.regions++;
+    md_table_classify(region);
+    if (!region->cache->stats.regions++)
+        md_list_append(&md_table.caches, &region->cache->link);
     region->cache->stats.bytes += length(region);
-    if (md_table_fits(region)) {
-        md_tree_walk(md_table.tree, region->node.start, region->node.end, supersede, region);
+    if (!region->stale)
+        md_tree_walk_subset(md_table.tree, MD_OUTERMOST, region->node.start, region->node.end,
+                            supersede, region);
+    if (md_table_fits(region))
         md_table_make_room(region);
-    }
     if (!region->ref_count)
         md_table_set_idle(region);
 }
@@ -152,7 +173,8 @@ void md_cache_forget(md_region *region)
         md_table_detach(MD_CONTAINER(region->refs.next, md_region_ref, link));
     md_tree_remove(&md_table.tree, &region->node);
     md_region **link = bucket(region->node.start);
-    while (*link != region)
+    while (*link && *link != region)
         link = &(*link)->same_hash;
-    *link = region->same_hash;
+    if (*link)
+        *link = region->same_hash;
 }

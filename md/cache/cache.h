@@ -24,6 +24,7 @@ typedef struct {
  * limits apply to idle regions only. */
 typedef struct {
     md_link idle; /* longest idle first */
+    md_link link; /* in the table's list of the caches that have LIVE regions */
     uint64_t idle_regions, idle_bytes, max_regions, max_bytes;
     md_stats stats;
     unsigned users; /* its context and regions; the caller counts them */
@@ -37,6 +38,15 @@ typedef enum {
 } md_proof;
 
 typedef enum { MD_PENDING, MD_LIVE, MD_QUEUED, MD_UNPINNING } md_state;
+
+/* The subsets of the table's tree. Any number of regions may overlap, so each walk looks only at
+ * the regions that can matter to it. */
+typedef enum {
+    MD_ALL,
+    MD_FINDABLE,  /* LIVE, and may serve hits */
+    MD_LEAVING,   /* stale, QUEUED or UNPINNING */
+    MD_OUTERMOST, /* PENDING or LIVE, and not nested in another region */
+} md_subset;
 
 typedef struct md_region {
     md_node node;
@@ -59,7 +69,14 @@ typedef struct md_region {
     bool indivisible;
     pthread_t thread; /* the thread that pins or unpins the region */
     uint64_t unpin_seq;   /* its sequence number in the unpin queue */
-    void *domain, *handle, *ids; /* for the caller; the table only compares `domain` */
+    /* For the caller; the table only compares `domain`. `object` is the public Region, once one has
+     * been asked for. */
+    void *domain, *handle, *ids, *object;
+    uint64_t vouched; /* the last verification that found a live owner of its request's bytes */
+    /* A region is nested in a later one that covers it with the same proof and at least its rights.
+     * For as long as the later one has its pages, so has the nested one, and a miss need not look at
+     * it. `inner` lists the regions that are nested in this one, through their `nesting` links. */
+    md_link inner, nesting;
 } md_region;
 
 /* An object that keeps memory mapped, with the range that it was last seen to have. */
@@ -81,6 +98,7 @@ typedef struct md_region_ref {
     struct md_region_ref *next; /* for the caller: the next in its own list */
     void *registration;         /* for the caller: the registration that has this reference */
     const void *view;     /* for the caller: one of the owner's views */
+    uint64_t verified;    /* for the caller: the last verification that looked at it */
 } md_region_ref;
 
 typedef struct {
@@ -92,7 +110,7 @@ typedef struct {
     uint64_t max_length;
     uint8_t access, mem_type;
     bool findable, cacheable, exclusive;
-    bool owners_verified; /* the owners of overlapping references were just checked */
+    uint64_t verification; /* the number of this request's check of other owners, or 0 */
 } md_request;
 
 typedef enum {
@@ -158,8 +176,8 @@ void md_cache_expire(md_region *region, uintptr_t start, uintptr_t end);
 size_t md_cache_evict(const md_cache *cache, const void *domain);
 /* Evicts the idle regions that overlap a range. */
 void md_cache_evict_range(uintptr_t start, uintptr_t end);
-/* Evicts as md_cache_evict does, and marks the matching regions that are in use, so that they are
- * unpinned as soon as they become idle. */
+/* Evicts the idle regions of a cache, or of a domain if `cache` is NULL. Those that are in use will
+ * be unpinned as soon as they become idle. */
 void md_cache_stop_keeping(md_cache *cache, const void *domain);
 
 /* Whether any region is QUEUED. This takes no lock. */
@@ -173,3 +191,9 @@ void md_cache_take_queued(md_link *list);
 bool md_cache_settle(void);
 /* Calls `visit` under the mutex for each region that overlaps a range. */
 md_region *md_cache_walk(uintptr_t start, uintptr_t end, md_visitor *visit, void *argument);
+/* Works as md_cache_walk does, on one subset. */
+md_region *md_cache_walk_subset(md_subset subset, uintptr_t start, uintptr_t end, md_visitor *visit,
+                                void *argument);
+/* Returns how many times nested regions have become outermost again. A check of the outermost
+ * regions, one by one, is complete only if this number did not change meanwhile. */
+uint64_t md_cache_exposures(void);

@@ -10,14 +10,12 @@ enum { OWNERS_SEARCHED = 8 }; /* how many references a hit searches for its own 
  * progress. */
 static bool has_live_owner(const md_request *request, const md_region *region)
 {
+    if (request->verification && region->vouched == request->verification)
+        return true;
     const md_link *link = region->refs.next;
-    for (int i = 0; link != &region->refs && (i < OWNERS_SEARCHED || request->owners_verified);
-         i++) {
+    for (int i = 0; link != &region->refs && i < OWNERS_SEARCHED; i++) {
         const md_region_ref *ref = MD_CONTAINER(link, md_region_ref, link);
         if (ref->owner.object && !memcmp(&ref->owner, &request->owner, sizeof ref->owner))
-            return true;
-        if (request->owners_verified && region->proof == MD_BY_OWNER && ref->owner.object &&
-            ref->owner.start <= request->used_start && request->used_end <= ref->owner.end)
             return true;
         link = link->next;
     }
@@ -53,7 +51,8 @@ static md_region *lookup(search *state)
         if (region->node.start == request->start && serves(&region->node, state))
             return region;
     uintptr_t last = request->end - 1;
-    return REGION(md_tree_walk(md_table.tree, last, request->start + 1, serves, state));
+    return REGION(
+        md_tree_walk_subset(md_table.tree, MD_FINDABLE, last, request->start + 1, serves, state));
 }
 
 /* Looks up again, after waiting for unmaps in progress and checking each mapping of the region. */

@@ -43,43 +43,62 @@ void md_cache_expire(md_region *region, uintptr_t start, uintptr_t end)
     md_table_expire(region, start, end);
 }
 
-typedef struct {
-    const md_cache *cache;
-    const void *domain;
-    bool for_good;
-    size_t evicted;
-} eviction;
-
-static bool evict_matching(md_node *node, void *argument)
+static size_t evict_idle(const md_cache *cache, const void *domain)
 {
-    eviction *which = argument;
-    md_region *region = REGION(node);
-    if ((which->cache && region->cache != which->cache) ||
-        (which->domain && region->domain != which->domain))
-        return false;
-    region->cacheable &= !which->for_good;
-    if (is_idle(region)) {
-        md_table_evict(region);
-        which->evicted++;
+    size_t evicted = 0;
+    for (md_link *link = cache->idle.next; link != &cache->idle;) {
+        md_region *region = MD_CONTAINER(link, md_region, queue);
+        link = link->next;
+        if (!domain || region->domain == domain) {
+            md_table_evict(region);
+            evicted++;
+        }
     }
-    return false;
+    return evicted;
 }
 
 size_t md_cache_evict(const md_cache *cache, const void *domain)
 {
-    eviction which = {cache, domain, false, 0};
-    md_cache_walk(0, UINTPTR_MAX, evict_matching, &which);
-    return which.evicted;
+    LOCK_UNTIL_RETURN;
+    if (cache)
+        return evict_idle(cache, domain);
+    size_t evicted = 0;
+    for (md_link *link = md_table.caches.next; link != &md_table.caches;) {
+        cache = MD_CONTAINER(link, md_cache, link);
+        link = link->next;
+        evicted += evict_idle(cache, domain);
+    }
+    return evicted;
+}
+
+static bool evict_if_idle(md_node *node, void *unused)
+{
+    (void)unused;
+    if (is_idle(REGION(node)))
+        md_table_evict(REGION(node));
+    return false;
 }
 
 void md_cache_evict_range(uintptr_t start, uintptr_t end)
 {
-    md_cache_walk(start, end, evict_matching, &(eviction){0});
+    md_cache_walk_subset(MD_FINDABLE, start, end, evict_if_idle, NULL);
+}
+
+static bool stop_keeping(md_node *node, void *domain)
+{
+    if (REGION(node)->domain != domain)
+        return false;
+    REGION(node)->cacheable = false;
+    return evict_if_idle(node, NULL);
 }
 
 void md_cache_stop_keeping(md_cache *cache, const void *domain)
 {
-    if (cache && cache->users == 1)
-        return;
-    md_cache_walk(0, UINTPTR_MAX, evict_matching, &(eviction){cache, domain, true, 0});
+    LOCK_UNTIL_RETURN;
+    if (cache) {
+        cache->max_regions = 0;
+        evict_idle(cache, NULL);
+    } else {
+        md_tree_walk(md_table.tree, 0, UINTPTR_MAX, stop_keeping, (void *)domain);
+    }
 }

@@ -14,7 +14,7 @@ sem_t md_cache_wakeup;
 
 static md_link unpin_queue;
 static atomic_bool has_queued;
-static _Atomic uint64_t last_unpin_seq;
+static _Atomic uint64_t last_unpin_seq, exposures;
 
 void md_cache_reset(void)
 {
@@ -25,6 +25,7 @@ void md_cache_reset(void)
         if (md_table.by_start[i])
             md_table.by_start[i] = NULL;
     md_table.tree = NULL;
+    md_list_init(&md_table.caches);
     md_list_init(&unpin_queue);
     has_queued = false;
 }
@@ -41,6 +42,35 @@ md_stats md_cache_stats(const md_cache *cache)
     return cache->stats;
 }
 
+/* Takes a region out of the nesting. Its inner regions pass to the region that it was nested in, or
+ * become outermost if there is none. */
+static void unnest(md_region *region)
+{
+    if (!md_list_empty(&region->nesting))
+        md_list_splice(&region->nesting, &region->inner);
+    md_list_remove(&region->nesting);
+    while (!md_list_empty(&region->inner)) {
+        md_region *inner = MD_CONTAINER(region->inner.next, md_region, nesting);
+        md_list_remove(&inner->nesting);
+        md_table_classify(inner);
+        exposures++;
+    }
+}
+
+void md_table_classify(md_region *region)
+{
+    bool leaving = region->stale || region->state > MD_LIVE;
+    if (leaving)
+        unnest(region);
+    bool findable = region->state == MD_LIVE && region->findable;
+    bool outermost = region->state <= MD_LIVE && md_list_empty(&region->nesting);
+    unsigned subsets = findable << MD_FINDABLE | leaving << MD_LEAVING | outermost << MD_OUTERMOST;
+    if (subsets != region->node.subsets)
+        md_tree_set_subsets(md_table.tree, &region->node, subsets);
+}
+
+uint64_t md_cache_exposures(void) { return exposures; }
+
 static void leave_idle(md_region *region)
 {
     if (md_list_empty(&region->queue))
@@ -55,7 +85,9 @@ void md_table_queue_unpin(md_region *region)
     leave_idle(region);
     region->state = MD_QUEUED;
     region->unpin_seq = ++last_unpin_seq;
-    region->cache->stats.regions--;
+    md_table_classify(region);
+    if (!--region->cache->stats.regions)
+        md_list_remove(&region->cache->link);
     region->cache->stats.bytes -= length(region);
     md_list_append(&unpin_queue, &region->queue);
     has_queued = true;
@@ -121,6 +153,7 @@ void md_table_expire(md_region *region, uintptr_t start, uintptr_t end)
     region->cache->stats.invalidations += !region->stale;
     region->stale = true;
     region->findable = false;
+    md_table_classify(region);
     for (md_link *link = region->refs.next; link != &region->refs;) {
         md_region_ref *ref = MD_CONTAINER(link, md_region_ref, link);
         link = link->next;
@@ -171,8 +204,14 @@ void md_cache_take_queued(md_link *list)
     has_queued = false;
 }
 
-md_region *md_cache_walk(uintptr_t start, uintptr_t end, md_visitor *visit, void *argument)
+md_region *md_cache_walk_subset(md_subset subset, uintptr_t start, uintptr_t end, md_visitor *visit,
+                                void *argument)
 {
     LOCK_UNTIL_RETURN;
-    return REGION(md_tree_walk(md_table.tree, start, end, visit, argument));
+    return REGION(md_tree_walk_subset(md_table.tree, subset, start, end, visit, argument));
+}
+
+md_region *md_cache_walk(uintptr_t start, uintptr_t end, md_visitor *visit, void *argument)
+{
+    return md_cache_walk_subset(MD_ALL, start, end, visit, argument);
 }

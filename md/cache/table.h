@@ -4,12 +4,14 @@
 
 #include "cache.h"
 
-enum { MD_HASH_BITS = 17 };
+enum { MD_HASH_BITS = 17, MD_CHAIN_LIMIT = 8 };
 
 extern struct md_table {
     pthread_mutex_t lock;
     md_node *tree;
-    /* Most hits start where their region does. This finds those in constant time. */
+    md_link caches;
+    /* Most hits start where their region does. This finds those in constant time. A chain has only
+     * its newest MD_CHAIN_LIMIT regions, and the tree finds the others. */
     md_region *by_start[1 << MD_HASH_BITS];
 } md_table;
 
@@ -45,6 +47,10 @@ static inline bool is_ours(const md_request *request, const md_region *region)
            region->mem_type == request->mem_type &&
            (region->cache == request->cache || (region->exclusive && region->ref_count));
 }
+
+/* Puts a region in the subsets that it belongs to. Call this after changing its state, its nesting,
+ * `findable` or `stale`. */
+void md_table_classify(md_region *region);
 
 /* Makes `ref` a reference to the region, for the request's bytes and owner. */
 void md_table_attach(const md_request *request, md_region *region, md_region_ref *ref);

@@ -23,6 +23,8 @@ UNIT = PAGE // 2
 RANGES = st.tuples(st.integers(0, 2 * PAGES - 1), st.integers(1, 8)).map(
     lambda pair: (pair[0] * UNIT, min(sum(pair), 2 * PAGES) * UNIT)
 )
+pytestmark = pytest.mark.filterwarnings("ignore:remote rights have no effect")
+
 RIGHTS = st.sampled_from([READ, READ_WRITE, READ_WRITE | ucx_md.Access.REMOTE_WRITE])
 INDEX = st.integers(0, 100)
 

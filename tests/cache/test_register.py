@@ -226,6 +226,7 @@ def test_a_read_only_region_never_serves_a_write(rig):
             reader.write(0, b"x")
 
 
+@pytest.mark.filterwarnings("ignore:remote rights have no effect")
 @pytest.mark.parametrize("access", [WRITE, Access.REMOTE_WRITE, Access.REMOTE_ATOMIC])
 def test_a_read_only_buffer_gets_no_right_to_write(rig, access):
     assert WRITE in rig.touch(bytearray(8), access=access).access
@@ -243,6 +244,7 @@ def test_an_exclusive_pin_takes_the_right_to_write_if_the_pages_allow_it():
             rig.register(pages.span(1))
 
 
+@pytest.mark.filterwarnings("ignore:remote rights have no effect")
 def test_remote_rights_end_with_their_registration():
     data = anonymous(PAGE)
     with Rig() as rig:

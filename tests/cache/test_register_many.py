@@ -87,6 +87,7 @@ def test_ranges_are_merged_and_sorted():
         assert merged == [(0, 15), (100, 25)]
 
 
+@pytest.mark.filterwarnings("ignore:remote rights have no effect")
 @pytest.mark.parametrize("options", [{"extent": "exact"}, {"access": ucx_md.Access.REMOTE_READ}])
 def test_gaps_stay_unpinned_if_exact_or_open_to_a_peer(options):
     base = np.zeros(100, np.uint8)

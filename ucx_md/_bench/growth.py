@@ -11,8 +11,8 @@ import mmap
 from collections.abc import Callable, Iterator
 
 import ucx_md
+from ucx_md._bench import growth_cache
 from ucx_md._bench.measure import Row, medians, time_row, timed
-from ucx_md._bench.registration import NullDomain
 
 Case = Callable[[int], float]
 
@@ -47,13 +47,15 @@ def _measure(name: str, n: int, function: Case) -> Row:
     return time_row(name, "µs", many / (10 * n), f"each of {n:,}", few / n, target_ratio=0.5)
 
 
-@case("flush with as many registrations open", 500)
-def _flush(count: int) -> float:
-    memory = memoryview(mmap.mmap(-1, count * _PAGE, mmap.MAP_PRIVATE))
-    with ucx_md.Context(domains=NullDomain()) as context, contextlib.ExitStack() as stack:
-        for start in range(0, len(memory), _PAGE):
-            stack.enter_context(context.register(memory[start : start + 64]))
-        return timed(context.flush, count) * count
+case("growing prefixes of an array in host", 150)(growth_cache.host_prefixes)
+case("growing prefixes of GPU memory in cuda_copy", 300)(growth_cache.cuda_device_prefixes)
+case("growing prefixes of an array in cuda_copy", 150)(growth_cache.cuda_host_prefixes)
+case("slices of a registered file", 1000)(growth_cache.file_slices)
+case("rows that the program has locked", 150)(growth_cache.locked_rows)
+case("one buffer with remote rights", 1000)(growth_cache.remote_rights)
+case("hits on a set's members with no watcher", 1000)(growth_cache.unwatched_set_members)
+case("the regions of a set's member", 1000)(growth_cache.member_regions)
+case("flush with as many registrations open", 500)(growth_cache.flushes)
 
 
 @case("exporting shared allocations", 80)

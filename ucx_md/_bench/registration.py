@@ -19,6 +19,7 @@ from ucx_md._cache import watcher
 _MIB = 1 << 20
 _OPEN = "register + close: 1 MiB array under an open registration"
 _IDLE = "register + close: 1 MiB array idle in the cache"
+_HANDLE = "register + its region's handle + close: 1 MiB array under an open registration"
 _TENSOR = "register + close: torch CUDA tensor"
 _MANY = "register + close: among {:,} cached regions"
 
@@ -46,6 +47,7 @@ def rows(quick: bool) -> Iterator[Row]:
     numpy = importlib.import_module("numpy")
     calls = 2_000 if quick else 20_000
     yield from _arrays(numpy, calls)
+    yield _handle(numpy, calls)
     yield _tensor(calls)
     yield from _many(numpy, 10_000 if quick else 100_000, calls)
 
@@ -90,6 +92,27 @@ def _arrays(numpy: Any, calls: int) -> Iterator[Row]:
         return
     name, note = "under an open registration", "in host with keep_idle, proved by the watcher"
     yield time_row(_IDLE, "µs", on_idle, name, on_open, target_difference=1.5, note=note)
+
+
+def _handle(numpy: Any, calls: int) -> Row:
+    array = numpy.ones(_MIB, "uint8")
+    with ucx_md.register(array) as opened:
+        (domain,) = opened.domains
+
+        def hit() -> None:
+            registration = ucx_md.register(array)
+            registration.close()
+
+        def read_handle() -> object:
+            registration = ucx_md.register(array)
+            handle = registration.regions(domain)[0].handle
+            registration.close()
+            return handle
+
+        ours, alone = compare(read_handle, hit, calls=calls)
+        check(read_handle() is opened.regions(domain)[0].handle, "reading a handle")
+    note = f"in {domain}"
+    return time_row(_HANDLE, "µs", ours, "the hit alone", alone, target_ratio=1 / 1.5, note=note)
 
 
 def _tensor(calls: int) -> Row:

@@ -20,6 +20,21 @@ _MAX_BYTES = 16 << 30
 _SINGLE = (str, bytes, bytearray, mmap.mmap, Span)
 
 
+def _name_the_entry(error: Exception, names: Iterable[object], entries: Iterable[object]) -> None:
+    """If `error` came from reading one of the entries as a buffer, make its message say which."""
+    for name, entry in zip(names, entries, strict=True):
+        try:
+            core.inspect(entry)
+        except Exception as again:
+            if type(again) is type(error):
+                where = f"entry [{name!r}] of register_many"
+                if error.args == (str(error),):
+                    error.args = (f"{where}: {error}",)
+                else:
+                    error.add_note(f"This is about {where}.")
+            return
+
+
 class ContextBase(core.Context):
     """A registration cache and its default domains. The public `Context` adds the other calls."""
 
@@ -83,10 +98,13 @@ class ContextBase(core.Context):
             )
         if isinstance(domains, Iterable) and not isinstance(domains, str):
             domains = list(domains)  # it is read once for each memory type
-        if not isinstance(buffers, Mapping):
-            return self._register_many(tuple(buffers), domains, access, extent)
-        names = list(buffers)
-        registrations = self._register_many(tuple(buffers.values()), domains, access, extent)
+        names = list(buffers) if isinstance(buffers, Mapping) else None
+        entries = tuple(buffers.values() if isinstance(buffers, Mapping) else buffers)
+        try:
+            registrations = self._register_many(entries, domains, access, extent)
+        except Exception as error:
+            _name_the_entry(error, names or range(len(entries)), entries)
+            raise
         registrations._names = names
         return registrations
 

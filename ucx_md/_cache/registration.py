@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ucx_md._base.errors import InvalidParamError, StaleError, UnsupportedError
+from ucx_md._base.log import warn_of_usage
 from ucx_md._base.ranges import unsigned
 from ucx_md._base.types import MEMORY_TYPES, Access, MemoryType, Region, Span
 from ucx_md._domains import discovery
@@ -30,6 +31,14 @@ def pin_request(
     return span, _access_flags(access)
 
 
+def warn_of_no_remote_key(registration: "_RegistrationBase") -> None:
+    warn_of_usage(
+        f"remote rights have no effect in {', '.join(registration.domains)}: no remote key comes "
+        'from there. Add a domain that gives one, as in domains=["ib"], or leave the REMOTE '
+        "flags out of access"
+    )
+
+
 class _RegistrationBase(core.NativeRegistration):
     __slots__ = ()
     _domains: tuple[MemoryDomain, ...]
@@ -39,17 +48,7 @@ class _RegistrationBase(core.NativeRegistration):
         """The names of the domains that it was registered in."""
         return tuple(dict.fromkeys(domain.name for domain in self._domains))
 
-    def regions(self, domain: str | MemoryDomain) -> tuple[Region, ...]:
-        """Return the aligned regions that a domain pinned for this, in address order."""
-        self._check()
-        found = {
-            (address, length, id(handle)): Region(address, length, handle)
-            for address, length, handle in self._regions(self._find(domain))
-        }
-        self._check_state()
-        return tuple(found[key] for key in sorted(found))
-
-    def _find(self, domain: str | MemoryDomain) -> MemoryDomain:
+    def _find(self, domain: str | core.Domain) -> MemoryDomain:
         name = discovery.canonical(domain) if isinstance(domain, str) else None
         for each in self._domains:
             if each is domain or name in (each.name, each.name.partition(":")[0]):
@@ -185,6 +184,23 @@ class RegistrationSet(_RegistrationBase):
     """Many buffers, pinned with as few regions as will do. `len()` counts the buffers."""
 
     __slots__ = ()
+
+    def regions(self, domain: str | core.Domain, buffer: object = None) -> tuple[Region, ...]:
+        """Return the aligned regions that a domain pinned, in address order.
+
+        With `buffer`, a member of the set or a part of one, return only those that cover it.
+        """
+        if buffer is None:
+            return super().regions(domain)
+        view = core.inspect(buffer)
+        found = self._member_regions(domain, view)
+        if found is None:
+            raise InvalidParamError(
+                f"cannot list the regions of {view.length} bytes at {view.address:#x}: they are "
+                f"not among this set's buffers in {self._find(domain).name}; pass a buffer that "
+                "register_many was given, or a part of one"
+            )
+        return found
 
     @property
     def ranges(self) -> tuple[Span, ...]:

@@ -35,14 +35,20 @@ class DomainBase(Hooks, core.Domain):
         if not isinstance(attr, MdAttr):
             raise TypeError(f"{type(self).__name__}.describe() must return an MdAttr: {attr!r}")
         registers = attr.reg_mem_types if MdFlag.REG in attr.flags else frozenset()
+        exclusive = registers if attr.exclusive else frozenset()
+        if self.name == "cuda_copy":
+            # It pins nothing for GPU memory, so those regions may overlap and need not be cut up.
+            exclusive &= {MemoryType.HOST}
         self._md_configure(
             self.name,
             sum(1 << TYPE_CODES[each] for each in registers),
             sum(1 << TYPE_CODES[each] for each in attr.cache_mem_types),
             attr.reg_alignment,
             attr.max_reg & -attr.reg_alignment,
-            attr.exclusive,
+            sum(1 << TYPE_CODES[each] for each in exclusive),
             self.cache_remote,
+            # A domain such as nixl packs no keys, as its library hands them to peers by itself.
+            MdFlag.NEED_RKEY in attr.flags or self.cache_remote,
             self._md_defines("pin_many"),
             self._md_defines("unpin_many"),
         )

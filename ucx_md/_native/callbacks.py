@@ -43,6 +43,8 @@ class Callbacks(NamedTuple):
     nested: Callable[..., NoReturn]
     overflows: Callable[..., NoReturn]
     copies_file: Callable[..., None]  # a warning
+    Region: type
+    no_remote_key: Callable[..., None]
     # Methods of registrations and Buffers that need sharing or copying.
     export: Callable[[Any], bytes]
     duplicate: Callable[..., Any]

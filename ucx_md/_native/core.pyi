@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal, Self, TypeVar
 
 from ucx_md._base.dtypes import DType
-from ucx_md._base.types import MemoryType
+from ucx_md._base.types import MemoryType, Region
 
 _T = TypeVar("_T")
 _Hook = TypeVar("_Hook", bound=Callable[[object], None])
@@ -94,6 +94,8 @@ class NativeRegistration:
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *args: object) -> None: ...
+    def regions(self, domain: str | Domain) -> tuple[Region, ...]: ...
+    def _member_regions(self, domain: str | Domain, view: View, /) -> tuple[Region, ...] | None: ...
     def _regions(self, domain: Domain, /) -> list[tuple[int, int, Any]]: ...
 
 class Context:
@@ -134,8 +136,9 @@ class Domain:
         cache_types: int,
         alignment: int,
         max_reg: int,
-        exclusive: bool,
+        exclusive_types: int,
         cache_remote: bool,
+        gives_remote_keys: bool,
         pins_many: bool,
         unpins_many: bool,
         /,

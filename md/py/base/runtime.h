@@ -26,7 +26,8 @@ enum { MD_HOST, MD_CUDA, MD_CUDA_MANAGED, MD_ROCM, MD_ZE_DEVICE = 7, MD_MAX_TYPE
     F(UnsupportedError) F(log) F(check_cuda) F(open_domains) F(buffer_id) F(kind_of)           \
     F(inspect_slowly) F(element_type) F(named_stream) F(Registration) F(RegistrationSet) F(pin_request)        \
     F(start_watcher) F(start_progress) F(cannot_register) F(base_too_large) F(too_few_rights)   \
-    F(nested) F(overflows) F(copies_file) F(dlpack_type) F(passes_handler)
+    F(nested) F(overflows) F(copies_file) F(dlpack_type) F(passes_handler)                       \
+    F(Region) F(no_remote_key)
 
 /* Attribute names that are read often enough to be worth interning. */
 #define MD_NAMES(F)                                                                            \

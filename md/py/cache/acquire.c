@@ -324,6 +324,7 @@ static int serve(acquisition *work, const md_run *run, md_cache *cache)
      * because its key must stop working when it is closed. */
     const md_registration *reg = work->registration;
     bool shareable = !reg->private && (!(run->access & MD_REMOTE) || domain->cache_remote);
+    bool exclusive = md_is_exclusive(domain, mem_type);
     md_request request = {
         .cache = cache,
         .key = domain->key,
@@ -335,10 +336,10 @@ static int serve(acquisition *work, const md_run *run, md_cache *cache)
         .max_length = domain->max_reg,
         .access = (uint8_t)run->access,
         .mem_type = (uint8_t)mem_type,
-        .findable = shareable || domain->exclusive,
+        .findable = shareable || exclusive,
         .cacheable =
             shareable && reg->context->cache_enabled && domain->cache_types >> mem_type & 1,
-        .exclusive = domain->exclusive,
+        .exclusive = exclusive,
     };
     if (request.end <= request.start)
         return refuse(md_python.overflows, work, run);
@@ -346,11 +347,9 @@ static int serve(acquisition *work, const md_run *run, md_cache *cache)
     int found = ref ? find(&request, ref) : -1;
     work->missed = false;
     if (!found) {
-        request.owners_verified = true;
         if ((mem_type == MD_HOST && md_status_of(PyObject_CallNoArgs(md_python.start_watcher))) ||
-            (request.findable &&
-             md_verify_overlapping(request.start, request.end, NULL, work->registration)) ||
-            (domain->exclusive ? serve_exclusive : serve_shared)(work, run, &request, ref))
+            (request.findable && md_verify_for_request(&request)) ||
+            (exclusive ? serve_exclusive : serve_shared)(work, run, &request, ref))
             found = -1;
     }
     if (found < 0)
@@ -391,7 +390,7 @@ static int pin_pending(acquisition *work, int status)
 static int serve_all(acquisition *work, const md_run *runs, Py_ssize_t count, md_cache *cache)
 {
     const md_domain *domain = work->domain;
-    if (count > 1 && domain->pins_many && !domain->exclusive) {
+    if (count > 1 && domain->pins_many && !md_is_exclusive(domain, runs->view->mem_type)) {
         size_t pieces = 0;
         for (Py_ssize_t i = 0; i < count; i++)
             pieces += 3 + (runs[i].end - runs[i].start) / domain->max_reg;

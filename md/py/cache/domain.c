@@ -16,10 +16,10 @@ static PyObject *configure(md_domain *domain, PyObject *args)
 {
     PyObject *name;
     unsigned long long alignment, max_reg;
-    int exclusive, cache_remote, pins_many, unpins_many;
-    if (!PyArg_ParseTuple(args, "UIIKKpppp", &name, &domain->reg_types, &domain->cache_types,
-                          &alignment, &max_reg, &exclusive, &cache_remote, &pins_many,
-                          &unpins_many))
+    int cache_remote, gives_remote_keys, pins_many, unpins_many;
+    if (!PyArg_ParseTuple(args, "UIIKKIpppp", &name, &domain->reg_types, &domain->cache_types,
+                          &alignment, &max_reg, &domain->exclusive_types, &cache_remote,
+                          &gives_remote_keys, &pins_many, &unpins_many))
         return NULL;
     if (domain->name)
         Py_RETURN_NONE;
@@ -27,10 +27,10 @@ static PyObject *configure(md_domain *domain, PyObject *args)
     Py_INCREF(name);
     PyUnicode_InternInPlace(&name);
     domain->name = name;
-    domain->key = exclusive ? name : (PyObject *)domain;
+    domain->key = domain->exclusive_types ? name : (PyObject *)domain;
     domain->alignment = alignment;
     domain->max_reg = max_reg;
-    domain->exclusive = (char)exclusive;
+    domain->gives_remote_keys = (char)gives_remote_keys;
     domain->cache_remote = (char)cache_remote;
     domain->pins_many = (char)pins_many;
     domain->unpins_many = (char)unpins_many;

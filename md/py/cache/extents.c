@@ -33,6 +33,7 @@ static bool joins(const md_registration *reg, const md_domain *domain, const md_
 {
     const md_view *view = next->view;
     uintptr_t mask = domain->alignment - 1;
+    bool exclusive = md_is_exclusive(domain, view->mem_type);
     bool same_base = view->owner && view->owner == run->owner.object &&
                      view->base == run->owner.start &&
                      view->base + view->base_length == run->owner.end;
@@ -51,7 +52,7 @@ static bool joins(const md_registration *reg, const md_domain *domain, const md_
     if ((next->start & ~mask) > ((run->end + mask) & ~mask)) {
         /* A gap inside one array is pinned too if it is small, and exposes nothing to a peer. */
         uintptr_t gap = next->start - run->end;
-        return same_base && reg->extent == MD_AUTO && !domain->exclusive &&
+        return same_base && reg->extent == MD_AUTO && !exclusive &&
                (!(next->access & MD_REMOTE) || domain->cache_remote) &&
                (gap <= BRIDGE_FLOOR || gap / 3 <= view->length);
     }
@@ -61,7 +62,7 @@ static bool joins(const md_registration *reg, const md_domain *domain, const md_
         return in_one_allocation(run, view);
     /* Do not join two owners in an exclusive pin. The pin could outlive one of them, and would then
      * cover the bytes of whatever is allocated there next. */
-    return !domain->exclusive || view->owner == run->view->owner;
+    return !exclusive || view->owner == run->view->owner;
 }
 
 /* Shrinks a run back to its views if their base array is over the limit and more than twice their
@@ -82,7 +83,7 @@ Py_ssize_t md_choose_extents(const md_registration *reg, const md_domain *domain
     /* By default an exclusive pin covers the whole base array, because another library's copy fails
      * if it runs past the end of such a pin. */
     bool automatic =
-        reg->extent == MD_AUTO && domain->exclusive && views[0]->mem_type == MD_HOST;
+        reg->extent == MD_AUTO && views[0]->mem_type == MD_HOST && md_is_exclusive(domain, MD_HOST);
     bool whole = automatic || reg->extent == MD_OWNER;
     uintptr_t asked = 0, views_end = 0;
     Py_ssize_t made = 0;

@@ -140,7 +140,7 @@ int md_check_ids(const md_region_ref *ref, uintptr_t start, uintptr_t end)
 /* A position in the tree's order. The region that was there may have been freed. */
 typedef struct {
     uintptr_t start, region;
-    const void *key; /* visit this domain's regions, or the idle ones if NULL */
+    const void *key; /* visit this domain's outermost regions, or the idle ones if NULL */
 } cursor;
 
 static bool is_next(md_node *node, void *argument)
@@ -162,7 +162,9 @@ static bool is_still_there(md_node *node, void *argument)
  * changed. Returns 1 if there was a region, 0 if not, or -1 for an interrupt. */
 static int check_next(cursor *last, uintptr_t start, uintptr_t end)
 {
-    md_region *region = md_cache_walk(md_max(start, last->start), end, is_next, last);
+    md_subset subset = last->key ? MD_OUTERMOST : MD_FINDABLE;
+    md_region *region =
+        md_cache_walk_subset(subset, md_max(start, last->start), end, is_next, last);
     if (!region)
         return 0;
     uintptr_t at = last->start = region->node.start;
@@ -175,7 +177,7 @@ static int check_next(cursor *last, uintptr_t start, uintptr_t end)
         int current = is_current(ids->get_id, expected);
         if (current < 0)
             return -1;
-        region = md_cache_walk(at, at + 1, is_still_there, (void *)last->region);
+        region = md_cache_walk_subset(subset, at, at + 1, is_still_there, (void *)last->region);
         if (region && !current && i < md_count_ids(region) &&
             ((id_list *)region->ids)->chunks[i].id == expected.id)
             md_cache_expire(region, expected.start, expected.end);
@@ -201,8 +203,12 @@ int md_check_overlapping_ids(const md_request *request)
 {
     cursor last = {.key = request->key};
     int found = request->mem_type != MD_HOST;
-    while (found > 0)
+    while (found > 0) {
+        uint64_t exposures = md_cache_exposures();
         found = check_next(&last, request->start, request->end);
+        if (exposures != md_cache_exposures())
+            last = (cursor){.key = request->key};
+    }
     return found;
 }
 

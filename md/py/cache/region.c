@@ -36,6 +36,7 @@ void md_region_free(md_region *region)
     PyMem_Free(region);
     md_cache_drop(was.cache);
     md_free_ids(was.ids);
+    Py_XDECREF((PyObject *)was.object);
     Py_XDECREF((PyObject *)was.handle);
     ((md_domain *)was.domain)->users--;
     md_shut_down_if_unused(was.domain);

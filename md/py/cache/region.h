@@ -11,13 +11,18 @@ typedef struct {
     PyObject_HEAD
     PyObject *name;  /* interned; NULL until configured */
     const void *key; /* see md_region */
-    unsigned reg_types, cache_types, generation;
+    unsigned reg_types, cache_types, exclusive_types, generation;
     uint64_t alignment, max_reg;
     size_t users; /* its regions, and unmatched calls of `_md_retain` */
-    char exclusive, cache_remote, pins_many, unpins_many, closed, shut_down;
+    char cache_remote, gives_remote_keys, pins_many, unpins_many, closed, shut_down;
 } md_domain;
 
 extern PyTypeObject *md_domain_type;
+
+static inline bool md_is_exclusive(const md_domain *domain, int mem_type)
+{
+    return domain->exclusive_types >> mem_type & 1;
+}
 
 /* Calls the `shutdown` hook of a closed domain, once, when its last user has gone. */
 void md_shut_down_if_unused(md_domain *domain);
@@ -50,7 +55,7 @@ int md_finish_overlapping_unpins(const md_request *request);
 /* Calls `function`. For as long as that raises OutOfMemoryError and idle regions can be unpinned,
  * it evicts them and calls again. Those of `domain`, which may be NULL, go first. */
 PyObject *md_retry_after_eviction(PyObject *function, PyObject *args, const md_domain *domain);
-/* Returns once the regions in a range that `leaving` picks have gone. */
+/* Returns once the MD_LEAVING regions in a range that `leaving` picks have gone. */
 int md_await_unpins(uintptr_t start, uintptr_t end, md_visitor *leaving, void *argument);
 /* Whether this very thread is pinning or unpinning a region, and so must not wait for it. */
 bool md_is_on_this_thread(const md_region *region);

@@ -222,6 +222,16 @@ static int load_all_attributes(PyObject *domains)
     return 0;
 }
 
+/* Warns if remote rights were asked for, but no peer could ever use them. Returns 0 or -1. */
+static int check_remote_rights(md_registration *reg)
+{
+    Py_ssize_t count = reg->access & MD_REMOTE && !reg->private ? PyTuple_Size(reg->domains) : 0;
+    for (Py_ssize_t i = 0; i < count; i++)
+        if (((md_domain *)PyTuple_GetItem(reg->domains, i))->gives_remote_keys)
+            return 0;
+    return count ? md_status_of(PyObject_CallFunction(md_python.no_remote_key, "(O)", reg)) : 0;
+}
+
 /* The arguments are a buffer or a tuple of buffers, the domains, the access and the extent. */
 static PyObject *make_registration(md_context *context, PyObject *const *args, Py_ssize_t count,
                                    PyObject *type, bool private)
@@ -249,7 +259,8 @@ static PyObject *make_registration(md_context *context, PyObject *const *args, P
         reg->mem_type = view->mem_type;
         reg->device = view->device;
     }
-    if (!register_in_domains(reg, args[1]) && !md_progress_ensure_running())
+    if (!register_in_domains(reg, args[1]) && !check_remote_rights(reg) &&
+        !md_progress_ensure_running())
         return (PyObject *)reg;
     md_raised raised = md_set_aside();
     md_registration_close(reg);
@@ -279,6 +290,5 @@ PyObject *md_add_domains(md_context *Py_UNUSED(context), PyObject *args)
     PyObject *domains;
     if (!PyArg_ParseTuple(args, "O!O", md_registration_type, &reg, &domains))
         return NULL;
-    reg->own_stamp = 0;
     return register_in_domains(reg, domains) ? NULL : Py_NewRef(Py_None);
 }

@@ -45,15 +45,21 @@ typedef struct {
     uintptr_t address, length;
     int mem_type, device;
     unsigned access, generation;
-    unsigned verified_stamp,
-        /* `own_stamp` marks this registration's calls of md_verify_overlapping. `verified_stamp` is
-         * the mark of the last such call that verified this registration. */
-        own_stamp;
+    struct md_index *owner_index, *ref_index; /* NULL until members.c needs them */
     md_extent extent;
     bool stale, private;
 } md_registration;
 
 extern PyTypeObject *md_registration_type;
+
+static inline bool md_is_open(const md_registration *reg)
+{
+    return reg->views && reg->generation == md_generation;
+}
+
+/* Deep in a nest of containers, CPython puts off the finalizer of an object that has lost its
+ * last reference. Taking another one meanwhile would have it freed twice. */
+static inline bool md_is_dying(md_registration *reg) { return !Py_REFCNT((PyObject *)reg); }
 
 /* Returns an open registration with no regions yet, or NULL. It steals the reference to `views`. */
 md_registration *md_registration_new(PyTypeObject *type, md_context *context, PyObject *views);
@@ -62,10 +68,6 @@ int md_registration_close(md_registration *reg);
 /* Releases the references that have gone stale. Returns 1 if the registration is open and valid, 0
  * if not, or -1 for an interrupt. */
 int md_registration_verify(md_registration *reg);
-/* Verifies the registrations of the regions in a range that only their owners prove. It skips
- * `self` and the references of `owner`; either may be NULL. Returns 0 or -1. */
-int md_verify_overlapping(uintptr_t start, uintptr_t end, const md_owner *owner,
-                          md_registration *self);
 /* Checks that the owner of an exclusive region's oldest reference still has its memory. `ref` must
  * be new, with no Python code run since it was taken. Returns 1 if `ref` stands, 0 if it was
  * released and the lookup should be repeated, or -1 for an interrupt. */
@@ -74,6 +76,42 @@ int md_verify_first_owner(md_region_ref *ref, const md_region *region);
  * it has been through all, 0 if more remain, or -1 for an interrupt. */
 int md_check_registrations(size_t budget, bool *any);
 void md_registrations_after_fork(void);
+
+/* verify.c */
+
+/* Verifies the owners of the regions in a range that only their owners prove. A region with a
+ * reference of `owner` needs no check, and the references of `self` are skipped; either may be
+ * NULL. Returns 0 or -1. */
+int md_verify_overlapping(uintptr_t start, uintptr_t end, const md_owner *owner,
+                          md_registration *self);
+/* Does the same for a request, and lets it hit the regions in which a live owner has its bytes. */
+int md_verify_for_request(md_request *request);
+
+/* members.c */
+
+typedef struct {
+    uintptr_t start, end;
+} md_range;
+
+typedef enum { MD_OWNER_GONE, MD_NOT_OWNED, MD_OWNED } md_ownership;
+
+/* Checks those owners of an open registration's views that overlap the range `around`, and tells
+ * whether one has given up its memory, or else whether one has all of `bytes`. With `named_only`,
+ * a Span without an owner has nothing. Returns an md_ownership, or -1. */
+int md_check_owners(md_registration *reg, md_range around, md_range bytes, bool named_only);
+/* Visits an open registration's references that overlap a range, by rising start. `visit` must run
+ * no Python code. Returns 0 or -1. */
+int md_visit_refs(md_registration *reg, uintptr_t start, uintptr_t end,
+                  void (*visit)(md_region_ref *, void *), void *argument);
+
+/* listing.c */
+
+/* NativeRegistration.regions. It takes a domain or its name. */
+PyObject *md_list_regions(md_registration *reg, PyObject *const *args, Py_ssize_t count,
+                          PyObject *keywords);
+/* NativeRegistration._member_regions. It takes a domain or its name, and a View. It gives None if
+ * the view's bytes are not registered. */
+PyObject *md_list_member_regions(md_registration *reg, PyObject *args);
 
 /* progress.c */
 

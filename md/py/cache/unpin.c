@@ -106,7 +106,7 @@ static bool is_among(md_node *node, void *argument)
 
 int md_await_unpins(uintptr_t start, uintptr_t end, md_visitor *leaving, void *argument)
 {
-    while (Py_IsInitialized() && md_cache_walk(start, end, leaving, argument))
+    while (Py_IsInitialized() && md_cache_walk_subset(MD_LEAVING, start, end, leaving, argument))
         if (md_cache_has_queued() ? md_drain_unpins_now() : md_pause())
             return -1;
     return 0;

@@ -8,16 +8,20 @@
 
 enum { NODES = 300, UNITS = 1000, FIRST_UNIT = 37, BLOCKS = 64, ROUNDS = 10000 };
 
+static bool is_in(const md_node *node, int subset) { return !subset || node->subsets >> subset & 1; }
+
 static int check_shape(const md_node *node)
 {
     if (!node)
         return 0;
     int left = check_shape(node->child[0]), right = check_shape(node->child[1]);
-    uintptr_t reach = node->end;
-    for (int side = 0; side < 2; side++)
-        reach = node->child[side] ? md_max(reach, node->child[side]->reach) : reach;
     CHECK(abs(left - right) <= 1 && node->height == 1 + (left > right ? left : right));
-    CHECK(node->reach == reach);
+    for (int subset = 0; subset < MD_SUBSETS; subset++) {
+        uintptr_t reach = is_in(node, subset) ? node->end : 0;
+        for (int side = 0; side < 2; side++)
+            reach = node->child[side] ? md_max(reach, node->child[side]->reach[subset]) : reach;
+        CHECK(node->reach[subset] == reach);
+    }
     return node->height;
 }
 
@@ -42,7 +46,10 @@ void stress_tree(void)
     md_node *root = NULL, *nodes[NODES] = {0};
     for (int round = 0; round < ROUNDS; round++) {
         md_node **node = &nodes[random_below(NODES)];
-        if (*node) {
+        unsigned subsets = (unsigned)random_below(1 << MD_SUBSETS);
+        if (*node && random_below(2)) {
+            md_tree_set_subsets(root, *node, subsets);
+        } else if (*node) {
             md_tree_remove(&root, *node);
             free(*node);
             *node = NULL;
@@ -50,14 +57,17 @@ void stress_tree(void)
             CHECK(*node = malloc(sizeof **node));
             (*node)->start = random_below(200);
             (*node)->end = (*node)->start + 1 + random_below(random_below(8) ? 4 : 100);
+            (*node)->subsets = subsets;
             md_tree_insert(&root, *node);
         }
         check_shape(root);
         query seen = {.start = random_below(300)};
         seen.end = seen.start + 1 + random_below(20);
-        md_tree_walk(root, seen.start, seen.end, count_node, &seen);
+        int subset = (int)random_below(MD_SUBSETS);
+        md_tree_walk_subset(root, subset, seen.start, seen.end, count_node, &seen);
         for (int i = 0; i < NODES; i++)
-            seen.count -= nodes[i] && nodes[i]->start < seen.end && seen.start < nodes[i]->end;
+            seen.count -= nodes[i] && is_in(nodes[i], subset) && nodes[i]->start < seen.end &&
+                          seen.start < nodes[i]->end;
         CHECK(!seen.count);
     }
     for (int i = 0; i < NODES; i++)
