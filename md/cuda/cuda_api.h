@@ -26,6 +26,8 @@ const char *md_cuda_status_name(int status);
 /* Asks the driver about an address. `*found` is all zero if the driver does not know the
  * address. */
 int md_cuda_pointer(uintptr_t address, md_pointer *found);
+/* Returns the id of the allocation at an address, or 0 if the driver does not know the address. */
+uint64_t md_cuda_buffer_id(uintptr_t address);
 /* Returns a context's id, or 0 if it was destroyed. A primary context that is reset keeps its
  * handle but gets a new id. */
 uint64_t md_cuda_context_id(uintptr_t context);

@@ -74,8 +74,5 @@ typedef struct {
 int md_cuda_enter(int device, md_handle context, md_scope *scope);
 void md_cuda_leave(md_scope *scope);
 
-/* Returns the id of the allocation at an address, or 0 if the driver does not know the address. */
-uint64_t md_cuda_buffer_id(uintptr_t address);
-
 /* Marks CUDA as unusable in a forked child whose parent had started it. */
 void md_cuda_after_fork(void);

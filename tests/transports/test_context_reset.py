@@ -132,3 +132,20 @@ def test_a_legacy_mapping_is_opened_again_and_the_old_one_closes_nothing(spawn):
         """
         assert importer(code, key=ipc.mkey_pack(memh)) == (True, b"kept")
         ipc.mem_dereg(memh)
+
+
+def test_attaching_again_does_not_reuse_a_mapping_that_ended_with_its_context(spawn):
+    memory, importer = Malloc(4 * MIB), spawn()
+    write(memory.address, b"kept")
+    code = """
+        old = ucx_md.attach(key)
+        cuda.call("cuDevicePrimaryCtxReset", 0)
+        stranger = Malloc(4 * MIB)
+        write(stranger.address, b"else")
+        new = ucx_md.attach(key)
+        old.close()
+        ucx_md.flush()
+        read(new.address, 4), read(stranger.address, 4)
+    """
+    with ucx_md.register(memory.span()) as registration:
+        assert importer(code, key=registration.export()) == (b"kept", b"else")

@@ -220,6 +220,11 @@ def identify(address: int, length: int) -> MemInfo | None:
     )
 
 
+def buffer_id(address: int) -> int:
+    """Return the id of the allocation at an address, or 0. This never starts the driver."""
+    return int(lib.md_cuda_buffer_id(address)) if lib.md_cuda_running() else 0
+
+
 def pinned_range(address: int) -> tuple[int, int] | None:
     """Return the start and end of the host pin, made by any library, that contains an address."""
     found = ffi.new("md_pointer *")

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from ucx_md._base import threads
 from ucx_md._base.errors import DriverError, Error, OutOfMemoryError, UnreachableError
 from ucx_md._base.per_process import PerProcess
-from ucx_md._base.types import Span
+from ucx_md._base.types import CUDA_TYPES, Span
+from ucx_md._cuda import cuda
 from ucx_md._domains.uct import MemoryDomain
 from ucx_md._native import core
 from ucx_md._share import event_loop
@@ -48,6 +49,11 @@ class Mapping:
             self.address = domain.pointer(handle, segment.address)
             found = domain.device_of(handle)
             self.device = next((d for d in (found, device, segment.device) if d is not None), None)
+            self._id = cuda.buffer_id(self.address) if self.mem_type in CUDA_TYPES else 0
+
+    def has_ended(self) -> bool:
+        """Tell whether the driver has dropped the mapping, as it does when its context ends."""
+        return bool(self._id) and cuda.buffer_id(self.address) != self._id
 
     def span(self) -> Span:
         return Span(self.address, self.length, mem_type=self.mem_type, device=self.device)
@@ -119,7 +125,7 @@ class Cache:
         """Return a Claim for each wanted segment, mapping it for its device unless it is mapped."""
         names = [(origin, segment, device) for _, segment, device in wanted]
         with self._lock:
-            found = [self.mappings.get(name) for name in names]
+            found = [self._find(name) for name in names]
             claims = [mapping and self._use(attachment, mapping) for mapping in found]
         try:
             if None in found and self._orphans:
@@ -137,6 +143,16 @@ class Cache:
             claims.clear()  # otherwise the traceback would keep the mappings in use
             raise
         return [claim for claim in claims if claim]
+
+    def _find(self, name: object) -> Mapping | None:
+        mapping = self.mappings.get(name)
+        if mapping is None or not mapping.has_ended():
+            return mapping
+        # Keep it under a name that nobody asks for, until it is closed like any other.
+        unused = object()
+        del self.mappings[name]
+        self.mappings[unused], mapping.name = mapping, unused
+        return None
 
     def _open(
         self, name: object, domain: MemoryDomain, segment: Segment, device: int | None
