@@ -85,5 +85,7 @@ def test_soak(controls):
     for first, last in zip(before, after, strict=True):
         print(", ".join(f"{name} {first[name]} -> {last[name]}" for name in first))
     assert list(map(gauges.growth, before, after)) == [{}, {}]
-    assert all(counts[name] for name in ("exchange", "fork", "kill")), counts
+    assert all(counts[name] for name in ("exchange", "fork", "kill", "interrupt", "starved")), (
+        counts
+    )
     assert 0 < counts["survived"] <= counts["injected"], counts

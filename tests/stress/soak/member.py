@@ -8,7 +8,7 @@ import time
 import traceback
 from collections import Counter
 
-from stress.soak import faults, gauges, peers, steps
+from stress.soak import faults, gauges, hardships, peers, steps
 
 
 class Run:
@@ -51,6 +51,15 @@ class Run:
             if self.over():
                 return
 
+    def endure_signals(self, rng: random.Random) -> None:
+        while True:
+            self.do(hardships.interrupt, rng)
+            if self.over():
+                return
+
+    def starve(self, rng: random.Random, link) -> None:
+        self.done += ["starved"] * hardships.starve(rng, link)
+
     def guarded(self, job, rng: random.Random, *links) -> None:
         try:
             job(rng, *links)
@@ -69,9 +78,11 @@ class Run:
         ]
         for thread in threads:
             thread.start()
+        self.guarded(self.endure_signals, self.rng)  # handlers run only on the main thread
         for thread in threads:
             thread.join()
         faults.clear()
+        self.guarded(self.starve, self.rng, self.links[0])
         self.shared.close()
         counts = Counter(self.done, injected=len(faults.injected), survived=len(faults.survived))
         faults.injected.clear()

@@ -81,6 +81,7 @@ def fork(rng: random.Random) -> None:
             pid = os.fork()
         if not pid:
             try:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
                 signal.alarm(PATIENCE)
                 registration.close()
                 own = np.zeros_like(data)
