@@ -4,7 +4,14 @@ import importlib.util
 
 import pytest
 
+import ucx_md
 from support import command, isolated
+
+
+def need_gevent():
+    if not importlib.util.find_spec("gevent"):
+        isolated.missing("gevent", "gevent is not installed")
+
 
 GEVENT = """
 import faulthandler
@@ -36,9 +43,26 @@ while not ran:  # this loop never yields to a coroutine, so only a real thread c
 
 @pytest.mark.parametrize("before", ["", "from ucx_md import register"])
 def test_gevent_may_patch_everything(before):
-    if not importlib.util.find_spec("gevent"):
-        isolated.missing("gevent", "gevent is not installed")
+    need_gevent()
     assert command.python(GEVENT.format(before=before)).stderr == ""
+
+
+GREENLETS_ATTACH = """
+from gevent import monkey
+monkey.patch_all()
+import gevent, ucx_md
+views = [each.get() for each in [gevent.spawn(ucx_md.attach, {key!r}) for _ in range(4)]]
+back = bytearray(2 << 20)
+ucx_md.copy(back, views[0])
+print(len({{view.address for view in views}}), set(back))
+"""
+
+
+def test_greenlets_that_attach_at_once_share_one_mapping():
+    need_gevent()
+    with ucx_md.alloc("2M", mem_type="cuda", shared=True) as buffer:
+        ucx_md.copy(buffer, b"\7" * (2 << 20))
+        assert command.python(GREENLETS_ATTACH.format(key=buffer.export())).stdout == "1 {7}\n"
 
 
 SUBINTERPRETER = """

@@ -23,7 +23,7 @@ from ucx_md import (
 from ucx_md_cuda_ipc import _driver, _key, _vmm
 from ucx_md_cuda_ipc._driver import Owned
 from ucx_md_cuda_ipc._key import Chunk, Key
-from ucx_md_cuda_ipc._tables import Lock, WeakTable
+from ucx_md_cuda_ipc._tables import WeakTable, new_lock
 
 
 @dataclass(slots=True)
@@ -123,13 +123,13 @@ class _Peer:
     """
 
     def __init__(self) -> None:
-        self.lock = Lock()
+        self.lock = new_lock()
         self.opened: WeakTable[Chunk, _Opened] = WeakTable()
         self.windows: WeakTable[int, _Window] = WeakTable()
 
 
 _peers: WeakTable[tuple[bytes, int], _Peer] = WeakTable()
-_peers_lock = Lock()
+_peers_lock = new_lock()
 
 
 def is_imported(address: int) -> bool:

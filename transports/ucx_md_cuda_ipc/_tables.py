@@ -2,6 +2,7 @@
 
 import _thread
 import functools
+import threading
 import weakref
 from typing import Generic, TypeVar
 
@@ -9,7 +10,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-class Lock(_thread.RLock):  # type: ignore[misc]
+class _Lock(_thread.RLock):  # type: ignore[misc]
     """Python 3.14 can raise an interrupt right after a plain lock's `__enter__`, and leave it held.
 
     It raises none after reading an attribute.
@@ -19,6 +20,12 @@ class Lock(_thread.RLock):  # type: ignore[misc]
 
     def __enter__(self) -> bool:  # type: ignore[override]
         return self._acquired  # type: ignore[no-any-return]
+
+
+def new_lock() -> _thread.RLock:
+    """Return a reentrant lock. Under gevent it is gevent's, which also keeps greenlets apart."""
+    standard = threading.RLock()
+    return _Lock() if isinstance(standard, _thread.RLock) else standard
 
 
 class WeakTable(Generic[K, V]):

@@ -4,11 +4,12 @@ Mooncake also refuses a transfer that crosses from one of its registrations into
 not enough to register the gaps. Pins that overlap share one registration, which covers them all.
 """
 
+import _thread
 import bisect
+import functools
 import logging
 import operator
 import os
-import threading
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -65,13 +66,25 @@ class _Range:
         )
 
 
+class _Lock(_thread.RLock):  # type: ignore[misc]
+    """Python 3.14 can raise an interrupt right after a plain lock's `__enter__`, and leave it held.
+
+    It raises none after reading an attribute.
+    """
+
+    _acquired = property(_thread.RLock.acquire)
+
+    def __enter__(self) -> bool:  # type: ignore[override]
+        return self._acquired  # type: ignore[no-any-return]
+
+
 class Table:
     """One engine's registrations, which are disjoint and sorted by address."""
 
     def __init__(self, engine: Any) -> None:
         self.engine = engine
         self._pid = os.getpid()
-        self._lock = threading.RLock()
+        self._lock = _Lock()
         self._adding = False
         self._ranges: list[_Range] = []
 
@@ -161,9 +174,12 @@ def _refusal(start: int, length: int, status: int) -> ucx_md.Error:
     )
 
 
-_tables: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
+_tables: dict[int, weakref.ref[Table]] = {}
 
 
 def table_of(engine: Any) -> Table:
     """Return the one table that all of an engine's domains share."""
-    return _tables.setdefault(id(engine), Table(engine))
+    table = Table(engine)
+    # The callback is C code. A WeakValueDictionary's would swallow a signal handler's exception.
+    reference = weakref.ref(table, functools.partial(_tables.pop, id(engine)))
+    return _tables.setdefault(id(engine), reference)() or table

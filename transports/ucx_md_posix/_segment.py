@@ -3,7 +3,6 @@
 A segment is unmapped when its last reference goes, so releasing one needs no lock.
 """
 
-import contextlib
 import ctypes
 import errno
 import fcntl
@@ -137,11 +136,14 @@ def import_segment(fd: int, base: int) -> Segment:
     """
     size = 0
     try:
-        with contextlib.suppress(OSError):
+        try:
             # Accept only a memfd that is sealed against shrinking. The peer could truncate any
             # other, and so kill this process with SIGBUS.
             if fcntl.fcntl(fd, _F_GET_SEALS) & _SEAL_SHRINK:
                 size = os.fstat(fd).st_size
+        except OSError as error:
+            if error.errno is None:
+                raise
         if not size:
             raise UnreachableError("the exporter sent something other than a sealed memfd")
         return Segment(fd, size, min(base & -base or 1, _MOST_ALIGNMENT))

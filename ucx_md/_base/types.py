@@ -3,11 +3,11 @@
 import enum
 import functools
 import re
-import threading
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
+from ucx_md._base import threads
 from ucx_md._base.errors import InvalidParamError
 from ucx_md._base.per_process import PerProcess
 from ucx_md._base.ranges import SIZE_MAX, byte_range, power_of_two, unsigned
@@ -82,7 +82,7 @@ CUDA_TYPES = frozenset({MemoryType.CUDA, MemoryType.CUDA_MANAGED})
 _MAX_TYPES = 32  # MD_MAX_TYPES in md/py/base/runtime.h
 _TYPE_NAME = re.compile(r"[a-z][a-z0-9-]{0,31}")
 _BUILT_IN_DLPACK_DEVICES = (1, 2, 3, 10, 11, 13, 14)  # those of md/py/views/read_dlpack.c
-_defining = PerProcess(threading.RLock)
+_defining = PerProcess(threads.RLock)
 
 
 def _check_definition(name: str, dlpack_device: int | None) -> None:

@@ -1,5 +1,6 @@
 """The event loop: one thread that serves all connections, and never waits for a peer."""
 
+import _thread
 import collections
 import contextlib
 import heapq
@@ -9,6 +10,7 @@ import select
 import sys
 import threading
 import time
+import types
 from collections.abc import Callable
 
 from ucx_md._base import limits
@@ -29,7 +31,12 @@ def guarded(work: Callable[[], object]) -> None:
 
 def start_thread(name: str, run: Callable[[], object]) -> None:
     try:
-        threading.Thread(target=run, name=name, daemon=True).start()
+        if isinstance(_thread.start_new_thread, types.BuiltinFunctionType):
+            threading.Thread(target=run, name=name, daemon=True).start()
+        else:
+            # Under gevent, `Thread.start` lets other greenlets run, and they would pass the
+            # caller's reentrant lock and start a second thread.
+            _thread.start_new_thread(run, ())
     except RuntimeError as error:
         reraise_interrupt(error)
         operation = f"starting the thread that sharing needs ({error})"
