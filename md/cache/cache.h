@@ -197,3 +197,5 @@ md_region *md_cache_walk_subset(md_subset subset, uintptr_t start, uintptr_t end
 /* Returns how many times nested regions have become outermost again. A check of the outermost
  * regions, one by one, is complete only if this number did not change meanwhile. */
 uint64_t md_cache_exposures(void);
+/* Returns how many times an exclusive region has gone stale, or an owner has abandoned one. */
+uint64_t md_cache_exclusive_losses(void);

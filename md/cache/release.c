@@ -32,6 +32,7 @@ void md_cache_abandon(md_region_ref *ref, uintptr_t start, uintptr_t end)
         /* The region has a proof besides its owner, so its pages may still be there and have a new
          * user. Release only this reference. */
         region->cache->stats.invalidations++;
+        md_table.exclusive_losses += region->exclusive;
         region->cacheable = false;
         release(ref);
     }
@@ -41,6 +42,12 @@ void md_cache_expire(md_region *region, uintptr_t start, uintptr_t end)
 {
     LOCK_UNTIL_RETURN;
     md_table_expire(region, start, end);
+}
+
+uint64_t md_cache_exclusive_losses(void)
+{
+    LOCK_UNTIL_RETURN;
+    return md_table.exclusive_losses;
 }
 
 static size_t evict_idle(const md_cache *cache, const void *domain)

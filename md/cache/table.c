@@ -151,6 +151,7 @@ void md_table_expire(md_region *region, uintptr_t start, uintptr_t end)
     if (region->state > MD_LIVE)
         return;
     region->cache->stats.invalidations += !region->stale;
+    md_table.exclusive_losses += region->exclusive;
     region->stale = true;
     region->findable = false;
     md_table_classify(region);

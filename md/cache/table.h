@@ -10,6 +10,7 @@ extern struct md_table {
     pthread_mutex_t lock;
     md_node *tree;
     md_link caches;
+    uint64_t exclusive_losses;
     /* Most hits start where their region does. This finds those in constant time. A chain has only
      * its newest MD_CHAIN_LIMIT regions, and the tree finds the others. */
     md_region *by_start[1 << MD_HASH_BITS];

@@ -41,6 +41,18 @@ def begin(ending):
     return end
 
 
+def register_a_longer_prefix():
+    end, memory = begin("reset"), memoryview(anonymous(MIB))
+    old = [ucx_md.register(memory[: count << 12], extent="exact") for count in range(1, 50)]
+    end()
+    with ucx_md.register(memory, extent="exact") as new:
+        assert sim_cuda.host_pins() == [(new.address, MIB)] and not old[-1].valid
+
+
+def test_a_longer_prefix_inherits_no_pin_that_ended_with_its_context():
+    in_subprocess(register_a_longer_prefix)
+
+
 def register_again(ending, part):
     end, memory = begin(ending), memoryview(anonymous(MIB))
     old = ucx_md.register(memory[:part], extent="exact")

@@ -49,7 +49,7 @@ def _measure(name: str, n: int, function: Case) -> Row:
 
 case("growing prefixes of an array in host", 150)(growth_cache.host_prefixes)
 case("growing prefixes of GPU memory in cuda_copy", 300)(growth_cache.cuda_device_prefixes)
-case("growing prefixes of an array in cuda_copy", 150)(growth_cache.cuda_host_prefixes)
+case("growing exact prefixes of an array in cuda_copy", 150)(growth_cache.cuda_host_prefixes)
 case("slices of a registered file", 1000)(growth_cache.file_slices)
 case("rows that the program has locked", 150)(growth_cache.locked_rows)
 case("one buffer with remote rights", 1000)(growth_cache.remote_rights)

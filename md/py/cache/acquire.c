@@ -17,6 +17,9 @@ typedef struct {
     PyObject *requests;  /* the argument of that call of pin_many */
     unsigned generation;
     bool missed;
+    bool may_use_stem; /* this is the first domain of a new registration of one view */
+    bool wants_stem;
+    uint64_t losses;
 } acquisition;
 
 static md_region_ref *new_ref(acquisition *work, const md_run *run)
@@ -315,6 +318,22 @@ static int serve_exclusive(acquisition *work, const md_run *run, const md_reques
     return 0;
 }
 
+/* Takes what it can of a request from a stem, if it is one for an owner's exclusive host pins. */
+static int use_stem(acquisition *work, md_request *request)
+{
+    work->wants_stem = work->may_use_stem && request->exclusive && request->owner.object &&
+                       request->mem_type == MD_HOST && work->domain->alignment == 1;
+    if (!work->wants_stem)
+        return 0;
+    work->losses = md_cache_exclusive_losses();
+    int status = md_stem_use(work->registration, request);
+    if (request->start == request->end) { /* the stem has it all, so drop the unused reference */
+        PyMem_Free(work->refs);
+        work->refs = NULL;
+    }
+    return status;
+}
+
 static int serve(acquisition *work, const md_run *run, md_cache *cache)
 {
     const md_domain *domain = work->domain;
@@ -348,9 +367,12 @@ static int serve(acquisition *work, const md_run *run, md_cache *cache)
     work->missed = false;
     if (!found) {
         if ((mem_type == MD_HOST && md_status_of(PyObject_CallNoArgs(md_python.start_watcher))) ||
-            (request.findable && md_verify_for_request(&request)) ||
-            (exclusive ? serve_exclusive : serve_shared)(work, run, &request, ref))
-            found = -1;
+            use_stem(work, &request))
+            return -1;
+        if (request.start < request.end &&
+            ((request.findable && md_verify_for_request(&request)) ||
+             (exclusive ? serve_exclusive : serve_shared)(work, run, &request, ref)))
+            return -1;
     }
     if (found < 0)
         return -1;
@@ -414,6 +436,8 @@ int md_acquire(md_registration *reg, md_cache *cache, md_domain *domain, md_view
     acquisition work = {.registration = reg, .domain = domain, .generation = md_generation};
     if (domain->closed || !(domain->reg_types >> views[0]->mem_type & 1))
         return refuse(md_python.cannot_register, &work, &(md_run){.view = views[0]});
+    work.may_use_stem = !reg->refs && !reg->domains && !reg->private && reg->views &&
+                        Py_SIZE(reg->views) == 1;
     md_run one, *runs = count == 1 ? &one : PyMem_Malloc((size_t)count * sizeof *runs);
     if (!runs)
         return MD_NO_MEMORY_ERROR;
@@ -434,6 +458,8 @@ int md_acquire(md_registration *reg, md_cache *cache, md_domain *domain, md_view
             PyMem_Free(ref);
         }
     }
+    if (!status && work.wants_stem)
+        status = md_stem_make(reg, &one, work.losses);
     if (!status)
         return md_drain_unpins();
     md_raised raised = md_set_aside();

@@ -95,6 +95,16 @@ int md_find_host_pin_ids(md_region *region)
     return 0;
 }
 
+bool md_pin_context_id(const md_region *region, uint64_t *id)
+{
+    const id_list *ids = region->ids;
+    *id = ids ? ids->chunks[0].context_id : 0;
+    for (size_t i = 0; ids && i < ids->count; i++)
+        if (!*id || ids->chunks[i].context_id != *id)
+            return false;
+    return true;
+}
+
 /* Returns 1 if the chunk still has its id, 0 if not, or -1 for an interrupt. A plugin's `get_id`
  * may run any Python code, so the caller must look its region up again afterwards. */
 static int is_current(PyObject *get_id, chunk expected)

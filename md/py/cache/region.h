@@ -67,6 +67,9 @@ int md_find_ids(md_region *region, int mem_type, uintptr_t start, uintptr_t end)
 /* Sets `ids` to those of the CUDA host pins under a region, which end when their context does. The
  * region keeps its own proof for its pages. */
 int md_find_host_pin_ids(md_region *region);
+/* Gets the id of the CUDA context that a region's host pins die with, or 0 if it has no such pin.
+ * Returns false if there are several contexts. */
+bool md_pin_context_id(const md_region *region, uint64_t *id);
 /* Frees a region's `ids`, which may be NULL. */
 void md_free_ids(void *ids);
 /* Returns how many allocations or VMM chunks a region has ids for. */

@@ -27,7 +27,7 @@ md_registration *md_registration_new(PyTypeObject *type, md_context *context, Py
     return reg;
 }
 
-int md_registration_close(md_registration *reg)
+static int close_one(md_registration *reg)
 {
     bool ours = md_is_open(reg);
     PyObject *views = reg->views, *on_close = reg->on_close;
@@ -36,11 +36,14 @@ int md_registration_close(md_registration *reg)
     if (ours) {
         md_list_remove(&reg->link);
         open_count--;
+        md_registration *root = reg->as_stem.root;
+        if (root && root->as_stem.latest == reg)
+            root->as_stem.latest = reg->stem && md_is_open(reg->stem) ? reg->stem : NULL;
         if (on_close && on_close != Py_None && Py_IsInitialized()) {
             Py_XDECREF(PyObject_CallNoArgs(on_close));
             raised = md_set_aside();
         }
-        for (md_region_ref *ref = reg->refs; ref; ref = ref->next)
+        for (md_region_ref *ref = reg->refs; ref != md_shared_refs(reg); ref = ref->next)
             md_cache_release(ref);
         if (md_drain_unpins())
             md_keep_first(&raised);
@@ -48,6 +51,18 @@ int md_registration_close(md_registration *reg)
     /* Drop the views last, because their memory must not be freed before it is unpinned. */
     Py_XDECREF(on_close);
     Py_XDECREF(views);
+    return raised.type ? md_raise_again(raised) : 0;
+}
+
+int md_registration_close(md_registration *reg)
+{
+    md_raised raised = {0};
+    while (reg) {
+        md_registration *stem = md_is_open(reg) ? reg->stem : NULL;
+        if (close_one(reg))
+            md_keep_first(&raised);
+        reg = stem && !--stem->as_stem.users ? stem : NULL;
+    }
     return raised.type ? md_raise_again(raised) : 0;
 }
 
@@ -62,7 +77,8 @@ static void abandon(md_registration *reg, const md_view *view)
             md_cache_abandon(ref, start, end);
 }
 
-int md_registration_verify(md_registration *reg)
+/* Works as md_registration_verify does, but checks no ids from the reference `end` on. */
+static int verify_until(md_registration *reg, const md_region_ref *end)
 {
     if (!md_is_open(reg))
         return 0;
@@ -80,12 +96,15 @@ int md_registration_verify(md_registration *reg)
             abandon(reg, view);
     }
     int status = 0;
-    for (md_region_ref *ref = reg->refs; ref && status >= 0 && md_is_open(reg); ref = ref->next)
+    for (md_region_ref *ref = reg->refs; ref != end && status >= 0 && md_is_open(reg);
+         ref = ref->next)
         if (!(status = md_check_ids(ref, ref->start, ref->end)) && md_is_open(reg))
             reg->stale = true;
     Py_DECREF(views);
     return status < 0 || md_drain_unpins() ? -1 : md_is_open(reg) && !reg->stale;
 }
+
+int md_registration_verify(md_registration *reg) { return verify_until(reg, NULL); }
 
 /* Add no reference to an exclusive pin whose first owner has given up its memory. The pin still
  * covers that owner's bytes; once they are unmapped, it goes stale and takes the new registration
@@ -124,7 +143,7 @@ int md_check_registrations(size_t budget, bool *any)
         if (md_is_dying(reg))
             continue;
         Py_INCREF((PyObject *)reg);
-        int status = md_registration_verify(reg);
+        int status = verify_until(reg, md_shared_refs(reg)); /* a stem has its own turn */
         Py_DECREF((PyObject *)reg);
         if (status < 0)
             return -1;

@@ -36,6 +36,20 @@ PyObject *md_add_domains(md_context *context, PyObject *args);
 typedef enum { MD_AUTO, MD_OWNER, MD_EXACT } md_extent;
 
 typedef struct {
+    uintptr_t start, end;
+} md_range;
+
+/* What only a stem has; see stems.c. A stem may use an earlier one, back to their root. */
+typedef struct {
+    struct md_registration *root, *latest; /* borrowed; only the root has `latest` */
+    size_t users;                          /* the open registrations and stems that use it */
+    md_range bytes;
+    unsigned access;
+    uint64_t losses; /* md_cache_exclusive_losses, from before its references were taken */
+    uint64_t context_id;
+} md_stem;
+
+typedef struct md_registration {
     PyObject_HEAD
     PyObject *views, *domains; /* tuples; `views` is NULL once closed */
     PyObject *names, *on_close, *weak_references;
@@ -48,6 +62,8 @@ typedef struct {
     struct md_index *owner_index, *ref_index; /* NULL until members.c needs them */
     md_extent extent;
     bool stale, private;
+    struct md_registration *stem; /* NULL, or the stem whose references end `refs` */
+    md_stem as_stem;
 } md_registration;
 
 extern PyTypeObject *md_registration_type;
@@ -55,6 +71,12 @@ extern PyTypeObject *md_registration_type;
 static inline bool md_is_open(const md_registration *reg)
 {
     return reg->views && reg->generation == md_generation;
+}
+
+/* Returns the first of a registration's references that belongs to its stem, or NULL. */
+static inline md_region_ref *md_shared_refs(const md_registration *reg)
+{
+    return reg->stem ? reg->stem->refs : NULL;
 }
 
 /* Deep in a nest of containers, CPython puts off the finalizer of an object that has lost its
@@ -88,10 +110,6 @@ int md_verify_overlapping(uintptr_t start, uintptr_t end, const md_owner *owner,
 int md_verify_for_request(md_request *request);
 
 /* members.c */
-
-typedef struct {
-    uintptr_t start, end;
-} md_range;
 
 typedef enum { MD_OWNER_GONE, MD_NOT_OWNED, MD_OWNED } md_ownership;
 
@@ -134,10 +152,19 @@ typedef struct {
 /* Turns sorted views of one memory type into runs, and returns their number, or -1. */
 Py_ssize_t md_choose_extents(const md_registration *reg, const md_domain *domain,
                              md_view *const *views, Py_ssize_t count, md_run *runs);
-/* Registers sorted views of one memory type in a domain. If that fails, the registration is
- * unchanged. */
+/* Registers sorted views of one memory type in a domain. If that fails, a registration that was
+ * already in use is unchanged, and a new one must be closed. */
 int md_acquire(md_registration *reg, md_cache *cache, md_domain *domain, md_view *const *views,
                Py_ssize_t count);
+
+/* stems.c */
+
+/* Gives a new registration, which has no references yet, those of a stem that has the start of its
+ * request, if there is one. The request then shrinks to the rest. Returns 0 or -1. */
+int md_stem_use(md_registration *reg, md_request *request);
+/* Moves a new registration's references to a new stem, if they are many. `losses` is what
+ * md_cache_exclusive_losses gave before they were taken. Returns 0 or -1. */
+int md_stem_make(md_registration *reg, const md_run *run, uint64_t losses);
 
 /* in_flight.c */
 

@@ -15,6 +15,7 @@ static int traverse(md_registration *reg, visitproc visit, void *arg)
     Py_VISIT(reg->names);
     Py_VISIT(reg->on_close);
     Py_VISIT(reg->context);
+    Py_VISIT(reg->stem);
     return 0;
 }
 
@@ -23,12 +24,13 @@ static void dealloc(md_registration *reg)
     PyObject_GC_UnTrack(reg);
     if (reg->weak_references)
         PyObject_ClearWeakRefs((PyObject *)reg);
-    for (md_region_ref *ref = reg->refs, *next; ref; ref = next) {
+    for (md_region_ref *ref = reg->refs, *next; ref != md_shared_refs(reg); ref = next) {
         next = ref->next;
         PyMem_Free(ref);
     }
     PyMem_Free(reg->owner_index);
     PyMem_Free(reg->ref_index);
+    Py_XDECREF((PyObject *)reg->stem);
     Py_XDECREF(reg->domains);
     Py_XDECREF(reg->names);
     Py_XDECREF(reg->on_close);
