@@ -56,7 +56,7 @@ def test_stale_nested_gpu_regions_go_before_a_new_pin(gpu, closed):
         if gpu.alloc(CHUNK) != address:
             pytest.skip("the driver did not reuse the address")
         rig.domain.on_pin = lambda _: beside.append(len(rig.domain.live))
-        rig.touch(Span(address, PAGE))
+        rig.touch(Span(address, 50 * PAGE))
         assert beside == [0] and not any(each.valid for each in held)
 
 
