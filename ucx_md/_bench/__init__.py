@@ -10,6 +10,7 @@ GROUPS = (
     "allocation",
     "gdr",
     "sharing",
+    "first",
     "nixl",
     "mooncake",
     "growth",
