@@ -31,6 +31,7 @@ from ucx_md._cache.eligibility import domains as domains
 from ucx_md._cache.registration import Registration as Registration
 from ucx_md._cache.registration import RegistrationSet as RegistrationSet
 from ucx_md._calls import alloc as alloc
+from ucx_md._calls import alloc_like as alloc_like
 from ucx_md._calls import attach as attach
 from ucx_md._calls import attach_many as attach_many
 from ucx_md._calls import flush as flush

@@ -9,7 +9,7 @@ from ucx_md._cache.registration import Registration, RegistrationSet
 from ucx_md._context import flush_mappings, share_layer
 from ucx_md._copy import buffers
 from ucx_md._domains.selection import Domains
-from ucx_md._memory import allocation
+from ucx_md._memory import allocation, like
 from ucx_md._memory.buffer import Buffer
 
 
@@ -36,7 +36,7 @@ def register_many(
     access: Access | None = None,
     extent: Extent = "auto",
 ) -> RegistrationSet:
-    """Register a sequence or a mapping of buffers, all or none, with the fewest pins."""
+    """Register the buffers of a tree, such as a state dict: all or none, with the fewest pins."""
     return default().register_many(buffers, domains=domains, access=access, extent=extent)
 
 
@@ -62,13 +62,21 @@ def alloc(
     return allocation.alloc(default(), nbytes, allocation.AllocOptions.among(locals()))
 
 
+def alloc_like(tree: object, **options: Any) -> Any:
+    """Return a tree like `tree`, such as a state dict, whose buffers lie in one new allocation.
+
+    The options are those of `alloc`. No values are copied: that is `copy(result, tree)`.
+    """
+    return like.alloc_like(alloc, tree, options)
+
+
 def attach(key: bytes, *, device: int | None = None, domains: Domains = ()) -> Buffer:
     """Map the buffer that another process exported, and register it in `domains`."""
     return share_layer.attach(default(), key, device, domains)
 
 
 def attach_many(key: bytes, *, device: int | None = None, domains: Domains = ()) -> Any:
-    """Map an exported set: a list or a dict, as it was given to `register_many`."""
+    """Map an exported set: the tree that `register_many` was given, with Buffers in it."""
     return share_layer.attach_many(default(), key, device, domains)
 
 

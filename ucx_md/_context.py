@@ -9,7 +9,7 @@ from ucx_md._cache.context import ContextBase
 from ucx_md._copy import blocks, buffers
 from ucx_md._copy.transfer import Transfer
 from ucx_md._domains.selection import Domains
-from ucx_md._memory import allocation, pool
+from ucx_md._memory import allocation, like, pool
 from ucx_md._memory.allocation import AllocOptions, Progress
 from ucx_md._memory.buffer import Buffer
 from ucx_md._views import reading
@@ -58,6 +58,10 @@ class Context(ContextBase):
     ) -> Buffer:
         """See `ucx_md.alloc`."""
         return allocation.alloc(self, nbytes, AllocOptions.among(locals()))
+
+    def alloc_like(self, tree: object, **options: Any) -> Any:
+        """See `ucx_md.alloc_like`."""
+        return like.alloc_like(self.alloc, tree, options)
 
     def Pool(self, nbytes: int | str, **options: Any) -> pool.Pool:
         """See `ucx_md.Pool`."""

@@ -120,7 +120,7 @@ def test_an_empty_set_reaches_no_domain(buffers):
 
 
 @pytest.mark.parametrize(
-    "buffers", [b"ab", np.zeros((2, 2)), anonymous(PAGE), host(1, 1), [b"a", 7], None]
+    "buffers", [b"ab", np.zeros((2, 2)), anonymous(PAGE), host(1, 1), [b"a", {7}], [7], None]
 )
 def test_what_is_no_collection_of_buffers_is_a_type_error(buffers):
     with Rig() as rig, pytest.raises(TypeError):

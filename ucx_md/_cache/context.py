@@ -12,27 +12,13 @@ from ucx_md._domains import selection, variables
 from ucx_md._domains.selection import Domains
 from ucx_md._domains.uct import MemoryDomain
 from ucx_md._native import core
+from ucx_md._views import trees
 
 Extent: TypeAlias = Literal["auto", "owner", "exact"]
 
 _MAX_REGIONS = 8192
 _MAX_BYTES = 16 << 30
 _SINGLE = (str, bytes, bytearray, mmap.mmap, Span)
-
-
-def _name_the_entry(error: Exception, names: Iterable[object], entries: Iterable[object]) -> None:
-    """If `error` came from reading one of the entries as a buffer, make its message say which."""
-    for name, entry in zip(names, entries, strict=True):
-        try:
-            core.inspect(entry)
-        except Exception as again:
-            if type(again) is type(error):
-                where = f"entry [{name!r}] of register_many"
-                if error.args == (str(error),):
-                    error.args = (f"{where}: {error}",)
-                else:
-                    error.add_note(f"This is about {where}.")
-            return
 
 
 class ContextBase(core.Context):
@@ -98,12 +84,11 @@ class ContextBase(core.Context):
             )
         if isinstance(domains, Iterable) and not isinstance(domains, str):
             domains = list(domains)  # it is read once for each memory type
-        names = list(buffers) if isinstance(buffers, Mapping) else None
-        entries = tuple(buffers.values() if isinstance(buffers, Mapping) else buffers)
+        entries, names = trees.split("register_many", buffers)
         try:
             registrations = self._register_many(entries, domains, access, extent)
         except Exception as error:
-            _name_the_entry(error, names or range(len(entries)), entries)
+            trees.name_entry("register_many", error, names, entries)
             raise
         registrations._names = names
         return registrations

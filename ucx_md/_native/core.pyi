@@ -86,7 +86,7 @@ class NativeRegistration:
     _device: int
     _domains: tuple[Any, ...]
     _context: Any
-    _names: list[Any] | None
+    _names: Any  # a set's `trees.Names`
     _on_close: Callable[[], object] | None
     _state: Literal["open", "stale", "closed", "inherited"]  # as last seen
     @property

@@ -18,6 +18,7 @@ _READERS = {
     Form.BUFFER: "attach()",
     Form.LIST: "attach_many()",
     Form.DICT: "attach_many()",
+    Form.TREE: "attach_many()",
     Form.EVENT: "SharedEvent.attach()",
 }
 
@@ -37,8 +38,7 @@ def attach(context: ContextBase, key: bytes, device: int | None, domains: Any) -
 
 def attach_many(context: ContextBase, key: bytes, device: int | None, domains: Any) -> Any:
     parsed = read(key, "attach_many()")
-    buffers = open_key(context, parsed, device, domains)
-    return dict(zip(parsed.names, buffers, strict=True)) if parsed.form == Form.DICT else buffers
+    return keys.arrange(parsed, open_key(context, parsed, device, domains))
 
 
 def open_key(context: ContextBase, key: Key, device: int | None, domains: Any) -> list[Buffer]:

@@ -11,6 +11,7 @@ from ucx_md._memory.buffer import Buffer
 from ucx_md._native import core
 from ucx_md._share import keys, offers, segments, tickets
 from ucx_md._share.keys import Form
+from ucx_md._views import trees
 
 _WRITES = (Access.WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC).value
 
@@ -81,15 +82,16 @@ class Export:
             layouts, items = segments.items(views, found, placed, readonly)
             form, names = Form.BUFFER, None
             if isinstance(source, RegistrationSet):
-                names = source._names
-                form = Form.LIST if names is None else Form.DICT
+                form, names = keys.describe_set(source._names)
             self._entry = offers.Entry(
                 kept=(views, segmenter.allocations), is_fresh=self._is_fresh, end=self.close
             )
             ticket = self._entry.ticket
             self.key = keys.encode(keys.Key(form, ticket, found, layouts, items, names or ()))
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, Error) and isinstance(source, RegistrationSet):
+                trees.name_entry("the set", error, source._names, views)
             raise
 
     @property

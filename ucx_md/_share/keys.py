@@ -4,13 +4,15 @@ import enum
 import json
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ucx_md._base import dtypes
 from ucx_md._base.errors import InvalidParamError, UnreachableError, UnsupportedError
 from ucx_md._base.types import BUILT_IN_TYPES, DEFINED_TYPES, TYPE_CODES, MemoryType
 from ucx_md._domains import envelope
+from ucx_md._share import outlines
 from ucx_md._share.tickets import Ticket
+from ucx_md._views.trees import Names, Outline
 
 _HEAD = struct.Struct("<BIIIII")  # form, then the length of each section
 _SEGMENT = struct.Struct("<QQiBBI")  # address, length, device, type, lengths of name and data
@@ -26,6 +28,7 @@ class Form(enum.IntEnum):
     LIST = 2
     DICT = 3
     EVENT = 4
+    TREE = 5  # from version 2
 
 
 class Segment(NamedTuple):
@@ -49,11 +52,25 @@ class Key(NamedTuple):
     segments: Sequence[Segment]
     layouts: Sequence[Layout] = ()
     items: bytes = b""
-    names: Sequence[object] = ()
+    names: Sequence[Any] = ()  # a mapping's keys, or a tree as `outlines.pack` gives it
+
+
+def describe_set(names: Names) -> tuple[Form, Sequence[Any]]:
+    """Return the form and the names for the key of a RegistrationSet."""
+    if isinstance(names, Outline):
+        return Form.TREE, outlines.pack(names)
+    return (Form.LIST, ()) if names is None else (Form.DICT, names)
+
+
+def arrange(key: Key, buffers: list[Any]) -> Any:
+    """Put a set's buffers into the list, mapping or tree that its key describes."""
+    if key.form == Form.TREE:
+        return outlines.unpack(key.names, buffers)
+    return dict(zip(key.names, buffers, strict=True)) if key.form == Form.DICT else buffers
 
 
 def encode(key: Key) -> bytes:
-    if not _NAME_TYPES.issuperset(map(type, key.names)):
+    if key.form != Form.TREE and not _NAME_TYPES.issuperset(map(type, key.names)):
         for name in key.names:
             if not isinstance(name, str | int) or isinstance(name, bool):
                 raise InvalidParamError(f"export takes names that are str or int, not {name!r}")
@@ -65,7 +82,8 @@ def encode(key: Key) -> bytes:
         json.dumps(list(key.names), separators=(",", ":")).encode(),
     )
     head = _HEAD.pack(key.form, *map(len, sections))
-    version = 2 if any(each.mem_type in DEFINED_TYPES for each in key.segments) else 1
+    later = key.form == Form.TREE or any(each.mem_type in DEFINED_TYPES for each in key.segments)
+    version = 2 if later else 1
     return envelope.seal(envelope.Kind.EXPORT, b"".join((head, *sections)), version)
 
 
@@ -105,7 +123,8 @@ def decode(key: object) -> Key:
         form, count = Form(code), len(items) // ITEM.size
         if form == Form.BUFFER and count != 1:
             raise altered(f"it has {count} buffers in the place of one")
-        listed = _names(names, count if form == Form.DICT else 0)
+        read_names = _tree if form == Form.TREE else _names
+        listed = read_names(names, count if form in (Form.DICT, Form.TREE) else 0)
         return Key(
             form, Ticket.unpack(ticket), _segments(segments), _layouts(layouts), items, listed
         )
@@ -159,6 +178,15 @@ def _layouts(section: bytes) -> list[Layout]:
             raise _later_format(f"a dtype ({code}, {bits})")
         layouts.append((numbers[:ndim], numbers[ndim:], (code, bits), bool(readonly)))
     return layouts
+
+
+def _tree(section: bytes, count: int) -> list[object]:
+    try:
+        packed: list[object] = json.loads(section.decode("ascii"))
+        outlines.unpack(packed, range(count))  # so that a bad tree is refused before any mapping
+    except (ValueError, RecursionError):
+        raise altered("its tree is malformed, or does not match its buffers") from None
+    return packed
 
 
 def _names(section: bytes, count: int) -> list[object]:

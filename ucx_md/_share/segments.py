@@ -161,8 +161,8 @@ def items(
         name, code, bits, _ = view.dtype
         if not bits:
             raise UnsupportedError(
-                f"cannot export elements of type {name}, which a Buffer cannot have; "
-                "export a uint8 view of them"
+                f"cannot export {view.length} bytes at {view.address:#x}: they are elements of "
+                f"type {name}, which a Buffer cannot have; export a uint8 view of them"
             )
         layout = known.setdefault(
             (view.shape, view.strides, (code, bits), readonly or view.readonly), len(known)

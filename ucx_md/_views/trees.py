@@ -3,11 +3,14 @@
 A leaf is a buffer, or a plain value: None, a number or a string. At the top, any iterable will do.
 """
 
+import collections
+import copy
 import enum
 import functools
 import numbers
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 from ucx_md._base.errors import InvalidParamError
 from ucx_md._native import core
@@ -28,7 +31,9 @@ def kind_of(kind: type) -> Kind:
         return Kind.MAPPING
     if issubclass(kind, list | tuple):
         return Kind.SEQUENCE
-    return Kind.PLAIN if issubclass(kind, numbers.Number | str | None) else Kind.BUFFER
+    numpy_bool = kind.__module__ == "numpy" and kind.__name__ in ("bool", "bool_")  # no Number
+    plain = numpy_bool or issubclass(kind, numbers.Number | str | None)
+    return Kind.PLAIN if plain else Kind.BUFFER
 
 
 buffer_types: set[type] = set()
@@ -55,19 +60,22 @@ def spell(path: Iterable[object]) -> str:
     return "".join(f'["{key}"]' if isinstance(key, str) else f"[{key!r}]" for key in path)
 
 
-def _check_depth(operation: str, path: list[object], ancestors: list[object]) -> None:
-    if len(ancestors) < MAX_DEPTH:
-        return
-    seen: set[int] = set()
-    for depth, ancestor in enumerate(ancestors):
-        if id(ancestor) in seen:
-            raise InvalidParamError(
-                f"{operation}: the tree contains itself at {spell(path[:depth])}"
-            )
-        seen.add(id(ancestor))
-    raise InvalidParamError(
-        f"{operation}: the tree is over {MAX_DEPTH} levels deep at {spell(path[:4])}..."
-    )
+def name_leaf(error: Exception, where: str) -> None:
+    """Make an error say which leaf it is about, keeping its type."""
+    if error.args == (str(error),):
+        error.args = (f"{where}: {error}",)
+    else:
+        error.add_note(f"This is about {where}.")
+
+
+def _check_depth(operation: str, node: object, path: list[object], ancestors: list[object]) -> None:
+    for ancestor in ancestors:
+        if ancestor is node:
+            raise InvalidParamError(f"{operation}: the tree contains itself at {spell(path)}")
+    if len(ancestors) >= MAX_DEPTH:
+        raise InvalidParamError(
+            f"{operation}: the tree is over {MAX_DEPTH} levels deep at {spell(path[:4])}..."
+        )
 
 
 def leaves(operation: str, tree: Any) -> Iterator[tuple[tuple[object, ...], Any]]:
@@ -78,7 +86,7 @@ def leaves(operation: str, tree: Any) -> Iterator[tuple[tuple[object, ...], Any]
         if kind in (Kind.BUFFER, Kind.PLAIN):
             yield tuple(path), node
             return
-        _check_depth(operation, path, ancestors)
+        _check_depth(operation, node, path, ancestors)
         ancestors.append(node)
         for key, child in node.items() if kind is Kind.MAPPING else enumerate(node):
             path.append(key)
@@ -93,6 +101,116 @@ def leaves(operation: str, tree: Any) -> Iterator[tuple[tuple[object, ...], Any]
 
 def no_buffer(operation: str) -> TypeError:
     return TypeError(f"{operation}: there is no buffer here, only numbers, strings and None")
+
+
+def _container_like(node: Any, children: list[object]) -> object:
+    """Return a new container of `node`'s sort, with other children.
+
+    A class of the user's own becomes the built-in one, as there is no telling how to construct it.
+    """
+    if isinstance(node, list):
+        return children
+    if isinstance(node, tuple):
+        return node._make(children) if hasattr(node, "_make") else tuple(children)
+    items = zip(node, children, strict=True)
+    if isinstance(node, collections.defaultdict):
+        return collections.defaultdict(node.default_factory, items)
+    if not isinstance(node, collections.OrderedDict):
+        return dict(items)
+    ordered = collections.OrderedDict(items)
+    if "_metadata" in vars(node):  # the versions of torch's modules, which `load_state_dict` reads
+        vars(ordered)["_metadata"] = copy.deepcopy(vars(node)["_metadata"])
+    return ordered
+
+
+def _rebuild(
+    operation: str,
+    node: Any,
+    replace: Callable[[Any], object],
+    path: list[object],
+    ancestors: list[object],
+) -> Any:
+    """Return a copy of a tree in which each buffer is `replace(buffer)`."""
+    kind = kind_of(type(node))
+    if kind is Kind.BUFFER:
+        return replace(node)
+    if kind is Kind.PLAIN:
+        return node
+    _check_depth(operation, node, path, ancestors)
+    ancestors.append(node)
+    children = []
+    for key, child in node.items() if kind is Kind.MAPPING else enumerate(node):
+        path.append(key)
+        children.append(_rebuild(operation, child, replace, path, ancestors))
+        path.pop()
+    ancestors.pop()
+    return _container_like(node, children)
+
+
+class Outline(NamedTuple):
+    """A tree without its buffers: its own copy of the containers, with `...` for each buffer."""
+
+    root: Any
+
+    def fill(self, buffers: Iterable[object]) -> Any:
+        """Return a new tree with these buffers, in order."""
+        return _rebuild("fill", self.root, functools.partial(next, iter(buffers)), [], [])
+
+    def place(self, number: int) -> str:
+        """Spell the place of the buffer that has this number."""
+        return spell([path for path, leaf in leaves("place", self.root) if leaf is ...][number])
+
+
+def flatten(operation: str, tree: Any) -> tuple[list[Any], Outline]:
+    """Split a tree into its buffers, in order, and its outline."""
+    buffers: list[Any] = []
+
+    def take(buffer: object) -> object:
+        buffers.append(buffer)
+        return ...
+
+    outline = Outline(_rebuild(operation, tree, take, [], []))
+    if not buffers and any(leaves(operation, outline.root)):
+        raise no_buffer(operation)
+    return buffers, outline
+
+
+Names: TypeAlias = Outline | list[Any] | None
+"""Where a tree's buffers belong: None for a flat list, and the keys for a flat mapping."""
+
+
+def split(operation: str, tree: Any) -> tuple[tuple[object, ...], Names]:
+    """Like `flatten`, for a container or an iterable, but with no walk if it has only buffers."""
+    is_mapping = isinstance(tree, Mapping)
+    entries = tuple(tree.values() if is_mapping else tree)
+    for kind in set(map(type, entries)):
+        if kind_of(kind) is not Kind.BUFFER:
+            is_container = is_mapping or isinstance(tree, list | tuple)
+            buffers, outline = flatten(operation, tree if is_container else list(entries))
+            return tuple(buffers), outline
+    return entries, list(tree) if is_mapping else None
+
+
+def name_entry(operation: str, error: Exception, names: Names, entries: Iterable[object]) -> None:
+    """If an error is about one of a set's buffers, make its message say which.
+
+    That is the buffer that fails in the same way when it is read, or whose range the error quotes.
+    """
+    quoted = re.findall(r"\d+ bytes at 0x[0-9a-f]+", str(error))
+    for number, entry in enumerate(entries):
+        try:
+            view = core.inspect(entry)
+            if not quoted or f"{view.length} bytes at {view.address:#x}" not in quoted:
+                continue
+        except Exception as again:
+            if type(again) is not type(error):
+                return
+        if isinstance(names, Outline):
+            place = names.place(number)
+        else:
+            place = spell([number if names is None else names[number]])
+        name_leaf(error, f"entry {place} of {operation}")
+        return
 
 
 class Matched(NamedTuple):
@@ -143,7 +261,7 @@ class _Matcher:
 
     def add(self, dst: Any, src: Any, kind: Kind) -> None:
         """Match two containers."""
-        _check_depth(self._operation, self._path, self._ancestors)
+        _check_depth(self._operation, dst, self._path, self._ancestors)
         keys, dsts, srcs = self._children(dst, src, kind)
         if all(kind_of(each) is Kind.BUFFER for each in set(map(type, dsts))):
             self._take(keys, dsts, srcs)
@@ -179,7 +297,7 @@ class _Matcher:
 
 
 def match(operation: str, dst: Any, src: Any) -> tuple[Matched, bool]:
-    """Pair the buffers of two trees by key. Also tell whether the trees are more than flat lists."""
+    """Pair the buffers of two trees by key. Also tell whether they are more than flat lists."""
     dst, src = listed(dst), listed(src)
     kind = kind_of(type(dst))
     if kind in (Kind.BUFFER, Kind.PLAIN):
