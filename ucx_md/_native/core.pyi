@@ -60,6 +60,9 @@ def is_readable(address: int, /) -> bool:
 def inspect(buffer: object) -> View:
     """Raise `TypeError` for what is no buffer. A `View` is returned as it is."""
 
+def types_of(objects: tuple[object, ...], /) -> set[type]:
+    """Return `set(map(type, objects))`, several times faster where neighbours are of one type."""
+
 def view_of_capsule(
     buffer: object, capsule: object, readonly: bool, stream: int | None, /
 ) -> View: ...

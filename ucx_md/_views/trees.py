@@ -25,8 +25,7 @@ class Kind(enum.Enum):
     SEQUENCE = enum.auto()
 
 
-@functools.lru_cache(maxsize=256)
-def kind_of(kind: type) -> Kind:
+def _classify(kind: type) -> Kind:
     if issubclass(kind, Mapping):
         return Kind.MAPPING
     if issubclass(kind, list | tuple):
@@ -35,6 +34,8 @@ def kind_of(kind: type) -> Kind:
     plain = numpy_bool or issubclass(kind, numbers.Number | str | None)
     return Kind.PLAIN if plain else Kind.BUFFER
 
+
+kind_of: Callable[[type], Kind] = functools.lru_cache(maxsize=256)(_classify)
 
 buffer_types: set[type] = set()
 """Types that were seen to be buffers, so that the usual call need not ask again."""
@@ -183,7 +184,7 @@ def split(operation: str, tree: Any) -> tuple[tuple[object, ...], Names]:
     """Like `flatten`, for a container or an iterable, but with no walk if it has only buffers."""
     is_mapping = isinstance(tree, Mapping)
     entries = tuple(tree.values() if is_mapping else tree)
-    for kind in set(map(type, entries)):
+    for kind in core.types_of(entries):
         if kind_of(kind) is not Kind.BUFFER:
             is_container = is_mapping or isinstance(tree, list | tuple)
             buffers, outline = flatten(operation, tree if is_container else list(entries))

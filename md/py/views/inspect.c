@@ -53,6 +53,19 @@ static PyObject *inspect(PyObject *Py_UNUSED(module), PyObject *object)
     return (PyObject *)md_inspect(object, NULL);
 }
 
+static PyObject *types_of(PyObject *Py_UNUSED(module), PyObject *tuple)
+{
+    Py_ssize_t count = PyTuple_Size(tuple);
+    PyObject *types = count < 0 ? NULL : PySet_New(NULL), *previous = NULL;
+    for (Py_ssize_t i = 0; types && i < count; i++) {
+        PyObject *type = (PyObject *)Py_TYPE(PyTuple_GetItem(tuple, i));
+        if (type != previous && PySet_Add(types, type))
+            Py_CLEAR(types);
+        previous = type;
+    }
+    return types;
+}
+
 static int set_stream(md_view *view, PyObject *stream)
 {
     view->has_stream = stream != Py_None;
@@ -130,6 +143,7 @@ static PyObject *view_of_fields(PyObject *Py_UNUSED(module), PyObject *args)
 PyMethodDef md_inspect_functions[] = {
     {"inspect", inspect, METH_O, NULL},
     {"is_readable", md_is_readable, METH_O, NULL},
+    {"types_of", types_of, METH_O, NULL},
     {"view_of_capsule", view_of_capsule, METH_VARARGS, NULL},
     {"view_of_fields", view_of_fields, METH_VARARGS, NULL},
     {0},
