@@ -24,6 +24,9 @@ from ucx_md_cuda_copy import _allocation, _pins
 
 __all__ = ["CudaCopyDomain"]
 
+# Looking up an enum's member, or testing a flag, runs Python code, which shows in a small pin.
+_HOST, _READ_WRITE = MemoryType.HOST, Access.READ | Access.WRITE
+
 
 class CudaCopyDomain(MemoryDomain):
     """Pins host memory for every GPU, and allocates and detects CUDA memory.
@@ -32,7 +35,7 @@ class CudaCopyDomain(MemoryDomain):
     """
 
     name = "cuda_copy"
-    _md_host_pin = "cuda"  # for `ucx_md.domains(buffer)`
+    _md_host_pin = "cuda"  # tells the core what its host pins do
     identify = staticmethod(cuda.identify)
 
     def __init__(self) -> None:
@@ -56,8 +59,8 @@ class CudaCopyDomain(MemoryDomain):
         )
 
     def pin(self, span: Span, access: Access) -> UndoStack | None:
-        cuda.driver()
-        if span.mem_type is not MemoryType.HOST:
+        if span.mem_type is not _HOST:
+            cuda.driver()
             # GPU memory needs no pin, so only check that the range is allocated.
             info = cuda.identify(span.address, span.length)
             if info is None or span.address + span.length > info.base_address + info.alloc_length:
@@ -69,9 +72,9 @@ class CudaCopyDomain(MemoryDomain):
         # Use `try` here, not `with`. An interrupt just after a `with` block would leave the pin
         # alive for as long as the traceback, and a pin that the cache does not know of can go stale
         # unseen.
-        undo = UndoStack()
+        undo, writable = UndoStack(), access is _READ_WRITE or Access.WRITE in access
         try:
-            _pins.cover(undo, span.address, span.address + span.length, Access.WRITE in access)
+            _pins.cover(undo, span.address, span.address + span.length, writable)
         except BaseException:
             undo.close()
             raise

@@ -17,7 +17,7 @@ def _library() -> ctypes.CDLL:
 
 
 def _buffer_id(address: int) -> int:
-    """Return the id of the allocation or host pin at an address, or 0 if there is none."""
+    """Return the id of the allocation at an address, or 0 if there is none."""
     attribute = cuda.driver().CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID
     return int(cuda.call("cuPointerGetAttributes", 1, [attribute], address)[0])
 
@@ -35,10 +35,8 @@ def acquire(
     ended = False
 
     def undo_call(failed: int) -> None:
-        status = 0 if failed or ended else release(address)
-        # "Not registered" is no failure: the pin is gone either way.
-        if status and status != cuda.driver().CUresult.CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED:
-            cuda.check(inverse, status)
+        if not failed and not ended:
+            cuda.check(inverse, release(address))
 
     def close() -> None:
         nonlocal ended

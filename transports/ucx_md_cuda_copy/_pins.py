@@ -1,16 +1,22 @@
 """Pin a host range with cuMemHostRegister, around the parts that other libraries have pinned."""
 
-import ctypes
+from typing import Any
 
 from ucx_md import Error, InvalidParamError, UndoStack, cuda, limits
-from ucx_md_cuda_copy._calls import acquire
+from ucx_md_cuda_copy._shim import lib
+
+_PORTABLE_AND_MAPPED, _READ_ONLY = 1 | 2, 8  # CU_MEMHOSTREGISTER_*
 
 
 def _register(undo: UndoStack, start: int, end: int, flags: int) -> int:
-    words, address = (start, end - start, flags), ctypes.c_uint64(start)
-    return acquire(
-        undo, "cuMemHostRegister_v2", *words, inverse="cuMemHostUnregister", address=address
-    )
+    """Pin a range in the current context, and return the driver's status."""
+    status: int = undo.call(lib.md_host_pin_make, start, end - start, flags, undo=_release).status
+    return status
+
+
+def _release(pin: Any) -> None:
+    if status := lib.md_host_pin_release(pin):
+        cuda.check("cuMemHostUnregister", status)
 
 
 def _first_pinned_byte(start: int, end: int, flags: int) -> int:
@@ -35,27 +41,32 @@ def cover(undo: UndoStack, start: int, end: int, writable: bool) -> None:
 
     Closing `undo` unpins those parts, even if the memory has been unmapped since.
     """
-    operation = f"pinning {end - start} bytes at {start:#x} for CUDA"
-    limits.check_pinnable(operation, start, end - start)
+    limits.check_pinnable("pinning memory for CUDA", start, end - start)
+    flags = _PORTABLE_AND_MAPPED if writable else _PORTABLE_AND_MAPPED | _READ_ONLY
     driver = cuda.driver()
-    result, read_only = driver.CUresult, 0 if writable else driver.CU_MEMHOSTREGISTER_READ_ONLY
-    flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP | read_only
+    # Most threads have a context, and most ranges have no pin yet, so try the plain call first.
+    if not (status := _register(undo, start, end, flags)):
+        return
+    operation, result = f"pinning {end - start} bytes at {start:#x} for CUDA", driver.CUresult
     with cuda.context():
-        while start < end and (status := _register(undo, start, end, flags)):
+        if status in (result.CUDA_ERROR_INVALID_CONTEXT, result.CUDA_ERROR_CONTEXT_IS_DESTROYED):
+            status = _register(undo, start, end, flags)
+        while status:
             if foreign := cuda.pinned_range(start):
                 start = foreign[1]
-                continue
-            if status == result.CUDA_ERROR_NOT_SUPPORTED and flags & read_only:
+            elif status == result.CUDA_ERROR_NOT_SUPPORTED and flags & _READ_ONLY:
                 # Some GPUs cannot pin read-only. Try an ordinary pin, which works if the pages
                 # themselves are writable, as those of a `bytes` object are.
-                flags ^= read_only
-                continue
-            if status == result.CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED:
-                edge = _first_pinned_byte(start, end, flags)
-                if edge > start and not (status := _register(undo, start, edge, flags)):
-                    start = edge
-                    continue
-            raise _explain(operation, status, end - start, writable, flags)
+                flags ^= _READ_ONLY
+            elif (
+                status == result.CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED
+                and (edge := _first_pinned_byte(start, end, flags)) > start
+                and not (status := _register(undo, start, edge, flags))
+            ):
+                start = edge
+            else:
+                raise _explain(operation, status, end - start, writable, flags)
+            status = _register(undo, start, end, flags) if start < end else 0
 
 
 def _explain(operation: str, status: int, length: int, writable: bool, flags: int) -> Error:
@@ -70,7 +81,7 @@ def _explain(operation: str, status: int, length: int, writable: bool, flags: in
         causes = "not all mapped"
         if writable:
             causes += ", read-only (pass access=Access.READ) or a shared mapping of a disk file"
-        elif not flags & cuda.driver().CU_MEMHOSTREGISTER_READ_ONLY:
+        elif not flags & _READ_ONLY:
             causes += ", or read-only, which this GPU cannot pin (copy needs no registration)"
         return InvalidParamError(f"{error}: the pages are {causes}")
     raise AssertionError(status)

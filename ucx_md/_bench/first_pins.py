@@ -45,7 +45,8 @@ def _bare_driver() -> tuple[Callable[..., Any], Callable[..., Any], int]:
 def _miss(numpy: Any, quick: bool) -> Row:
     array = numpy.ones(_MIB, "uint8")
     address, (pin, unpin, flags) = array.ctypes.data, _bare_driver()
-    calls, rounds = 50, 5 if quick else 41
+    # The rounds are short, because the driver's own time can jump by a third from one to the next.
+    calls, rounds = 5, 41 if quick else 601
 
     def bare() -> None:
         check(not pin(address, _MIB, flags)[0] and not unpin(address)[0], "a bare pin")
@@ -98,7 +99,8 @@ def _shared(size: int, gpu: bool) -> Row:
         seconds = timed(lambda: kept.append(ucx_md.alloc(size, shared=shared, domains=domains)))
         with kept.pop() as buffer:
             huge[shared] = buffer.huge_page_bytes / size
-            _check_round_trip(*(buffer.view(4096, "uint8", at) for at in (0, size - 4096)), gpu)
+            first, last = (buffer.view(4096, "uint8", at) for at in (0, size - 4096))
+            _check_round_trip(first, last, gpu)
         return seconds
 
     ours, private = medians(*(functools.partial(trial, each) for each in (True, False)), rounds=3)

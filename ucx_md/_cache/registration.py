@@ -1,5 +1,6 @@
 """Registrations as users see them. md/py/cache/registration.c has their life cycle."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 
 _CPU_TYPES = MemoryType.HOST, MemoryType.CUDA_MANAGED
 _access_flags = functools.cache(Access)
+_set_address, _set_length, _set_owner, _set_mem_type, _set_device = (
+    vars(Span)[each.name].__set__ for each in dataclasses.fields(Span)
+)
 
 
 def pin_request(
@@ -27,7 +31,13 @@ def pin_request(
     mem_type = MEMORY_TYPES[type_code]
     if not address:  # a wide alignment reached down to 0, which a Span refuses
         raise InvalidParamError(f"cannot register the {length} bytes at address 0")
-    span = Span(address, length, mem_type=mem_type, device=None if device < 0 else device)
+    # Skip the constructor, whose checks these values have passed, and which would slow each miss.
+    span = object.__new__(Span)
+    _set_address(span, address)
+    _set_length(span, length)
+    _set_owner(span, None)
+    _set_mem_type(span, mem_type)
+    _set_device(span, None if device < 0 else device)
     return span, _access_flags(access)
 
 
