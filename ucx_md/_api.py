@@ -26,7 +26,7 @@ from ucx_md._base.types import Region as Region
 from ucx_md._base.types import RegionInfo as RegionInfo
 from ucx_md._base.types import Span as Span
 from ucx_md._base.types import Stats as Stats
-from ucx_md._cache import progress, refusals, registration, watcher
+from ucx_md._cache import prefault, progress, refusals, registration, watcher
 from ucx_md._cache.eligibility import domains as domains
 from ucx_md._cache.registration import Registration as Registration
 from ucx_md._cache.registration import RegistrationSet as RegistrationSet
@@ -86,6 +86,7 @@ callbacks.install(
         Registration=Registration,
         RegistrationSet=RegistrationSet,
         pin_request=registration.pin_request,
+        prefault=prefault.before_pin,
         start_watcher=watcher.mode,
         start_progress=progress.start,
         cannot_register=refusals.cannot_register,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ucx_md._base.types import Access, MemoryType, RegionInfo, Stats
+from ucx_md._cache import forks
 from ucx_md._cache.context import Extent, default, made
 from ucx_md._cache.registration import Registration, RegistrationSet
 from ucx_md._context import flush_mappings, share_layer
@@ -19,14 +20,18 @@ def register(
     domains: Domains | None = None,
     access: Access | None = None,
     extent: Extent = "auto",
+    inherit: bool = True,
 ) -> Registration:
     """Pin a buffer in all of `domains` or in none, and keep it alive until the result is closed.
 
     `access` defaults to READ, plus WRITE if the buffer is writable. `extent` is "exact" for the
     buffer's own bytes and "owner" for its whole base array or storage; "auto" means "owner" for
     a CUDA host pin, so that other libraries can still copy the base, and otherwise "exact".
+    `inherit=False` leaves a host buffer's pages out of forked children while it is registered.
     """
-    return (made.get("default") or default())._register(buffer, domains, access, extent)
+    if inherit is True:
+        return (made.get("default") or default())._register(buffer, domains, access, extent)
+    return forks.register(default()._register, inherit, buffer, domains, access, extent)
 
 
 def register_many(
@@ -35,9 +40,12 @@ def register_many(
     domains: Domains | None = None,
     access: Access | None = None,
     extent: Extent = "auto",
+    inherit: bool = True,
 ) -> RegistrationSet:
     """Register the buffers of a tree, such as a state dict: all or none, with the fewest pins."""
-    return default().register_many(buffers, domains=domains, access=access, extent=extent)
+    return default().register_many(
+        buffers, domains=domains, access=access, extent=extent, inherit=inherit
+    )
 
 
 def alloc(

@@ -16,10 +16,21 @@ int md_pages_huge(uintptr_t address, size_t length, bool wanted);
 /* Places untouched pages on a NUMA node: only there if `strict`, else there first. */
 int md_pages_place(uintptr_t address, size_t length, unsigned node, bool strict);
 
-/* Faults untouched pages in for writing, on up to `threads` threads that end before it returns. */
-int md_pages_prefault(uintptr_t address, size_t length, unsigned threads);
+/* Has this thread's later faults take their pages from a NUMA node while it has room. */
+int md_pages_prefer_node(unsigned node);
 
-/* Leaves a mapping out of forked children. Call `md_pages_forget` before it is unmapped. */
+/* prefault.c. Both calls use up to `threads` threads, which end before the call returns. */
+
+/* Faults new pages in for writing. Unless `collapse_size` is 0, it makes huge pages of that size
+ * where the kernel can, whatever the settings for transparent huge pages say. */
+int md_pages_prefault(uintptr_t address, size_t length, size_t collapse_size, unsigned threads);
+/* Faults in pages that may have data, on the NUMA node that this thread's own faults would use. It
+ * changes no byte, and gives EINVAL before Linux 5.14. */
+int md_pages_bring_in(uintptr_t address, size_t length, bool write, unsigned threads);
+
+/* withheld.c */
+
+/* Leaves a mapping of ours out of forked children. Call `md_pages_forget` before it is unmapped. */
 int md_pages_withhold(uintptr_t address, size_t length);
 /* Drops the record that md_pages_withhold made for this address, if there is one. */
 void md_pages_forget(uintptr_t address);

@@ -4,6 +4,7 @@
 #include "py/cache/registration.h"
 
 #include "copy/copy.h"
+#include "memory/withheld.h"
 
 /* Resets all state in a forked child. Another thread of the parent may have been halfway through a
  * change, so the child never touches the parent's structures again. */
@@ -15,13 +16,15 @@ static void after_fork(void)
     md_cuda_after_fork();
     md_workers_after_fork();
     md_registrations_after_fork();
+    md_forks_after_fork();
     md_in_flight_after_fork();
     md_progress_after_fork();
 }
 
 /* Each of these tables is defined in the file of the same name, and used only here. */
 extern PyMethodDef md_runtime_functions[], md_inspect_functions[], md_evict_functions[],
-    md_progress_functions[], md_indices_functions[], md_fork_hook_functions[];
+    md_progress_functions[], md_indices_functions[], md_fork_hook_functions[],
+    md_forks_functions[];
 extern PyType_Spec md_undo_spec, md_scope_spec, md_block_spec, md_buffer_spec, md_pool_spec,
     md_view_spec, md_domain_spec, md_registration_spec, md_in_flight_spec, md_context_spec;
 
@@ -37,7 +40,7 @@ static bool fill(PyObject *module)
 {
     PyMethodDef *functions[] = {md_runtime_functions, md_inspect_functions, md_evict_functions,
                                 md_progress_functions, md_indices_functions,
-                                md_fork_hook_functions};
+                                md_fork_hook_functions, md_forks_functions};
     for (size_t i = 0; i < MD_LENGTH(functions); i++)
         if (PyModule_AddFunctions(module, functions[i]))
             return false;
@@ -62,6 +65,7 @@ PyMODINIT_FUNC PyInit_core(void)
     if (md_names.base)
         return PyErr_Format(PyExc_ImportError, "ucx_md can be loaded only once in a process");
     md_cache_reset();
+    md_withheld_set_up();
     pthread_atfork(NULL, NULL, after_fork);
     PyObject *module = PyModule_Create(&definition);
     if (module && !fill(module))

@@ -13,10 +13,12 @@ import pytest
 import ucx_md
 from doubles import sim_cuda
 from support import command
+from support.pages import MAP_FIXED, Pages, libc
 from support.paths import TESTS
 from support.processes import in_subprocess
 from ucx_md import InvalidParamError, MdAttr, MdFlag, MemoryType, OutOfMemoryError, cuda
 from ucx_md._memory import placement
+from ucx_md._native.api import lib
 
 KIB, MIB, PAGE = 1 << 10, 1 << 20, mmap.PAGESIZE
 
@@ -418,3 +420,37 @@ def test_huge_pages_that_were_asked_for_and_not_given_are_warned_of(monkeypatch,
         monkeypatch.setattr(placement, "huge_page_bytes", lambda *_, given=given: given)
         ucx_md.alloc("8M", shared=shared, domains=(), huge_pages=asked)
         assert sum("no huge page free" in str(each.message) for each in recwarn) == warnings
+
+
+def _can_collapse_shared_memory():
+    pages, shared = Pages(2 * MIB // PAGE, 2 * MIB), mmap.MAP_SHARED | mmap.MAP_ANONYMOUS
+    libc("mmap", pages.address, 2 * MIB, 3, shared | MAP_FIXED, -1, 0)
+    ctypes.memset(pages.address, 1, 1)
+    try:
+        libc("madvise", pages.address, 2 * MIB, 25)  # MADV_COLLAPSE
+    except OSError:
+        return False
+    return placement.huge_page_size(shared=True) == 2 * MIB
+
+
+@pytest.mark.parametrize("chunk_size", [None, "4M"])
+def test_shared_memory_gets_huge_pages_whatever_shmem_enabled_says(chunk_size):
+    if not _can_collapse_shared_memory():
+        pytest.skip("the kernel cannot collapse shared memory into huge pages")
+    assert ucx_md.alloc("8M", shared=True, domains=(), huge_pages=False).huge_page_bytes == 0
+    options = {"shared": True, "domains": Recorder(exclusive=True), "chunk_size": chunk_size}
+    with ucx_md.alloc(33 * MIB + 5, **options) as buffer:
+        assert buffer.huge_page_bytes == 32 * MIB
+        assert not np.asarray(buffer).any()
+
+
+def _share_without_huge_pages():
+    assert not ctypes.CDLL(None).prctl(41, *map(ctypes.c_long, (1, 0, 0, 0)))  # PR_SET_THP_DISABLE
+    with ucx_md.alloc("33M", shared=True, domains=()) as buffer:
+        absent = lib.md_maps_absent(buffer.address, buffer.address + buffer.length)
+        return buffer.huge_page_bytes, absent
+
+
+def test_shared_memory_falls_back_quietly_on_small_pages():
+    finished = in_subprocess(_share_without_huge_pages)
+    assert (finished.value, finished.stderr) == ((0, 0), "")

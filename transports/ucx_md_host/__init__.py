@@ -16,7 +16,7 @@ class HostDomain(MemoryDomain):
     """
 
     name = "host"
-    _md_host_pin = "mlock"  # for `ucx_md.domains(buffer)`
+    _md_host_pin = "mlock"  # tells the core what its host pins do
 
     def __init__(self, *, keep_idle: bool | str | None = None) -> None:
         self._keep_idle = options.resolve(

@@ -44,7 +44,7 @@ class IbDomain(ucx_md.MemoryDomain):
     """
 
     name = "ib"
-    _md_host_pin = "rdma"  # for `ucx_md.domains(buffer)`
+    _md_host_pin = "rdma"  # tells the core what its host pins do
     _exporter: ucx_md.MemoryDomain | None = None
     _closed = False
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 from ucx_md._base import options
 from ucx_md._base.errors import InvalidParamError
 from ucx_md._base.types import MEMORY_TYPES, Access, MemoryType, RegionInfo, Span, Stats
+from ucx_md._cache import forks
 from ucx_md._cache.registration import Registration, RegistrationSet
 from ucx_md._domains import selection, variables
 from ucx_md._domains.selection import Domains
@@ -64,9 +65,12 @@ class ContextBase(core.Context):
         domains: Domains | None = None,
         access: Access | None = None,
         extent: Extent = "auto",
+        inherit: bool = True,
     ) -> Registration:
         """See `ucx_md.register`."""
-        return self._register(buffer, domains, access, extent)
+        if inherit is True:
+            return self._register(buffer, domains, access, extent)
+        return forks.register(self._register, inherit, buffer, domains, access, extent)
 
     def register_many(
         self,
@@ -75,6 +79,7 @@ class ContextBase(core.Context):
         domains: Domains | None = None,
         access: Access | None = None,
         extent: Extent = "auto",
+        inherit: bool = True,
     ) -> RegistrationSet:
         """See `ucx_md.register_many`."""
         if isinstance(buffers, _SINGLE) or hasattr(buffers, "shape"):
@@ -86,7 +91,9 @@ class ContextBase(core.Context):
             domains = list(domains)  # it is read once for each memory type
         entries, names = trees.split("register_many", buffers)
         try:
-            registrations = self._register_many(entries, domains, access, extent)
+            registrations = forks.register(
+                self._register_many, inherit, entries, domains, access, extent
+            )
         except Exception as error:
             trees.name_entry("register_many", error, names, entries)
             raise

@@ -38,8 +38,8 @@ def check(method: str, operation: str, start: int, end: int, write: bool, idle: 
         if start >= end:
             return
     start, length = align_ptr_range(start, end - start, mmap.PAGESIZE)
-    mappings = _mappings(operation, start, start + length)
-    for mapping in mappings:
+    parts = mappings(operation, start, start + length)
+    for mapping in parts:
         _check_present(operation, mapping)
         if method != "mlock" and write:
             _check_writable(operation, mapping)
@@ -54,7 +54,7 @@ def check(method: str, operation: str, start: int, end: int, write: bool, idle: 
                 "read-only; map the file privately"
             )
     if method == "mlock":
-        unlocked = sum(each.end - each.start for each in mappings if not _is_locked(each))
+        unlocked = sum(each.end - each.start for each in parts if not _is_locked(each))
         _check_memlock(operation, "VmLck", unlocked - idle, length)
     elif method == "rdma":
         _check_memlock(operation, "VmPin", length - idle, length)
@@ -62,7 +62,7 @@ def check(method: str, operation: str, start: int, end: int, write: bool, idle: 
         limits.check_ram(f"{operation}: bringing the pages in", absent)
 
 
-def _mappings(operation: str, start: int, end: int) -> list[_Mapping]:
+def mappings(operation: str, start: int, end: int) -> list[_Mapping]:
     """Return the part of each mapping that lies in a range, which must have no hole."""
     lines = procfs.read("/proc/self/maps").split("\n")[:-1]
     found = []

@@ -44,6 +44,8 @@ class HostPages:
         self.alignment = mmap.PAGESIZE
         if self._huge is not False and 0 < huge_size <= length:
             self.alignment = huge_size
+        collapse = shared and self.alignment > mmap.PAGESIZE and placement.must_collapse_shared()
+        self._collapse_size = huge_size if collapse else 0
 
         nodes = placement.nodes()
         if numa_node is not None and unsigned("numa_node", numa_node) not in nodes:
@@ -106,6 +108,12 @@ class HostPages:
 
     def prefault(self, address: int, start: int, end: int) -> None:
         """Fault in the pages from offset `start` to `end`. The earlier pages must be resident."""
+        if self._collapse_size:
+            # Take all pages at once. The first pin has the mapping watched, after which the kernel
+            # no longer collapses any part of it.
+            if start:
+                return
+            end = self._length
         undo = core.UndoStack()
         try:
             if self._cpus:
@@ -117,7 +125,10 @@ class HostPages:
                 if offset:  # other processes may have used up the free RAM since the last check
                     self._check_room(f"the rest of {self._operation}", self._length - offset)
                 length = min(threads * _SLICE, end - offset)
-                self._check("a page", lib.md_pages_prefault(address + offset, length, threads))
+                failed = lib.md_pages_prefault(
+                    address + offset, length, self._collapse_size, threads
+                )
+                self._check("a page", failed)
         finally:
             undo.close()
 
@@ -127,10 +138,12 @@ class HostPages:
             possible = self._length - self._length % self.alignment
             got = placement.huge_page_bytes(address, self._length)
             if 2 * got < possible:
+                old = "; before Linux 6.1, also set shmem_enabled to advise"
                 warnings.warn(
                     f"{self._operation} got only {limits.format_size(got)} of huge pages: the "
                     "kernel has no huge page free, or they are disabled for this process; allocate "
-                    "earlier, or write 1 to /proc/sys/vm/compact_memory",
+                    "earlier, or write 1 to /proc/sys/vm/compact_memory"
+                    + (old if self._collapse_size else ""),
                     RuntimeWarning,
                     stacklevel=2,
                 )

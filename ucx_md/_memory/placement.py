@@ -13,11 +13,16 @@ _NODES = "/sys/devices/system/node"
 
 
 def huge_page_size(shared: bool = False) -> int:
-    """Return the size of the transparent huge pages that `madvise` can get; 0 if it cannot."""
+    """Return the size of the transparent huge pages that can be asked for; 0 if none can."""
     setting = procfs.read(f"{_THP}/{'shmem_enabled' if shared else 'enabled'}")
-    if "[" not in setting or "[never]" in setting or "[deny]" in setting:
+    if "[" not in setting or ("[deny]" if shared else "[never]") in setting:
         return 0
     return procfs.number(f"{_THP}/hpage_pmd_size") or 0
+
+
+def must_collapse_shared() -> bool:
+    """Tell whether shared memory gets huge pages only through `MADV_COLLAPSE`, not on a fault."""
+    return "[never]" in procfs.read(f"{_THP}/shmem_enabled")
 
 
 def _members(path: str) -> set[int]:

@@ -35,6 +35,7 @@ class Callbacks(NamedTuple):
     Registration: type
     RegistrationSet: type
     pin_request: Callable[..., object]
+    prefault: Callable[..., None]
     start_watcher: Callable[[], object]
     start_progress: Callable[[], bool]
     cannot_register: Callable[..., NoReturn]

@@ -101,6 +101,18 @@ class NativeRegistration:
     def _member_regions(self, domain: str | Domain, view: View, /) -> tuple[Region, ...] | None: ...
     def _regions(self, domain: Domain, /) -> list[tuple[int, int, Any]]: ...
 
+def withhold(registration: NativeRegistration, ranges: tuple[tuple[int, int], ...], /) -> None:
+    """Leave ranges of whole pages out of forked children, while the registration is valid."""
+
+def withholding() -> list[NativeRegistration]:
+    """List the open registrations that were given to `withhold`."""
+
+def withheld_ranges() -> list[tuple[int, int]]:
+    """List the ranges that a fork would leave out now, those of `alloc` included."""
+
+def host_pins(least: int, /) -> list[tuple[Domain, int, int]]:
+    """List every context's host regions, if they add up to more than `least` bytes."""
+
 class Context:
     _closed: bool
     def _set_up(self, cache_enabled: bool, max_regions: int, max_bytes: int, /) -> None: ...

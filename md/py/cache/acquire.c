@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 enum { COPY_WORTH_A_WARNING = 1 << 20 }; /* bytes; a library's constants are file pages too */
+enum { WORTH_PREFAULTING = 32 << 20 };   /* bytes */
 
 typedef struct {
     md_registration *registration;
@@ -74,16 +75,22 @@ static void prove(const acquisition *work, md_region *region)
                    !closed && (region->ids || watch == MD_WATCHED_FULLY));
 }
 
+/* Returns the arguments of a domain's `pin`. The pages of a large host region are faulted in first. */
 static PyObject *pin_request(const md_region *region, const md_run *run, unsigned access)
 {
+    if (region->mem_type == MD_HOST && region->node.end - region->node.start >= WORTH_PREFAULTING &&
+        md_status_of(PyObject_CallFunction(md_python.prefault, "(OkkN)", region->domain,
+                                           region->node.start, region->node.end,
+                                           PyBool_FromLong(access & MD_WRITE))))
+        return NULL;
     return PyObject_CallFunction(md_python.pin_request, "(kkiiI)", region->node.start,
                                  region->node.end - region->node.start, region->mem_type,
                                  run->view->device, access);
 }
 
-static PyObject *call_hook(acquisition *work, const char *name, PyObject *args)
+static PyObject *call_hook(acquisition *work, PyObject *name, PyObject *args)
 {
-    PyObject *hook = args ? PyObject_GetAttrString((PyObject *)work->domain, name) : NULL;
+    PyObject *hook = args ? PyObject_GetAttr((PyObject *)work->domain, name) : NULL;
     PyObject *result = hook ? md_retry_after_eviction(hook, args, work->domain) : NULL;
     Py_XDECREF(hook);
     Py_XDECREF(args);
@@ -96,7 +103,7 @@ static PyObject *call_hook(acquisition *work, const char *name, PyObject *args)
 
 static int pin(acquisition *work, const md_run *run, md_region *region, unsigned access)
 {
-    region->handle = call_hook(work, "pin", pin_request(region, run, access));
+    region->handle = call_hook(work, md_names.pin, pin_request(region, run, access));
     if (!region->handle)
         return -1;
     /* A lack of memory for the ids must not fail the call, because the pin has been made. The
@@ -386,7 +393,7 @@ static int pin_pending(acquisition *work, int status)
     PyObject *handles = NULL;
     if (count && !status) {
         PyObject *args = Py_BuildValue("(N)", PyList_AsTuple(work->requests));
-        PyObject *result = call_hook(work, "pin_many", args);
+        PyObject *result = call_hook(work, md_names.pin_many, args);
         handles = result ? PySequence_Tuple(result) : NULL;
         Py_XDECREF(result);
         if (handles && PyTuple_Size(handles) != count) {

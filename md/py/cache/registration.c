@@ -33,6 +33,11 @@ static int close_one(md_registration *reg)
     PyObject *views = reg->views, *on_close = reg->on_close;
     reg->views = reg->on_close = NULL;
     md_raised raised = {0};
+    if (reg->withheld) {
+        md_stop_withholding(reg);
+        /* A forked child never frees withheld memory, as its heap would hand those pages out. */
+        views = ours ? views : NULL;
+    }
     if (ours) {
         md_list_remove(&reg->link);
         open_count--;

@@ -64,6 +64,8 @@ typedef struct md_registration {
     bool stale, private;
     struct md_registration *stem; /* NULL, or the stem whose references end `refs` */
     md_stem as_stem;
+    struct md_withheld *withheld; /* NULL unless it keeps pages from forked children */
+    md_link withholding;          /* in the list of the registrations that do */
 } md_registration;
 
 extern PyTypeObject *md_registration_type;
@@ -165,6 +167,12 @@ int md_stem_use(md_registration *reg, md_request *request);
 /* Moves a new registration's references to a new stem, if they are many. `losses` is what
  * md_cache_exclusive_losses gave before they were taken. Returns 0 or -1. */
 int md_stem_make(md_registration *reg, const md_run *run, uint64_t losses);
+
+/* forks.c */
+
+/* Lets later forks inherit a registration's pages again. It must have `withheld`. */
+void md_stop_withholding(md_registration *reg);
+void md_forks_after_fork(void);
 
 /* in_flight.c */
 
