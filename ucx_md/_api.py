@@ -4,6 +4,8 @@ Every class and function that is imported here is public. `import x as x` tells 
 Importing this module also fills the table of callbacks.
 """
 
+import functools
+
 from ucx_md import _calls
 from ucx_md._base import fork_hooks, interrupts, log, types
 from ucx_md._base.errors import DriverError as DriverError
@@ -85,7 +87,8 @@ callbacks.install(
         dlpack_type=dlpack.type_code,
         Registration=Registration,
         RegistrationSet=RegistrationSet,
-        pin_request=registration.pin_request,
+        Span=Span,
+        access_flags=functools.cache(Access),
         prefault=prefault.before_pin,
         start_watcher=watcher.mode,
         start_progress=progress.start,

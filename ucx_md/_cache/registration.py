@@ -1,7 +1,5 @@
 """Registrations as users see them. md/py/cache/registration.c has their life cycle."""
 
-import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -18,27 +16,6 @@ if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
 _CPU_TYPES = MemoryType.HOST, MemoryType.CUDA_MANAGED
-_access_flags = functools.cache(Access)
-_set_address, _set_length, _set_owner, _set_mem_type, _set_device = (
-    vars(Span)[each.name].__set__ for each in dataclasses.fields(Span)
-)
-
-
-def pin_request(
-    address: int, length: int, type_code: int, device: int, access: int
-) -> tuple[Span, Access]:
-    """Make the arguments of a domain's `pin`, for the native code."""
-    mem_type = MEMORY_TYPES[type_code]
-    if not address:  # a wide alignment reached down to 0, which a Span refuses
-        raise InvalidParamError(f"cannot register the {length} bytes at address 0")
-    # Skip the constructor, whose checks these values have passed, and which would slow each miss.
-    span = object.__new__(Span)
-    _set_address(span, address)
-    _set_length(span, length)
-    _set_owner(span, None)
-    _set_mem_type(span, mem_type)
-    _set_device(span, None if device < 0 else device)
-    return span, _access_flags(access)
 
 
 def warn_of_no_remote_key(registration: "_RegistrationBase") -> None:

@@ -34,7 +34,8 @@ class Callbacks(NamedTuple):
     # The cache, and the five ways in which it refuses a registration.
     Registration: type
     RegistrationSet: type
-    pin_request: Callable[..., object]
+    Span: type
+    access_flags: Callable[[int], object]
     prefault: Callable[..., None]
     start_watcher: Callable[[], object]
     start_progress: Callable[[], bool]

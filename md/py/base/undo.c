@@ -117,17 +117,33 @@ static PyObject *push(undo_stack *self, PyObject *function)
     Py_RETURN_NONE;
 }
 
-static PyObject *call(undo_stack *self, PyObject *args, PyObject *keywords)
+/* Reads the keywords of `call`. The general parser would take longer than the rest of the call. */
+static bool read_keywords(PyObject *const *values, PyObject *names, PyObject **undo, PyObject **key)
 {
-    static char *names[] = {"", "undo", "key", NULL};
-    PyObject *function, *undo, *key = Py_None;
-    PyObject *head = PyTuple_GetSlice(args, 0, 1),
-             *rest = PyTuple_GetSlice(args, 1, PY_SSIZE_T_MAX);
-    bool parsed =
-        head && rest &&
-        PyArg_ParseTupleAndKeywords(head, keywords, "OO|O:call", names, &function, &undo, &key);
+    bool known = true;
+    for (Py_ssize_t i = 0; names && i < PyTuple_Size(names); i++) {
+        PyObject *name = PyTuple_GetItem(names, i);
+        if (!PyUnicode_CompareWithASCIIString(name, "undo"))
+            *undo = values[i];
+        else if (!PyUnicode_CompareWithASCIIString(name, "key"))
+            *key = values[i];
+        else
+            known = false;
+    }
+    return known && *undo;
+}
+
+static PyObject *call(undo_stack *self, PyObject *const *args, Py_ssize_t count, PyObject *names)
+{
+    PyObject *undo = NULL, *key = Py_None;
+    if (!count || !read_keywords(args + count, names, &undo, &key))
+        return PyErr_Format(PyExc_TypeError, "call() takes a function, its arguments, and the "
+                                             "keywords 'undo' and optionally 'key'");
+    PyObject *function = args[0], *rest = PyTuple_New(count - 1);
+    for (Py_ssize_t i = 1; rest && i < count; i++)
+        PyTuple_SetItem(rest, i - 1, Py_NewRef(args[i]));
     /* The step's memory comes first, so that recording it cannot fail. */
-    step *top = parsed ? new_step(self, undo, key) : NULL;
+    step *top = rest ? new_step(self, undo, key) : NULL;
     PyObject *result = top ? PyObject_Call(function, rest, NULL) : NULL;
     PyObject *argument = result && key != Py_None ? PyObject_CallFunctionObjArgs(key, result, NULL)
                                                   : Py_XNewRef(result);
@@ -138,7 +154,6 @@ static PyObject *call(undo_stack *self, PyObject *args, PyObject *keywords)
         PyMem_Free(top);
         Py_CLEAR(result);
     }
-    Py_XDECREF(head);
     Py_XDECREF(rest);
     return result;
 }
@@ -165,7 +180,7 @@ static void dealloc(undo_stack *self)
 }
 
 static PyMethodDef methods[] = {
-    {"call", (PyCFunction)(void (*)(void))call, METH_VARARGS | METH_KEYWORDS,
+    {"call", (PyCFunction)(void (*)(void))call, METH_FASTCALL | METH_KEYWORDS,
      "call($self, function, /, *args, undo, key=None)\n--\n\n"
      "Return `function(*args)`, and record `undo(result)` as a step that runs once.\n\n"
      "`key` picks the part of the result that `undo` gets; use `operator.attrgetter` or\n"

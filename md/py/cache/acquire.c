@@ -8,7 +8,6 @@
 #include <unistd.h>
 
 enum { COPY_WORTH_A_WARNING = 1 << 20 }; /* bytes; a library's constants are file pages too */
-enum { WORTH_PREFAULTING = 32 << 20 };   /* bytes */
 
 typedef struct {
     md_registration *registration;
@@ -75,19 +74,6 @@ static void prove(const acquisition *work, md_region *region)
                    !closed && (region->ids || watch == MD_WATCHED_FULLY));
 }
 
-/* Returns the arguments of a domain's `pin`. The pages of a large host region are faulted in first. */
-static PyObject *pin_request(const md_region *region, const md_run *run, unsigned access)
-{
-    if (region->mem_type == MD_HOST && region->node.end - region->node.start >= WORTH_PREFAULTING &&
-        md_status_of(PyObject_CallFunction(md_python.prefault, "(OkkN)", region->domain,
-                                           region->node.start, region->node.end,
-                                           PyBool_FromLong(access & MD_WRITE))))
-        return NULL;
-    return PyObject_CallFunction(md_python.pin_request, "(kkiiI)", region->node.start,
-                                 region->node.end - region->node.start, region->mem_type,
-                                 run->view->device, access);
-}
-
 static PyObject *call_hook(acquisition *work, PyObject *name, PyObject *args)
 {
     PyObject *hook = args ? PyObject_GetAttr((PyObject *)work->domain, name) : NULL;
@@ -103,7 +89,7 @@ static PyObject *call_hook(acquisition *work, PyObject *name, PyObject *args)
 
 static int pin(acquisition *work, const md_run *run, md_region *region, unsigned access)
 {
-    region->handle = call_hook(work, md_names.pin, pin_request(region, run, access));
+    region->handle = call_hook(work, md_names.pin, md_prepare_pin(region, run->view->device, access));
     if (!region->handle)
         return -1;
     /* A lack of memory for the ids must not fail the call, because the pin has been made. The
@@ -162,7 +148,7 @@ static int pin_shared(acquisition *work, const md_run *run, const md_request *re
         if (!region)
             return -1;
         if (work->pending) {
-            PyObject *item = pin_request(region, run, request->access);
+            PyObject *item = md_prepare_pin(region, run->view->device, request->access);
             int status = item ? PyList_Append(work->requests, item) : -1;
             Py_XDECREF(item);
             if (status)
@@ -373,7 +359,7 @@ static int serve(acquisition *work, const md_run *run, md_cache *cache)
     int found = ref ? find(&request, ref) : -1;
     work->missed = false;
     if (!found) {
-        if ((mem_type == MD_HOST && md_status_of(PyObject_CallNoArgs(md_python.start_watcher))) ||
+        if ((mem_type == MD_HOST && md_ensure_watcher()) ||
             use_stem(work, &request))
             return -1;
         if (request.start < request.end &&

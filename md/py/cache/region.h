@@ -60,6 +60,13 @@ int md_await_unpins(uintptr_t start, uintptr_t end, md_visitor *leaving, void *a
 /* Whether this very thread is pinning or unpinning a region, and so must not wait for it. */
 bool md_is_on_this_thread(const md_region *region);
 
+/* prepare.c */
+
+/* Starts the watcher, unless it runs or cannot. Returns 0 or -1. */
+int md_ensure_watcher(void);
+/* Faults in the pages of a large host region, and returns the arguments of the domain's `pin`. */
+PyObject *md_prepare_pin(const md_region *region, int device, unsigned access);
+
 /* proof.c */
 
 /* Finds the buffer ids for part of device memory, and sets `ids` and the proved range. */
