@@ -29,8 +29,12 @@ def register(
     a CUDA host pin, so that other libraries can still copy the base, and otherwise "exact".
     `inherit=False` leaves a host buffer's pages out of forked children while it is registered.
     """
-    if inherit is True:
-        return (made.get("default") or default())._register(buffer, domains, access, extent)
+    try:  # A hit takes under a microsecond, so even a call of `default` would show.
+        context = made["default"]
+    except KeyError:
+        context = None
+    if context is not None and inherit is True:
+        return context._register(buffer, domains, access, extent)
     return forks.register(default()._register, inherit, buffer, domains, access, extent)
 
 

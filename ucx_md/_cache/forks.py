@@ -25,11 +25,11 @@ _warned = False
 
 def register(make: Callable[..., R], inherit: object, *arguments: object) -> R:
     """Return the registration `make(*arguments)`, left out of forked children unless `inherit`."""
-    if parse_bool("inherit", inherit):
+    if inherit is True or parse_bool("inherit", inherit):
         return make(*arguments)
     registration = make(*arguments)
     try:
-        core.withhold(registration, _own_pages(registration))
+        registration._withhold(_own_pages(registration))
     except BaseException:
         registration.close()
         raise

@@ -100,12 +100,11 @@ class NativeRegistration:
     def regions(self, domain: str | Domain) -> tuple[Region, ...]: ...
     def _member_regions(self, domain: str | Domain, view: View, /) -> tuple[Region, ...] | None: ...
     def _regions(self, domain: Domain, /) -> list[tuple[int, int, Any]]: ...
-
-def withhold(registration: NativeRegistration, ranges: tuple[tuple[int, int], ...], /) -> None:
-    """Leave ranges of whole pages out of forked children, while the registration is valid."""
+    def _withhold(self, ranges: tuple[tuple[int, int], ...], /) -> None:
+        """Leave ranges of whole pages out of forked children, while this is valid."""
 
 def withholding() -> list[NativeRegistration]:
-    """List the open registrations that were given to `withhold`."""
+    """List the open registrations that keep pages from forked children."""
 
 def withheld_ranges() -> list[tuple[int, int]]:
     """List the ranges that a fork would leave out now, those of `alloc` included."""

@@ -20,11 +20,9 @@ static bool is_current(void *holder)
     return !reg->stale;
 }
 
-static PyObject *withhold(PyObject *Py_UNUSED(module), PyObject *args)
+PyObject *md_withhold(md_registration *reg, PyObject *ranges)
 {
-    md_registration *reg;
-    PyObject *ranges;
-    if (!PyArg_ParseTuple(args, "O!O!", md_registration_type, &reg, &PyTuple_Type, &ranges))
+    if (PyTuple_Size(ranges) < 0)
         return NULL;
     size_t count = (size_t)PyTuple_Size(ranges);
     if (!count || reg->withheld || !md_is_open(reg))
@@ -137,7 +135,6 @@ static PyObject *list_host_pins(PyObject *Py_UNUSED(module), PyObject *least)
 }
 
 PyMethodDef md_forks_functions[] = {
-    {"withhold", withhold, METH_VARARGS, NULL},
     {"withholding", list_withholding, METH_NOARGS, NULL},
     {"withheld_ranges", list_withheld, METH_NOARGS, NULL},
     {"host_pins", list_host_pins, METH_O, NULL},

@@ -170,6 +170,8 @@ int md_stem_make(md_registration *reg, const md_run *run, uint64_t losses);
 
 /* forks.c */
 
+/* NativeRegistration._withhold. It takes a tuple of pairs, each a start and an end. */
+PyObject *md_withhold(md_registration *reg, PyObject *ranges);
 /* Lets later forks inherit a registration's pages again. It must have `withheld`. */
 void md_stop_withholding(md_registration *reg);
 void md_forks_after_fork(void);

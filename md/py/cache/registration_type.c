@@ -98,6 +98,7 @@ static PyMethodDef methods[] = {
      "regions($self, /, domain)\n--\n\n"
      "Return the aligned regions that a domain pinned for this, in address order."},
     {"_member_regions", (PyCFunction)md_list_member_regions, METH_VARARGS, NULL},
+    {"_withhold", (PyCFunction)md_withhold, METH_O, NULL},
     {"_regions", (PyCFunction)list_regions, METH_O, NULL},
     {0},
 };
