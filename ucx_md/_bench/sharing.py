@@ -1,133 +1,102 @@
 """Measure handing many tensors to a running process, against torch.multiprocessing."""
 
-import functools
-import gc
+import contextlib
 import importlib.util
-import itertools
-import time
+import json
+import os
+import statistics
+import subprocess
+import sys
 from collections.abc import Iterator
 from typing import Any
 
-import ucx_md
-from ucx_md._bench.measure import Row, check, medians, time_row, timed
+from ucx_md._bench import sharing_pair
+from ucx_md._bench.measure import Row, time_row
+from ucx_md._bench.sharing_pair import OURS, PEER
 from ucx_md.limits import format_size
 
-_PEER = "torch.multiprocessing"
+_BOTH_ORDERS = ([OURS, PEER], [PEER, OURS])
+_ROOM_FOR_CONTEXTS = 16 << 30  # of twenty processes
 
 
-def _receive(pipe: Any) -> None:
-    """Receive sets of keys or tensors, and check their values.
-
-    Like a consumer of model weights, it keeps each set until the next has arrived.
-    """
-    import torch
-
-    kept: dict[str, list[Any]] = {}
-    while (message := pipe.recv()) is not None:
-        way, tensors = message
-        if way == "ucx_md":
-            tensors = [torch.from_dlpack(each.__dlpack__()) for each in ucx_md.attach_many(tensors)]
-        pipe.send(len(tensors))
-        first = pipe.recv()
-        right = torch.stack([(each == first + i).all() for i, each in enumerate(tensors)]).all()
-        kept[way] = tensors
-        if len(tensors) == 1:
-            # Collect during the warm-up. A full collection is due after the imports, and would
-            # otherwise land in a timed trial.
-            gc.collect()
-        del message, tensors
-        pipe.send(bool(right))
+def _model(width: int) -> list[int]:
+    """Return the bytes of each tensor of a 16-bit transformer of 32 layers: 384 tensors."""
+    norms, biases, weights = [1, 1, 1, 1], [3, 1, 4, 1], [3 * width, width, 4 * width, 4 * width]
+    layer = [2 * width * n for each in zip(norms, weights, biases, strict=True) for n in each]
+    return layer * 32
 
 
-class _Sender:
-    def __init__(self, pipe: Any, device: str) -> None:
-        self._pipe, self._device = pipe, device
-        self._values = itertools.count(1, 10_000)
-
-    def tensors(self, way: str, count: int, nbytes: int) -> list[Any]:
-        import torch
-
-        words = nbytes // 4
-        if self._device == "cuda":
-            return [torch.empty(words, dtype=torch.int32, device="cuda") for _ in range(count)]
-        # The tensors are slices of one block, because torch needs a descriptor for each shared
-        # storage.
-        if way == _PEER:
-            block = torch.empty((count, words), dtype=torch.int32).share_memory_()
-        else:
-            memory = ucx_md.alloc(count * nbytes, shared=True, domains=())
-            block = torch.from_dlpack(memory.view((count, -1), "int32"))
-        return list(block)
-
-    def _hand_over(self, way: str, tensors: list[Any]) -> None:
-        if way == _PEER:
-            self._pipe.send((way, tensors))
-            count = self._pipe.recv()
-        else:
-            with ucx_md.register_many(tensors, domains=()) as registrations:
-                self._pipe.send((way, registrations.export()))
-                count = self._pipe.recv()
-        check(count == len(tensors), way)
-
-    def trial(self, way: str, tensors: list[Any]) -> float:
-        import torch
-
-        first = next(self._values)
-        for index, tensor in enumerate(tensors):
-            tensor.fill_(first + index)
-        if self._device == "cuda":
-            torch.cuda.synchronize()
-        seconds = timed(lambda: self._hand_over(way, tensors))
-        self._pipe.send(first)
-        check(self._pipe.recv(), way)
-        # Both ways release the previous set in the background or lazily. Let that finish before the
-        # next trial.
-        time.sleep(0.03)
-        return seconds
+def _answer(sender: "subprocess.Popen[str]") -> Any:
+    assert sender.stdout is not None
+    if line := sender.stdout.readline():
+        return json.loads(line)
+    raise RuntimeError(f"a sending process ended with status {sender.wait()}")
 
 
-def _measure(name: str, device: str, count: int, nbytes: int, rounds: int) -> Iterator[Row]:
-    import torch.multiprocessing
+def _run_pairs(pairs: list[dict[str, Any]], expandable: bool) -> list[Any]:
+    """Start a fresh sender and receiver for each item, all at once, and time one pair at a time."""
+    environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}"}
+    environment.pop("PYTORCH_ALLOC_CONF", None)
+    with contextlib.ExitStack() as stack:
+        senders, results = [], []
+        for pair in pairs:
+            command = [sys.executable, "-P", "-m", sharing_pair.__name__, json.dumps(pair)]
+            pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            senders.append(stack.enter_context(subprocess.Popen(command, env=environment, **pipes)))
+        for sender in senders:
+            stack.callback(sender.stdin.close)  # so that they all exit at once
+            _answer(sender)
+        for sender in senders:
+            print(file=sender.stdin, flush=True)
+            results.append(_answer(sender))
+        return results
 
-    processes = torch.multiprocessing.get_context("spawn")
-    ours, theirs = processes.Pipe()
-    receiver = processes.Process(target=_receive, args=(theirs,), daemon=True)
-    receiver.start()
-    theirs.close()
-    sender, ways = _Sender(ours, device), ("ucx_md", _PEER)
-    try:
-        # Send one small tensor each way first, so that "first time" leaves out imports and context
-        # creation.
-        starters = [sender.tensors(way, 1, 4096) for way in ways]
-        for way, tensors in zip(ways, starters, strict=True):
-            sender.trial(way, tensors)
-        trials = [
-            functools.partial(sender.trial, way, sender.tensors(way, count, nbytes)) for way in ways
-        ]
-        cold = medians(*trials, rounds=1, warmup=0)
-        warm = medians(*trials, rounds=rounds)
-        ours.send(None)
-        receiver.join(30)
-    finally:
-        receiver.kill()
+
+def _row(name: str, results: list[Any], when: str, target: float | None) -> Row:
+    samples = [each[when] for each in results if when in each]
+    ours, theirs = ([each[way] for each in samples if way in each] for way in (OURS, PEER))
     note = "until the receiver holds torch tensors"
-    for when, (value, peer), least in ("warm", warm, 3), ("first time", cold, 1):
-        target = least if device == "cuda" else None
-        yield time_row(f"{name}, {when}", "ms", value, _PEER, peer, target_ratio=target, note=note)
+    value, peer = statistics.median(ours), statistics.median(theirs)
+    return time_row(name, "ms", value, PEER, peer, target_ratio=target, note=note)
+
+
+def _measure(name: str, device: str, sizes: list[int], quick: bool) -> Iterator[Row]:
+    gpu, rounds = device == "cuda", 1 if quick else 5
+
+    def pairs(sizes: list[int], orders: Any, count: int, starter: bool) -> list[dict[str, Any]]:
+        # A starter is one small tensor, sent first, which leaves imports and threads out.
+        common = {"device": device, "sizes": sizes, "starter": starter, "warm_rounds": 0}
+        return [common | {"ways": orders[index % 2]} for index in range(count)]
+
+    many = pairs(sizes, _BOTH_ORDERS, rounds, starter=True)
+    many[0]["warm_rounds"] = 3 if quick else 9
+    results = _run_pairs(many, expandable=False)
+    yield _row(f"{name}, warm", results, "warm", 3 if gpu else None)
+    yield _row(f"{name}, first time", results, "first", 2 if gpu else None)
+    if not gpu:
+        return
+    model = _model(256 if quick else 2048)
+    name = f"share a model of {len(model)} tensors, {format_size(sum(model))}"
+    # Here each way has processes of its own, or the second would find the driver's IPC started.
+    results = _run_pairs(pairs(model, ([OURS], [PEER]), 2 * rounds, False), expandable=False)
+    yield _row(f"{name}, the very first share of both processes", results, "first", 1)
+    results = _run_pairs(pairs(model, _BOTH_ORDERS, rounds, starter=True), expandable=True)
+    yield _row(f"{name}, on expandable segments, first time", results, "first", 1.2)
 
 
 def rows(quick: bool) -> Iterator[Row]:
-    count, nbytes, rounds = (100, 1 << 20, 3) if quick else (1000, 4 << 20, 9)
+    count, nbytes = (100, 1 << 20) if quick else (1000, 4 << 20)
     name = f"share {count:,} CUDA tensors of {format_size(nbytes)}"
     if importlib.util.find_spec("torch") is None:
         yield Row(name, skipped="torch is not installed")
         return
     import torch
 
+    needed = 2 * count * nbytes + _ROOM_FOR_CONTEXTS // (4 if quick else 1)
     if not torch.cuda.is_available():
         yield Row(name, skipped="torch has no GPU")
-        yield from _measure(f"share {count:,} host tensors of 4 KiB", "cpu", count, 4096, rounds)
-    elif torch.cuda.mem_get_info()[0] < 2 * count * nbytes + (2 << 30):
-        yield Row(name, skipped=f"it needs {format_size(2 * count * nbytes)} of free GPU memory")
+        yield from _measure(f"share {count:,} host tensors of 4 KiB", "cpu", [4096] * count, quick)
+    elif torch.cuda.mem_get_info()[0] < needed:
+        yield Row(name, skipped=f"it needs {format_size(needed)} of free GPU memory")
     else:
-        yield from _measure(name, "cuda", count, nbytes, rounds)
+        yield from _measure(name, "cuda", [nbytes] * count, quick)
