@@ -1,12 +1,15 @@
 """Finding plugins: one that is broken, or takes another's name, harms no other."""
 
 import sys
+import tomllib
 
 import pytest
 
 import ucx_md
+from support import command
 from support.fake_domain import Fake
 from support.pages import Pages
+from support.paths import ROOT
 from support.plugins import install
 from support.processes import in_subprocess
 from ucx_md._domains import discovery
@@ -159,3 +162,21 @@ def allocate_shared_memory():
 
 def test_looking_for_shared_host_memory_does_not_start_cuda():
     in_subprocess(allocate_shared_memory)
+
+
+def test_the_table_of_built_in_domains_agrees_with_their_entry_points():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    table = {name: f"ucx_md_{name}:{plugin}" for name, plugin in discovery._BUILT_IN.items()}
+    assert table == declared[discovery.GROUP]
+
+
+def test_a_first_share_reads_no_metadata_and_loads_no_other_plugin():
+    program = """
+import sys, ucx_md
+buffer = ucx_md.alloc(8, mem_type="cuda", domains=())
+before = set(sys.modules)
+ucx_md.attach(buffer.export())
+loaded = {name.partition(".")[0] for name in set(sys.modules) - before if "ucx_md_" in name}
+print(*loaded, ucx_md._domains.discovery.entry_points.cache_info().misses)
+"""
+    assert command.python(program).stdout == "ucx_md_cuda_ipc 0\n"

@@ -3,11 +3,18 @@
 import functools
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from ucx_md._base import limits, loading
-from ucx_md._base.errors import BrokenPluginError, Error, InvalidParamError, NoDeviceError
+from ucx_md._base.errors import (
+    BrokenPluginError,
+    Error,
+    InvalidParamError,
+    NoDeviceError,
+    OutOfMemoryError,
+)
 from ucx_md._base.interrupts import reraise_interrupt
 from ucx_md._base.per_process import PerProcess
 from ucx_md._base.types import DomainInfo, MdAttr
@@ -19,7 +26,19 @@ if TYPE_CHECKING:
 
 GROUP = "ucx_md.domains"
 _UCX_SPELLINGS = {"cuda_cpy": "cuda_copy"}
-_BUILT_IN = ("host", "cuda_copy", "cuda_ipc", "gdr_copy", "posix", "ib", "nixl", "mooncake")
+# The classes of the built-in domains, each in the package `ucx_md_<name>`. They have entry points
+# like any plugin, but are loaded without those: reading every installed package's metadata takes
+# longer than a program's first registration or share.
+_BUILT_IN = {
+    "host": "HostDomain",
+    "cuda_copy": "CudaCopyDomain",
+    "cuda_ipc": "CudaIpcDomain",
+    "gdr_copy": "GdrCopyDomain",
+    "posix": "PosixDomain",
+    "ib": "IbDomain",
+    "nixl": "NixlDomain",
+    "mooncake": "MooncakeDomain",
+}
 
 opened: PerProcess[dict[str, MemoryDomain]] = PerProcess(dict)
 """The shared instance of each domain, by name. C reads this dictionary on a cache hit."""
@@ -31,7 +50,7 @@ def canonical(name: str) -> str:
     if name in _BUILT_IN or name in opened():
         return name
     family, colon, device = name.partition(":")
-    if family not in entry_points():
+    if family not in _BUILT_IN and family not in entry_points():
         spellings = _UCX_SPELLINGS | {_folded(each): each for each in entry_points()}
         family = spellings.get(_folded(family), family)
     return family + colon + device
@@ -76,6 +95,8 @@ def _reraise_passing(error: BaseException, operation: str) -> None:
 
 
 def check_name(name: str) -> None:
+    if name in _BUILT_IN:
+        return
     if name not in entry_points():
         entry_points.cache_clear()  # it may have been installed since
     if name not in entry_points():
@@ -86,17 +107,28 @@ def check_name(name: str) -> None:
 
 def _load(name: str) -> type[MemoryDomain]:
     check_name(name)
-    entry = entry_points()[name][0]
+    if name in _BUILT_IN:
+        if f"ucx_md_{name}" not in sys.modules:
+            limits.require_descriptors(f"loading the {name} plugin", 2)  # as in `entry_points`
+        value = f"ucx_md_{name}:{_BUILT_IN[name]}"
+        load = functools.partial(_import_built_in, name)
+    else:
+        entry = entry_points()[name][0]
+        value, load = entry.value, entry.load
     try:
-        plugin = loading.load(entry.load)
+        plugin = loading.load(load)
     except (Exception, SystemExit) as error:
         _reraise_passing(error, f"loading the {name} plugin")
         raise BrokenPluginError(
-            f"the plugin {entry.value} does not load: {explain_error(error)}"
+            f"the plugin {value} does not load: {explain_error(error)}"
         ) from error
     if not (isinstance(plugin, type) and issubclass(plugin, MemoryDomain)):
-        raise BrokenPluginError(f"the plugin {entry.value} is no subclass of ucx_md.MemoryDomain")
+        raise BrokenPluginError(f"the plugin {value} is no subclass of ucx_md.MemoryDomain")
     return plugin
+
+
+def _import_built_in(name: str) -> object:
+    return getattr(__import__(f"ucx_md_{name}"), _BUILT_IN[name])
 
 
 def plugins() -> Iterator[tuple[str, type[MemoryDomain]]]:
@@ -178,25 +210,40 @@ def describe(name: str) -> DomainInfo:
         return DomainInfo(name, False, str(error) or type(error).__name__, None)
 
 
-def listing(ahead: tuple[str, ...] = ()) -> Iterator[DomainInfo]:
-    """Describe each domain, opening it when its turn comes. The names in `ahead` come first."""
-    for name, entries in sorted(entry_points().items(), key=lambda each: each[0] not in ahead):
-        try:
-            devices = list(_load(name).instances())
-        except (Exception, SystemExit) as error:
-            reraise_interrupt(error)
-            yield DomainInfo(name, False, explain_error(error), None)
-        else:
-            yield from map(describe, [f"{name}:{device}" for device in devices] or [name])
+def _describe_instances(name: str) -> Iterator[DomainInfo]:
+    try:
+        devices = list(_load(name).instances())
+    except (Exception, SystemExit) as error:
+        reraise_interrupt(error)
+        if isinstance(error, OutOfMemoryError) and error.limit == "descriptors":
+            raise
+        yield DomainInfo(name, False, explain_error(error), None)
+    else:
+        yield from map(describe, [f"{name}:{device}" for device in devices] or [name])
+
+
+def listing() -> Iterator[DomainInfo]:
+    """Describe each domain, opening it when its turn comes."""
+    for name, entries in entry_points().items():
+        yield from _describe_instances(name)
         for entry in entries[1:]:
             reason = f"{entry.value} is ignored: {entries[0].value} already has the name {name}"
             yield DomainInfo(f"{name} ({_module(entry)})", False, reason, None)
 
 
-def first(predicate: Callable[[MdAttr], bool]) -> MemoryDomain | None:
-    """Return the first available domain that fits, opening none after it."""
-    # Try the host domains first. Opening a CUDA domain starts the driver, after which a forked
-    # child cannot use CUDA.
-    listed = listing(ahead=("host", "posix"))
+def first(
+    predicate: Callable[[MdAttr], bool], ahead: tuple[str, ...] = ("host", "posix")
+) -> MemoryDomain | None:
+    """Return the first available domain that fits, opening none after it.
+
+    The built-in domains in `ahead` are tried first. By default they are those of host memory,
+    because opening a CUDA domain starts the driver, after which a forked child cannot use CUDA.
+    """
+
+    def names() -> Iterator[str]:
+        yield from dict.fromkeys((*ahead, *_BUILT_IN))
+        yield from (name for name in entry_points() if name not in _BUILT_IN)
+
+    listed = (info for name in names() for info in _describe_instances(name))
     fitting = (info for info in listed if info.attr is not None and predicate(info.attr))
     return next((shared(info.name) for info in fitting), None)
