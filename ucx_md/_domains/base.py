@@ -104,6 +104,9 @@ class DomainBase(Hooks, core.Domain):
             if device is None and mem_type in self.attr.detect_mem_types:
                 info = self.identify(region.address, region.length)
                 device = info.device if info else None
+            elif device is None and mem_type is MemoryType.CUDA:
+                info = cuda.identify(region.address, region.length)
+                device = info.device if info else None
             memh._place(Span(region.address, region.length, mem_type=mem_type, device=device))
             if MdFlag.RKEY_PTR in self.attr.flags and mem_type not in self.attr.reg_mem_types:
                 shareable().add(memh)
