@@ -5,7 +5,7 @@ from collections.abc import Callable
 import ucx_md._api  # noqa: F401  (it fills the table of callbacks)
 from ucx_md._native import core
 from ucx_md._share import offers
-from ucx_md._share.links import fetch
+from ucx_md._share.fetching import fetch
 from ucx_md._share.tickets import is_local, origin, require_local
 
 __all__ = ["Offer", "fetch", "is_local", "origin", "require_local"]

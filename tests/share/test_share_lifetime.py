@@ -286,7 +286,8 @@ def test_an_attach_that_fails_half_way_keeps_nothing(peer, call):
         def reserved():
             return sim_cuda.calls(names[0]) - sim_cuda.calls(names[1])
         before = reserved()
-        sim_cuda.fail(call, 999, after=2, times=-1)
+        # One call grants access to all three chunks.
+        sim_cuda.fail(call, 999, after=0 if call == "cuMemSetAccess" else 2, times=-1)
         try:
             ucx_md.attach(key)
         finally:

@@ -13,7 +13,7 @@ import ucx_md
 from support.sharing import Shared, contents, descriptors, register
 from support.waiting import eventually, stays
 from ucx_md import peers
-from ucx_md._share import keys, sockets, tickets
+from ucx_md._share import keys, offers, sockets, tickets
 from ucx_md._share.sockets import MESSAGE, MessageType
 
 pytest_plugins = ["support.peer"]
@@ -258,3 +258,38 @@ def test_having_no_thread_is_named_and_recovered_from(spawn):
         assert caught.value.limit == "threads"
         assert starved("threading.stack_size(0); gc.collect(); descriptors() - before") == 0
         starved(call)
+
+
+def numbered(index):
+    fd = os.memfd_create("numbered")
+    os.ftruncate(fd, index)
+    return fd
+
+
+def sizes_of(fds):
+    for fd in fds:
+        yield os.fstat(fd).st_size
+        os.close(fd)
+
+
+def test_a_batch_arrives_in_order_although_the_exporter_ends_the_connection():
+    offer, wanted, found = peers.Offer(numbered), [*range(40, 0, -1)], []
+    server = offers._current()
+    for size in sizes_of(peers.fetch(offer.ticket, wanted)):
+        found.append(size)
+        if size in (35, 20):
+            for client in list(server.unauthenticated):
+                server.loop.call_soon_threadsafe(client.close)
+            assert eventually(lambda: not server.unauthenticated)
+    assert found == wanted
+
+
+def test_a_batch_stops_at_the_exporters_failure_and_leaves_no_descriptor():
+    offer = peers.Offer(lambda index: numbered([5, 6][index]))
+    before, batch = descriptors(), sizes_of(peers.fetch(offer.ticket, [1, 0, 2, 0, 1]))
+    assert [next(batch), next(batch)] == [6, 5]
+    with pytest.raises(ucx_md.UnreachableError, match="out of range"):
+        next(batch)
+    assert eventually(lambda: descriptors() <= before)
+    with pytest.raises(ucx_md.InvalidParamError, match="index"):
+        peers.fetch(offer.ticket, [0, -1])

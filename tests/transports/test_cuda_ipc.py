@@ -1,6 +1,7 @@
 """The cuda_ipc domain: allocators, devices and fabric handles."""
 
 import ctypes
+import gc
 import os
 
 import pytest
@@ -10,6 +11,7 @@ from doubles import sim_cuda
 from support.sharing import CHUNK, FABRIC, MIB, Malloc, Vmm, is_mapped, read, register, write
 from support.waiting import eventually
 from ucx_md import cuda
+from ucx_md._share import keys
 
 pytest_plugins = ["support.peer"]
 
@@ -259,6 +261,7 @@ def test_chunks_with_only_fabric_handles_travel_between_those_on_the_channel(spa
 def test_a_failure_to_unmap_an_allocation_is_reported():
     with ucx_md.open_domain("cuda_ipc") as domain:
         memory = domain.mem_alloc(CHUNK, mem_type="cuda")
+        gc.collect()  # or a finalizer of an earlier test's memory may meet the failure
         sim_cuda.fail("cuMemUnmap", 999)
         with pytest.raises(ucx_md.DriverError, match="cuMemUnmap"):
             domain.mem_free(memory)
@@ -285,3 +288,71 @@ def test_memory_attached_for_another_gpu_is_used_only_from_a_gpu_with_access(spa
         assert found == (1, 1, 1, [("direct", blocks), ("kernel", blocks)])
         with ucx_md.attach(registration.export(), device=1) as own:
             assert own.device == ucx_md.query(own).device == 1
+
+
+@pytest.mark.sim_gpu
+def test_a_set_of_chunks_takes_one_connection_and_one_grant_for_each_row(spawn):
+    memories, importer = [Vmm(20), Vmm(3)], spawn()
+    data = [os.urandom(each.size) for each in memories]
+    for memory, each in zip(memories, data, strict=True):
+        write(memory.address, each)
+    code = """
+        from doubles import sim_cuda
+        from ucx_md._share import sockets
+        made, connect = [], sockets.connect
+        sockets.connect = lambda ticket: made.append(ticket) or connect(ticket)
+        views = ucx_md.attach_many(key)
+        len(made), sim_cuda.calls("cuMemSetAccess"), sim_cuda.calls("cuMemMap")
+    """
+    with ucx_md.register_many([each.span() for each in memories]) as registrations:
+        assert importer(code, key=registrations.export()) == (2, 2, 23)  # one is the lease's
+    assert importer("[*map(contents, views)]") == data
+
+
+def test_chunks_around_one_that_is_mapped_already_are_all_readable(peer):
+    memory = Vmm(5)
+    write(memory.address, data := os.urandom(memory.size))
+    with register(memory, 2 * CHUNK, 4) as middle, register(memory) as whole:
+        peer("middle = ucx_md.attach(key)", key=middle.export())
+        assert peer("contents(whole := ucx_md.attach(key))", key=whole.export()) == data
+    assert peer("middle.address - whole.address") == 2 * CHUNK
+
+
+@pytest.mark.sim_gpu
+@pytest.mark.parametrize("call", ["cuMemImportFromShareableHandle", "cuMemMap", "cuMemSetAccess"])
+def test_a_batch_that_fails_keeps_nothing_and_can_be_tried_again(spawn, call):
+    memory, importer = Vmm(12), spawn()
+    write(memory.address, data := os.urandom(memory.size))
+    code = """
+        import pytest
+        from doubles import sim_cuda
+        kept = ucx_md.attach(first)
+        before = descriptors()
+        sim_cuda.fail(call, 999, times=-1)
+        with pytest.raises(ucx_md.UnreachableError, match=call) as error:
+            ucx_md.attach(key)
+        sim_cuda.clear_failures()
+        descriptors() - before, is_mapped(kept.address + CHUNK), contents(ucx_md.attach(key))
+    """
+    with register(memory, 0, 4) as first, register(memory) as whole:
+        assert importer(code, first=first.export(), key=whole.export(), call=call) == (
+            0,
+            False,
+            data,
+        )
+
+
+def test_buffers_across_adjacent_chunks_are_one_segment_that_goes_stale_with_any_chunk(peer):
+    memory = Vmm(4)
+    write(memory.address, data := os.urandom(memory.size))
+    starts = range(0, memory.size, MIB)
+    with ucx_md.register_many([memory.span(at, 64) for at in starts], domains=()) as registrations:
+        key = registrations.export()
+        assert len(keys.decode(key).segments) == 1
+        found = peer("[*map(contents, ucx_md.attach_many(key))]", key=key)
+        assert found == [data[at : at + 64] for at in starts]
+        with cuda.context(0):
+            cuda.call("cuMemUnmap", memory.address + 2 * CHUNK, CHUNK)
+        memory._map(memory.address + 2 * CHUNK)
+        with pytest.raises(ucx_md.StaleError):
+            peer("ucx_md.attach_many(key)", key=key)

@@ -4,26 +4,37 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 from ucx_md import Error, OutOfMemoryError, UndoStack, cuda
 
 HANDLE_BYTES = 64
 
 
-def attributes(address: int, *names: str) -> list[int]:
-    """Read `CU_POINTER_ATTRIBUTE_<name>`s. They are 0 for an address that is not mapped."""
-    return [int(value) for value in cuda.call("cuPointerGetAttributes", *_keys(names), address)]
+def attribute(address: int, name: str) -> int:
+    """Read `CU_POINTER_ATTRIBUTE_<name>`. It is 0 for an address that is not mapped."""
+    read, key = _reader(name)
+    status, value = read(key, address)
+    return attributes(address, name)[0] if status else int(value)
 
 
 @functools.cache
-def _keys(names: tuple[str, ...]) -> tuple[int, list[Any]]:
-    known = cuda.driver().CUpointer_attribute
-    return len(names), [getattr(known, f"CU_POINTER_ATTRIBUTE_{name}") for name in names]
+def _reader(name: str) -> tuple[Any, Any]:
+    # Through the bindings, the call for one attribute is much faster than that for several. But it
+    # fails for an address that is not mapped.
+    driver = cuda.driver()
+    key = getattr(driver.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
+    return driver.cuPointerGetAttribute, key
+
+
+def attributes(address: int, *names: str) -> list[int]:
+    """Like `attribute`, for several."""
+    keys = [_reader(name)[1] for name in names]
+    return [int(value) for value in cuda.call("cuPointerGetAttributes", len(keys), keys, address)]
 
 
 def buffer_id(address: int) -> int:
-    return attributes(address, "BUFFER_ID")[0]
+    return attribute(address, "BUFFER_ID")
 
 
 def to_bytes(handle: Any, size: int = HANDLE_BYTES) -> bytes:
@@ -52,14 +63,21 @@ def drain(device: int | None, address: int) -> None:
             cuda.call("cuMemFree", scratch)
 
 
+def create(steps: UndoStack, function: str, *args: object, undo: Callable[[Any], object]) -> Any:
+    """Call a function that returns one value, and record `undo(value)` if it succeeds."""
+    call = getattr(cuda.driver(), function)
+    status, value = steps.call(call, *args, undo=lambda out: out[0] or undo(out[1]))
+    if status:
+        cuda.check(function, int(status))
+    return value
+
+
 class Owned:
     """Resources that driver calls have made on one GPU.
 
     `steps` has the calls that release them. `undo` runs those, last first and in the right context,
     at `close()`, at collection, or when a `with` block on it raises.
     """
-
-    value: Any  # what the latest `create` returned
 
     def __init__(self, device: int) -> None:
         self.steps = steps = UndoStack()
@@ -77,12 +95,7 @@ class Owned:
         self.undo.push(close_in_context)
         self.close = self.undo.close
 
-    def create(self, function: str, *args: object, undo: Callable[[Any], object]) -> Self:
-        """Call a function that returns a `value`, and record `undo(value)` if it succeeds."""
+    def create(self, function: str, *args: object, undo: Callable[[Any], object]) -> Any:
+        """Like the module's `create`, with the undo among `steps`."""
         with self.undo:
-            call = getattr(cuda.driver(), function)
-            status, self.value = self.steps.call(
-                call, *args, undo=lambda out: out[0] or undo(out[1])
-            )
-            cuda.check(function, int(status))
-        return self
+            return create(self.steps, function, *args, undo=undo)

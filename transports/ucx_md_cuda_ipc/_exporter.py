@@ -31,13 +31,11 @@ class Pin:
             return data
         with cuda.context(span.device, address=span.address) as current:
             device = current if span.device is None else span.device
-            legacy, pool = _driver.attributes(
-                span.address, "IS_LEGACY_CUDA_IPC_CAPABLE", "MEMPOOL_HANDLE"
-            )
+            legacy = _driver.attribute(span.address, "IS_LEGACY_CUDA_IPC_CAPABLE")
             chunks = _chunks(span)
             if _importer.is_imported(span.address):
                 raise _refusal(span, "was attached from another process; pass on that one's key")
-            if pool:
+            if not legacy and _driver.attributes(span.address, "MEMPOOL_HANDLE")[0]:
                 raise _refusal(
                     span,
                     "comes from a stream-ordered pool (cudaMallocAsync); use an allocator built "
@@ -66,7 +64,7 @@ class Pin:
         self, span: Span, chunks: tuple[Chunk, ...], device: int, fabric: bool | None
     ) -> Key:
         by_fd, by_fabric = _vmm.handle_types()
-        allowed = by_fd if fabric is False else by_fd | by_fabric
+        allowed = int(by_fd if fabric is False else by_fd | by_fabric)
         for chunk in chunks:
             allowed &= _driver.attributes(chunk.address, "ALLOWED_HANDLE_TYPES")[0]
         if fabric and not allowed & by_fabric:

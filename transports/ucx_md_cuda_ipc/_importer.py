@@ -8,13 +8,14 @@ import ctypes
 import functools
 import os
 import weakref
-from dataclasses import dataclass
-from typing import SupportsInt
+from collections.abc import Generator
+from typing import Any, SupportsInt
 
 from ucx_md import (
     DriverError,
     OutOfMemoryError,
     StaleError,
+    UndoStack,
     UnreachableError,
     UnsupportedError,
     cuda,
@@ -25,12 +26,17 @@ from ucx_md_cuda_ipc._driver import Owned
 from ucx_md_cuda_ipc._key import Chunk, Key
 from ucx_md_cuda_ipc._tables import WeakTable, new_lock
 
+_IMPORT = "cuMemImportFromShareableHandle"
+_LAZY_PEER_ACCESS = 1  # CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
 
-@dataclass(slots=True)
+
 class Import:
-    device: int
-    shift: int  # from the exporter's addresses to ours
-    mappings: tuple[object, ...] = ()
+    __slots__ = ("device", "mappings", "shift")
+
+    def __init__(self, device: int, shift: int, mappings: tuple[object, ...] = ()) -> None:
+        self.device = device
+        self.shift = shift  # from the exporter's addresses to ours
+        self.mappings = mappings
 
 
 # Every live mapping of another process's memory, by id.
@@ -44,13 +50,12 @@ class _Opened(Owned):
         handle = cuda.driver().CUipcMemHandle()
         ctypes.memmove(handle.getPtr(), key.handles[0], _driver.HANDLE_BYTES)
         super().__init__(device)
-        lazy = cuda.driver().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
         # The ids are in a dictionary so that the undo step need not refer to `self`, which would
         # keep it alive.
         self._ids: dict[int, int] = {}
         close = functools.partial(_close_legacy, self._ids)
-        self.create("cuIpcOpenMemHandle", handle, lazy, undo=close)
-        self.address = self.mapped_at[0] = int(self.value)
+        pointer = self.create("cuIpcOpenMemHandle", handle, _LAZY_PEER_ACCESS, undo=close)
+        self.address = self.mapped_at[0] = int(pointer)
         self._ids[self.address] = _driver.buffer_id(self.address)
         self.size = key.chunks[0].size
         _imported[id(self)] = self
@@ -83,9 +88,10 @@ class _Window(_vmm.Reservation):
         super().__init__(size, 0, device)
         _imported[id(self)] = self
         self.shift = self.address - base
-        # A chunk stays listed until it is unmapped, which happens after its weak reference has
-        # died. So a dead reference means that the addresses are still taken.
-        self._chunks: dict[Chunk, weakref.ref[Owned]] = {}
+        # A chunk is listed from before it is mapped until after it is unmapped. Its entry is None
+        # until the GPU has access, and a dead reference once its last user has gone. Both mean
+        # that the addresses are taken, but cannot be used.
+        self._chunks: dict[Chunk, weakref.ref[Owned] | None] = {}
 
     def claim(self, chunks: tuple[Chunk, ...]) -> dict[Chunk, Owned] | None:
         """Return the mappings that this window already has of `chunks`.
@@ -99,17 +105,34 @@ class _Window(_vmm.Reservation):
         wanted, found = set(chunks), {}
         for chunk, reference in self._chunks.copy().items():
             if chunk.address < end and start < chunk.address + chunk.size:
-                mapped = reference()
+                mapped = reference() if reference else None
                 if mapped is None or chunk not in wanted:
                     return None
                 found[chunk] = mapped
         return found
 
-    def map(self, chunk: Chunk, handle: Owned) -> Owned:
-        with contextlib.closing(handle), (mapped := Owned(self.device)).undo:
-            mapped.steps.push(functools.partial(self._forget, chunk))
-            self._chunks[chunk] = weakref.ref(mapped)
-            _vmm.map_chunk(mapped, chunk.address + self.shift, chunk.size, handle, self.device)
+    def map(self, chunks: list[Chunk], handles: Generator[Any, None, None]) -> list[Owned]:
+        """Map chunks, all or none. One call gives the GPU access to each row of adjacent ones."""
+        mapped: list[Owned] = []
+        rows: list[list[int]] = []
+        try:
+            for chunk, handle in zip(chunks, handles, strict=True):
+                mapped.append(owned := Owned(self.device))
+                owned.steps.push(functools.partial(self._forget, chunk))
+                self._chunks[chunk] = None
+                _vmm.map_chunk(owned, chunk.address + self.shift, chunk.size, handle)
+                if rows and rows[-1][1] == chunk.address:
+                    rows[-1][1] = chunk.end
+                else:
+                    rows.append([chunk.address, chunk.end])
+            for start, end in rows:
+                _vmm.grant_access(start + self.shift, end - start, self.device)
+        except BaseException:
+            handles.close()
+            for owned in mapped:
+                owned.close()
+            raise
+        self._chunks.update(zip(chunks, map(weakref.ref, mapped), strict=True))
         return mapped
 
     def _forget(self, chunk: Chunk) -> None:
@@ -139,7 +162,7 @@ def is_imported(address: int) -> bool:
 
 def open_key(key: Key, device: int | None, fabric: bool | None) -> Import:
     local = peers.is_local(key.origin)
-    if key.kind == _key.LEGACY or not key.handles:
+    if not local and (key.kind == _key.LEGACY or not key.handles):
         peers.require_local(key.origin)
     gpus = _driver.uuids()
     home = gpus.index(key.gpu) if key.gpu in gpus else None
@@ -158,7 +181,8 @@ def open_key(key: Key, device: int | None, fabric: bool | None) -> Import:
             return _own(key, home, device)
         with _peers_lock:
             name = key.origin, device
-            peer = _peers[name] = _peers.get(name) or _Peer()
+            if (peer := _peers.get(name)) is None:
+                peer = _peers[name] = _Peer()
         try:
             with peer.lock:
                 if key.kind == _key.LEGACY:
@@ -211,31 +235,40 @@ def _open_vmm(peer: _Peer, key: Key, device: int, by_fd: bool) -> Import:
         except OutOfMemoryError:
             window = _Window(first.address, last.end - first.address, device)
         peer.windows[id(window)] = window
+    missing = [index for index, chunk in enumerate(key.chunks) if chunk not in mapped]
+    handles = _by_descriptor(key, missing) if by_fd else _by_fabric(key, missing)
     try:
-        for index, chunk in enumerate(key.chunks):
-            if chunk not in mapped:
-                mapped[chunk] = window.map(chunk, _import_chunk(key, index, device, by_fd))
+        new = window.map([key.chunks[index] for index in missing], handles)
     except BaseException:
         # Drop the references, or the traceback would keep the chunks mapped.
         mapped.clear()
         raise
-    return Import(device, window.shift, (peer, *mapped.values()))
+    return Import(device, window.shift, (peer, *mapped.values(), *new))
 
 
-def _import_chunk(key: Key, index: int, device: int, by_fd: bool) -> Owned:
-    """Return a handle to one chunk, by a descriptor from the exporter or by its fabric handle."""
-    function, (fd_type, fabric_type) = "cuMemImportFromShareableHandle", _vmm.handle_types()
-    if by_fd:
-        fd = peers.fetch(key.ticket, index)
+def _by_descriptor(key: Key, indices: list[int]) -> Generator[Any, None, None]:
+    """Yield a handle to each of these chunks, which is valid until the next is asked for."""
+    with contextlib.closing(peers.fetch(key.ticket, indices)) as descriptors:
+        for fd in descriptors:
+            held = UndoStack()
+            try:
+                yield _vmm.take_handle(held, _IMPORT, fd, _vmm.handle_types()[0])
+            finally:
+                os.close(fd)
+                held.close()
+
+
+def _by_fabric(key: Key, indices: list[int]) -> Generator[Any, None, None]:
+    """Like `_by_descriptor`, through the fabric handles in the key."""
+    for index in indices:
+        held = UndoStack()
+        data = ctypes.create_string_buffer(key.handles[index], _driver.HANDLE_BYTES)
         try:
-            return _vmm.own_handle(device, function, fd, fd_type)
+            yield _vmm.take_handle(held, _IMPORT, ctypes.addressof(data), _vmm.handle_types()[1])
+        except (DriverError, UnsupportedError) as error:
+            raise UnreachableError(
+                f"the fabric handle does not open ({error}): its memory was freed, or this process "
+                f"is not on the exporter's channel; {_vmm.IMEX}"
+            ) from error
         finally:
-            os.close(fd)
-    data = ctypes.create_string_buffer(key.handles[index], _driver.HANDLE_BYTES)
-    try:
-        return _vmm.own_handle(device, function, ctypes.addressof(data), fabric_type)
-    except (DriverError, UnsupportedError) as error:
-        raise UnreachableError(
-            f"the fabric handle does not open ({error}): its memory was freed, or this process "
-            f"is not on the exporter's channel; {_vmm.IMEX}"
-        ) from error
+            held.close()

@@ -5,7 +5,16 @@ import ctypes
 import functools
 from typing import Any
 
-from ucx_md import DriverError, Error, OutOfMemoryError, StaleError, UnsupportedError, cuda, limits
+from ucx_md import (
+    DriverError,
+    Error,
+    OutOfMemoryError,
+    StaleError,
+    UndoStack,
+    UnsupportedError,
+    cuda,
+    limits,
+)
 from ucx_md_cuda_ipc import _driver
 from ucx_md_cuda_ipc._driver import Owned
 from ucx_md_cuda_ipc._key import Chunk
@@ -27,17 +36,18 @@ def handle_types() -> tuple[Any, Any]:
     return types.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, types.CU_MEM_HANDLE_TYPE_FABRIC
 
 
-def own_handle(device: int, function: str, *args: object) -> Owned:
-    """Call a function that returns a handle to memory."""
-    return Owned(device).create(function, *args, undo=cuda.driver().cuMemRelease)
+def take_handle(held: UndoStack, function: str, *args: object) -> Any:
+    """Call a function that returns a handle to memory, which is released when `held` is closed."""
+    return _driver.create(held, function, *args, undo=cuda.driver().cuMemRelease)
 
 
 class Reservation(Owned):
     def __init__(self, size: int, alignment: int, device: int) -> None:
         super().__init__(device)
         undo = cuda.driver().cuMemAddressFree
-        self.create("cuMemAddressReserve", size, alignment, 0, 0, undo=lambda at: undo(at, size))
-        self.address, self.size, self.device = int(self.value), size, device
+        request = "cuMemAddressReserve", size, alignment, 0, 0
+        self.address = int(self.create(*request, undo=lambda at: undo(at, size)))
+        self.size, self.device = size, device
 
 
 def _locate(location: Any, device: int) -> None:
@@ -59,7 +69,7 @@ def _properties(device: int, mask: int) -> Any:
     return properties
 
 
-def _create(length: int, device: int, mask: int) -> tuple[Owned, int, int]:
+def _create(held: UndoStack, length: int, device: int, mask: int) -> tuple[Any, int, int]:
     """Return the handle, the size and the granularity."""
     properties = _properties(device, mask)
     minimum = cuda.driver().CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
@@ -67,49 +77,60 @@ def _create(length: int, device: int, mask: int) -> tuple[Owned, int, int]:
     size = length + -length % granularity
     if size > cuda.call("cuDeviceTotalMem", device):
         raise OutOfMemoryError
-    return own_handle(device, "cuMemCreate", size, properties, 0), size, granularity
+    return take_handle(held, "cuMemCreate", size, properties, 0), size, granularity
 
 
-def _create_shareable(length: int, device: int, fabric: bool | None) -> tuple[Owned, int, int]:
+def _create_shareable(
+    held: UndoStack, length: int, device: int, fabric: bool | None
+) -> tuple[Any, int, int]:
     by_fd, by_fabric = handle_types()
     # Only an attempt tells whether fabric handles work. The device attribute says that they do even
     # where there is no IMEX channel.
     if fabric or (fabric is None and device not in _refuses_fabric):
         try:
-            return _create(length, device, by_fd | by_fabric)
+            return _create(held, length, device, by_fd | by_fabric)
         except (DriverError, UnsupportedError) as error:
             if fabric:
                 raise UnsupportedError(
                     f"cuda_ipc cannot allocate with fabric=yes ({error}); {IMEX}"
                 ) from error
             _refuses_fabric.add(device)
-    return _create(length, device, by_fd)
+    return _create(held, length, device, by_fd)
 
 
-def map_chunk(mapping: Owned, address: int, size: int, handle: Owned, device: int) -> None:
-    """Map memory for a GPU until `mapping` is closed. The handle may be closed before that."""
+def map_chunk(mapping: Owned, address: int, size: int, handle: object) -> None:
+    """Map memory until `mapping` is closed. The handle may be released before that."""
+    # Record the undo first. cuMemMap returns only a status, so an interrupt can be raised inside
+    # the bindings after it has worked. Unmapping nothing only fails, and `mapping.undo` ignores
+    # that.
+    mapping.steps.push(functools.partial(cuda.call, "cuMemUnmap", address, size))
+    cuda.call("cuMemMap", address, size, 0, handle, 0)
+
+
+def grant_access(address: int, size: int, device: int) -> None:
+    """Let a GPU read and write a row of mapped chunks."""
+    cuda.call("cuMemSetAccess", address, size, _access(device), 1)
+
+
+@functools.cache
+def _access(device: int) -> list[Any]:
     access = cuda.driver().CUmemAccessDesc()
     _locate(access.location, device)
     access.flags = cuda.driver().CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-    with mapping.undo:
-        # Record the undo first. cuMemMap returns only a status, so an interrupt can be raised
-        # inside the bindings after it has worked. Unmapping nothing only fails, and `mapping.undo`
-        # ignores that.
-        mapping.steps.push(functools.partial(cuda.call, "cuMemUnmap", address, size))
-        cuda.call("cuMemMap", address, size, 0, handle.value, 0)
-        cuda.call("cuMemSetAccess", address, size, [access], 1)
+    return [access]
 
 
 def allocate(length: int, device: int | None, alignment: int, fabric: bool | None) -> Reservation:
     """Return a reservation in which new shareable memory is mapped."""
-    with cuda.context(device) as device:
+    with cuda.context(device) as device, contextlib.closing(UndoStack()) as held:
         try:
-            handle, size, granularity = _create_shareable(length, device, fabric)
+            handle, size, granularity = _create_shareable(held, length, device, fabric)
         except OutOfMemoryError:
             raise cuda.out_of_memory("a shared allocation", length, device) from None
-        with contextlib.closing(handle):
-            room = Reservation(size, max(alignment, granularity), device)
-            map_chunk(room, room.address, size, handle, device)
+        room = Reservation(size, max(alignment, granularity), device)
+        with room.undo:
+            map_chunk(room, room.address, size, handle)
+            grant_access(room.address, size, device)
     return room
 
 
@@ -127,13 +148,14 @@ def export(chunk: Chunk, device: int, kind: Any) -> Any:
     with cuda.context(device):
         if _driver.buffer_id(chunk.address) != chunk.buffer_id:
             raise StaleError(f"the GPU memory at {chunk.address:#x} was freed")
-        handle = own_handle(device, "cuMemRetainAllocationHandle", chunk.address)
+        held = UndoStack()
         try:
-            return cuda.call("cuMemExportToShareableHandle", handle.value, kind, 0)
+            handle = take_handle(held, "cuMemRetainAllocationHandle", chunk.address)
+            return cuda.call("cuMemExportToShareableHandle", handle, kind, 0)
         except DriverError as error:
             refused = error.code == cuda.driver().CUresult.CUDA_ERROR_OPERATING_SYSTEM
             if refused and kind == handle_types()[0]:
                 raise limits.descriptors_exceeded("exporting GPU memory") from error
             raise
         finally:
-            handle.close()
+            held.close()

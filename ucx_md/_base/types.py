@@ -61,12 +61,12 @@ class MemoryType(enum.StrEnum):
         return define, (self.value,)
 
 
-@dataclass
 class _TypeHooks:
     """What defining a type needs of the layers above. `ucx_md._api` fills it in."""
 
-    load_plugins: Callable[[], object] = lambda: None
-    tell_core: Callable[[], object] = lambda: None
+    def __init__(self) -> None:
+        self.load_plugins: Callable[[], object] = lambda: None
+        self.tell_core: Callable[[], object] = lambda: None
 
 
 type_hooks = _TypeHooks()
@@ -215,6 +215,14 @@ class Span:
         ) -> None: ...
 
     def __post_init__(self) -> None:
+        device = 0 if self.device is None else self.device
+        if (
+            type(self.address) is type(self.length) is type(device) is int
+            and type(self.mem_type) is MemoryType
+            and 0 < self.address <= self.address + self.length <= SIZE_MAX
+            and 0 <= device < 2**31
+        ):
+            return  # valid and already converted, like the Span that is made for every pin
         address, length = byte_range(self.address, self.length)
         if length and not address:
             raise InvalidParamError(f"a Span of {length} bytes cannot start at address 0")

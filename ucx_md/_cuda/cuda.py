@@ -220,6 +220,17 @@ def identify(address: int, length: int) -> MemInfo | None:
     )
 
 
+def reservation_end(address: int) -> int:
+    """Return the end of the address reservation around VMM memory, or 0 for any other memory."""
+    found = ffi.new("md_pointer *")
+    if lib.md_cuda_pointer(address, found) or not found.on_device or found.context:
+        return 0
+    known = driver().CUpointer_attribute
+    keys = [known.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, known.CU_POINTER_ATTRIBUTE_RANGE_SIZE]
+    with context(found.device):
+        return sum(map(int, call("cuPointerGetAttributes", len(keys), keys, address)))
+
+
 def buffer_id(address: int) -> int:
     """Return the id of the allocation at an address, or 0. This never starts the driver."""
     return int(lib.md_cuda_buffer_id(address)) if lib.md_cuda_running() else 0

@@ -10,7 +10,7 @@ from ucx_md._cache.context import ContextBase
 from ucx_md._domains import discovery
 from ucx_md._domains.uct import MemoryDomain
 from ucx_md._memory.buffer import Buffer
-from ucx_md._share import keys, mappings, tickets
+from ucx_md._share import fetching, keys, mappings, tickets
 from ucx_md._share.keys import Form, Key, Segment
 from ucx_md._share.links import ExportLease
 
@@ -92,7 +92,9 @@ def _map(
         (domain_of(each.domain, each.mem_type), each, _device_for(each.mem_type, device))
         for each in filled
     ]
-    claims = mappings.current().claim(attachment, key.ticket.origin, wanted)
+    claims = fetching.keeping_connections(
+        lambda: mappings.current().claim(attachment, key.ticket.origin, wanted)
+    )
     try:
         local_devices = {}  # this process's ordinal for each of the exporter's devices
         for index, segment in enumerate(filled):

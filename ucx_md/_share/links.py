@@ -1,31 +1,17 @@
-"""The importer's side of the socket: taking leases on exports, and fetching descriptors."""
+"""The importer's side of the socket: taking leases on exports."""
 
 import itertools
-import os
-import select
-import socket
-import struct
 import threading
 from collections.abc import Callable
 
-from ucx_md._base import limits
-from ucx_md._base.errors import Error, StaleError, UnreachableError
-from ucx_md._base.interrupts import reraise_interrupt
+from ucx_md._base.errors import Error
 from ucx_md._base.per_process import PerProcess
-from ucx_md._base.ranges import unsigned
 from ucx_md._share import event_loop, sockets, tickets
 from ucx_md._share.channel import Channel
 from ucx_md._share.sockets import MessageType
 
 _links: PerProcess[dict[bytes, "_Link"]] = PerProcess(dict)
 _numbers = itertools.count()
-
-
-def _stale() -> Error:
-    return StaleError(
-        "the key is stale: its exporter has closed the export or freed the memory; "
-        "keep the export open until the key has been attached"
-    )
 
 
 class Remote:
@@ -119,7 +105,7 @@ class _Link(Channel):
             if what == MessageType.GRANTED:
                 self._leased.add(number)
                 lease.remote = self._remotes.setdefault(secret, Remote(lease.on_end))
-            lease.answer(None if what == MessageType.GRANTED else _stale())
+            lease.answer(None if what == MessageType.GRANTED else sockets.stale())
         self._close_if_unused()
 
     def _close_if_unused(self) -> None:
@@ -135,44 +121,3 @@ class _Link(Channel):
             self._asked.popitem()[1].answer(sockets.hang_up())
         while self._remotes:
             self._remotes.popitem()[1].end()
-
-
-def fetch(ticket: bytes, index: int = 0) -> int:
-    """Return a descriptor of another process's `Offer`. The caller closes it.
-
-    Raises `StaleError` if the offer was closed, and `UnreachableError` if its process is gone,
-    is another user's, or stays silent for five seconds.
-    """
-    parsed, index = tickets.Ticket.unpack(ticket), unsigned("index", index)
-    with sockets.connect(parsed) as connection:
-        waiting = select.poll()
-        waiting.register(connection, select.POLLIN)
-        try:
-            request = sockets.MESSAGE.pack(MessageType.FETCH, parsed.secret, index)
-            connection.send(request, socket.MSG_NOSIGNAL)
-            if not waiting.poll(sockets.TIMEOUT * 1000):
-                raise sockets.silence()
-            message, control, flags, _ = connection.recvmsg(
-                sockets.LONGEST_MESSAGE, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC
-            )
-        except OSError as error:
-            reraise_interrupt(error)
-            raise sockets.hang_up() from error
-    # socket.recv_fds would do this, but on Python 3.11 it ignores its flags.
-    fds = [
-        int(fd)
-        for _, kind, data in control
-        if kind == socket.SCM_RIGHTS
-        for (fd,) in struct.iter_unpack("i", data)
-    ]
-    what = message[0] if len(message) >= sockets.MESSAGE.size else None
-    if what == MessageType.GRANTED and len(fds) == 1:
-        return fds[0]
-    for fd in fds:
-        os.close(fd)
-    if what == MessageType.GRANTED and flags & socket.MSG_CTRUNC:
-        raise limits.descriptors_exceeded("attach")
-    if what == MessageType.FAILED:
-        text = message[sockets.MESSAGE.size :].decode(errors="replace")
-        raise UnreachableError(f"the exporter could not pass a descriptor: {text}")
-    raise _stale() if what == MessageType.STALE else sockets.hang_up()

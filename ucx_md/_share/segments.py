@@ -10,6 +10,7 @@ from ucx_md._base.types import MdAttr, MdFlag, MemoryType, Region, Span
 from ucx_md._cache import context
 from ucx_md._cache.registration import RegistrationSet
 from ucx_md._copy import usage
+from ucx_md._cuda import cuda
 from ucx_md._domains import discovery, handles
 from ucx_md._domains.uct import MemoryDomain
 from ucx_md._native import core
@@ -109,18 +110,42 @@ class Segmenter:
         chosen = (
             each for each in (registration._domains if registration else ()) if fits(each.attr)
         )
-        domain = next(chosen, None) or discovery.first(fits)
+        likely = ("cuda_ipc",) if view.mem_type is MemoryType.CUDA else ("host", "posix")
+        domain = next(chosen, None) or discovery.first(fits, likely)
         if domain is None:
             raise _unshareable(view)
-        if registration and only_type:
+        rows = _rows(views) if domain.name == "cuda_ipc" else views
+        if registration and only_type and len(rows) == len(views):
             registration._add(domain)
         else:
-            registration = context.default().register_many(views, domains=[domain])
+            registration = context.default().register_many(rows, domains=[domain])
             self.registrations.append(registration)
         return domain, registration
 
 
 _address = operator.attrgetter("address")
+
+
+def _rows(views: list[core.View]) -> Sequence[core.View | Span]:
+    """Replace each row of neighbours in one VMM reservation by a Span. `views` are in order.
+
+    The cache does not join buffers across chunks, but an importer maps a row of chunks much faster
+    as one segment. This stops at the first other memory, so as to cost that memory nothing.
+    """
+    rows: list[core.View | Span] = []
+    at = 0
+    while at < len(views) and (limit := cuda.reservation_end(views[at].address)):
+        first, end = views[at], views[at].address + views[at].length
+        at += 1
+        while at < len(views):
+            view = views[at]
+            reach = view.address + view.length
+            if reach > limit or view.address - end > _WIDEST_GAP or view.device != first.device:
+                break
+            end, at = max(end, reach), at + 1
+        length = end - first.address
+        rows.append(Span(first.address, length, mem_type=first.mem_type, device=first.device))
+    return [*rows, *views[at:]]
 
 
 def _around(ordered: Sequence[Any], view: core.View) -> Any:
@@ -157,7 +182,8 @@ def items(
     items, pack = [], keys.ITEM.pack
     starts = [segment.address for segment in segments]
     for view, segment in zip(views, placed, strict=True):
-        usage.warn_of_mask("export", view)
+        if view.masked:
+            usage.warn_of_mask("export", view)
         name, code, bits, _ = view.dtype
         if not bits:
             raise UnsupportedError(

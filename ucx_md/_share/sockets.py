@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterator
 
 from ucx_md._base import limits, options, threads
-from ucx_md._base.errors import Error, InvalidParamError, UnreachableError
+from ucx_md._base.errors import Error, InvalidParamError, StaleError, UnreachableError
 from ucx_md._base.interrupts import reraise_interrupt
 from ucx_md._native import core
 from ucx_md._share import tickets
@@ -201,6 +201,13 @@ def silence() -> Error:
     return UnreachableError(
         f"the exporter did not answer within {TIMEOUT:g} s: it is stopped, or one of its threads "
         "holds the interpreter lock; try again"
+    )
+
+
+def stale() -> Error:
+    return StaleError(
+        "the key is stale: its exporter has closed the export or freed the memory; "
+        "keep the export open until the key has been attached"
     )
 
 
