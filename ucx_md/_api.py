@@ -101,6 +101,7 @@ callbacks.install(
         Region=Region,
         no_remote_key=registration.warn_of_no_remote_key,
         export=_calls.export,
+        reduce=_calls.reduce,
         duplicate=_calls.duplicate,
     )
 )

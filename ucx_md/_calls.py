@@ -102,6 +102,11 @@ def export(source: object) -> bytes:
     return share_layer.export(source)
 
 
+def reduce(buffer: Buffer) -> object:
+    """Implement `Buffer.__reduce__`."""
+    return share_layer.reduce(buffer)
+
+
 def unexport(key: bytes) -> None:
     """End an export of this process by its key, and leave what was exported open.
 

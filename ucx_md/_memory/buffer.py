@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -131,6 +132,17 @@ class Buffer(core.BufferBase):
         if note is not None:
             note(self)
         return key
+
+    def __reduce__(self) -> Any:
+        # Only `multiprocessing` may pickle a Buffer: any other pickle could outlast the memory, or
+        # be loaded twice. It is recognised as the caller, because registering with its pickler
+        # would make every program import it.
+        if sys._getframe(1).f_globals.get("__name__") != "multiprocessing.reduction":
+            raise TypeError(
+                f"cannot pickle or copy {self!r}: only multiprocessing can send a Buffer. "
+                "Otherwise send the key from export(), or copy the bytes with ucx_md.copy()"
+            )
+        return callbacks.table.reduce(self)
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> Any:
         # NumPy calls this after the buffer protocol has refused. Asking for a memoryview raises

@@ -49,6 +49,7 @@ class Callbacks(NamedTuple):
     no_remote_key: Callable[..., None]
     # Methods of registrations and Buffers that need sharing or copying.
     export: Callable[[Any], bytes]
+    reduce: Callable[[Any], object]
     duplicate: Callable[..., Any]
 
 

@@ -5,6 +5,7 @@ from ucx_md._share.attaching import attach, attach_many
 from ucx_md._share.events import SharedEvent
 from ucx_md._share.exporting import export, unexport
 from ucx_md._share.groups import GroupViews, share
+from ucx_md._share.pickling import reduce
 
 __all__ = [
     "GroupViews",
@@ -13,6 +14,7 @@ __all__ = [
     "attach_many",
     "export",
     "flush",
+    "reduce",
     "share",
     "unexport",
 ]

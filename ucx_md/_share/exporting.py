@@ -58,7 +58,7 @@ def _published(source: Any) -> "Export | None":
     return found if isinstance(found, Export) and found.open else None
 
 
-def _unnamed(source: Any) -> Any:
+def twin(source: Any) -> Any:
     """Replace a Buffer by a twin, so that a Pool can tell whether the user still has the Buffer."""
     if not isinstance(source, Buffer):
         return source
@@ -74,7 +74,7 @@ class Export:
         self._registration = source if isinstance(source, core.NativeRegistration) else None
         segmenter = segments.Segmenter(self._registration)
         self._own, self._written = segmenter.registrations, segmenter.written
-        views = (core.inspect(_unnamed(source)),) if self._registration is None else source._views
+        views = (core.inspect(twin(source)),) if self._registration is None else source._views
         access = 0 if self._registration is None else source._access
         try:
             found, placed = segmenter.group(views)

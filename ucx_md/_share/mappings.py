@@ -84,11 +84,12 @@ class Claim:
 
     # Python clears slots in alphabetical order. `registration` must sort before `token`, so that
     # the memory is unpinned before the mapping is given back.
-    __slots__ = ("domains", "mapping", "registration", "token")
+    __slots__ = ("domains", "mapping", "received_by", "registration", "token")
 
     def __init__(self, mapping: Mapping) -> None:
         self.domains: tuple[str, ...] = ()
         self.mapping = mapping
+        self.received_by = b""  # the key, if it came through `multiprocessing`
         self.registration: object = None
         self.token = _Token()
 

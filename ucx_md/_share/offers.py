@@ -30,6 +30,7 @@ class Entry:
 
     `watchers` are the connections that have leased it, which are told when it closes or goes
     stale. `end` is what `unexport` calls, if the offer's maker has more to do than `close`.
+    With `ends_with_leases`, the offer ends by itself when its last lease does.
     """
 
     def __init__(
@@ -47,6 +48,8 @@ class Entry:
         self.kept = kept
         self.is_fresh = is_fresh
         self.end = end
+        self.ends_with_leases = False
+        self.leases = 0
         self.watchers: set[_ClientConnection] = set()
         self._server.entries[self.ticket.secret] = self
 
@@ -57,6 +60,10 @@ class Entry:
     def keep_reachable(self) -> None:
         """Make the socket again if its file has been deleted."""
         self._server.listen(self.ticket.folder)
+
+    def end_if_unleased(self) -> None:
+        if self.ends_with_leases and not self.leases:
+            (self.end or self.close)()
 
     def close(self, outcome: int = 0) -> None:
         """Refuse new requests, and send `outcome` to the watchers.
@@ -86,13 +93,14 @@ def _announce(watchers: set["_ClientConnection"], secret: bytes, outcome: int = 
 
 
 def _release_in_background(entries: list[Entry]) -> None:
-    """Drop the last references to closed offers on the progress thread.
+    """Finish the ending of leases on the progress thread, which drops the last references.
 
     Freeing their memory may wait for the GPU, which on the event loop would stall every importer.
     """
 
     def release() -> bool:
-        entries.clear()
+        while entries:
+            entries.pop().end_if_unleased()
         return True
 
     progress.defer(release)
@@ -129,6 +137,7 @@ class _ClientConnection(Channel):
             self.watched[secret] = entry.watchers
             if secret in self._server.entries:
                 self._leases[number] = entry
+                entry.leases += 1
                 self._server.check_while_watched(secret)
                 self._server.unauthenticated.pop(self, None)
                 return self.send(MessageType.GRANTED, secret, number)
@@ -136,10 +145,14 @@ class _ClientConnection(Channel):
 
     def _drop(self, number: int) -> None:
         if number in self._leases:
-            if self._leases[number].ticket.secret in self._server.entries:
-                del self._leases[number]
+            if self._leases[number].open and not self._leases[number].ends_with_leases:
+                self._end_lease(number)
             else:
-                _release_in_background([self._leases.pop(number)])
+                _release_in_background([self._end_lease(number)])
+
+    def _end_lease(self, number: int) -> Entry:
+        self._leases[number].leases -= 1
+        return self._leases.pop(number)
 
     def _fetch(self, secret: bytes, index: int) -> None:
         entry = self._server.entries.get(secret)
@@ -171,7 +184,7 @@ class _ClientConnection(Channel):
         while self.watched:
             self.watched.popitem()[1].discard(self)
         if self._leases:
-            _release_in_background([self._leases.pop(number) for number in list(self._leases)])
+            _release_in_background([self._end_lease(number) for number in list(self._leases)])
 
 
 class _Server:
