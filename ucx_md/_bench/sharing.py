@@ -44,6 +44,7 @@ def _run_pairs(pairs: list[dict[str, Any]], expandable: bool) -> list[Any]:
             pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             senders.append(stack.enter_context(subprocess.Popen(command, env=environment, **pipes)))
         for sender in senders:
+            assert sender.stdin is not None
             stack.callback(sender.stdin.close)  # so that they all exit at once
             _answer(sender)
         for sender in senders:

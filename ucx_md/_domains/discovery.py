@@ -107,6 +107,7 @@ def check_name(name: str) -> None:
 
 def _load(name: str) -> type[MemoryDomain]:
     check_name(name)
+    load: Callable[[], object]
     if name in _BUILT_IN:
         if f"ucx_md_{name}" not in sys.modules:
             limits.require_descriptors(f"loading the {name} plugin", 2)  # as in `entry_points`
