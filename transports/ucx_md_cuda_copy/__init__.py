@@ -80,6 +80,9 @@ class CudaCopyDomain(MemoryDomain):
             raise
         return undo
 
+    def _md_needs_pin(self, mem_type: MemoryType) -> bool:
+        return mem_type is _HOST
+
     def _md_check_device_pin(self, span: Span, room: int) -> None:
         self.pin(span, Access.READ)  # for GPU memory, that is only a check
 

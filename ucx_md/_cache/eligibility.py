@@ -75,7 +75,8 @@ def _check(
             "leave WRITE, REMOTE_WRITE and REMOTE_ATOMIC out of access"
         )
     host = view.mem_type is MemoryType.HOST
-    whole_base = attr.exclusive and host
+    exclusive = attr.exclusive and domain._md_needs_pin(view.mem_type)
+    whole_base = exclusive and host
     too_large = whole_base and view.base_length > max(_UNASKED_LIMIT, 2 * view.length + 1)
     start, end = view.address, view.address + view.length
     if whole_base and not too_large:
@@ -85,10 +86,10 @@ def _check(
         refusals.overflows(domain, view)
 
     near = [each for each in regions if each.address < end and start < each.address + each.length]
-    if attr.exclusive and any(each.holders and access not in each.access for each in near):
+    if exclusive and any(each.holders and access not in each.access for each in near):
         refusals.too_few_rights(domain, view)
     # A region with remote rights serves only its own registration, unless the domain shares those.
-    if not (attr.exclusive or domain.cache_remote):
+    if not (exclusive or domain.cache_remote):
         near = [each for each in near if not each.access & _REMOTE]
     hit = _covered(start, end, [each for each in near if access in each.access])
     if too_large and not hit:

@@ -35,10 +35,7 @@ class DomainBase(Hooks, core.Domain):
         if not isinstance(attr, MdAttr):
             raise TypeError(f"{type(self).__name__}.describe() must return an MdAttr: {attr!r}")
         registers = attr.reg_mem_types if MdFlag.REG in attr.flags else frozenset()
-        exclusive = registers if attr.exclusive else frozenset()
-        if self.name == "cuda_copy":
-            # It pins nothing for GPU memory, so those regions may overlap and need not be cut up.
-            exclusive &= {MemoryType.HOST}
+        exclusive = [each for each in registers if attr.exclusive and self._md_needs_pin(each)]
         self._md_configure(
             self.name,
             sum(1 << TYPE_CODES[each] for each in registers),
@@ -56,6 +53,10 @@ class DomainBase(Hooks, core.Domain):
             key, forget = id(self), detectors().pop
             detectors()[key] = weakref.ref(self, functools.partial(forget, key))
         return attr
+
+    def _md_needs_pin(self, mem_type: MemoryType) -> bool:
+        """Whether the driver pins this type. If not, regions may overlap despite `exclusive`."""
+        return True
 
     def _md_defines(self, hook: str) -> bool:
         return getattr(type(self), hook) is not getattr(Hooks, hook)
