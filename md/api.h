@@ -1,5 +1,4 @@
 /* What Python calls through cffi, as `ucx_md._native.api`. */
-#include "copy/copy_api.h"
 #include "cuda/cuda_api.h"
 #include "base/maps.h"
 #include "memory/pages.h"

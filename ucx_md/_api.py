@@ -44,8 +44,10 @@ from ucx_md._calls import share as share
 from ucx_md._calls import stats as stats
 from ucx_md._calls import unexport as unexport
 from ucx_md._context import Context as Context
+from ucx_md._copy import blocks, engine, indices, plugin, usage
 from ucx_md._copy.blocks import copy_blocks as copy_blocks
 from ucx_md._copy.buffers import copy as copy
+from ucx_md._copy.plan import CopyPlan as CopyPlan
 from ucx_md._copy.transfer import Transfer as Transfer
 from ucx_md._cuda import cuda
 from ucx_md._domains import detection, discovery
@@ -100,6 +102,16 @@ callbacks.install(
         copies_file=refusals.copies_file,
         Region=Region,
         no_remote_key=registration.warn_of_no_remote_key,
+        defer=progress.defer,
+        Transfer=Transfer,
+        start_copies=engine.start,
+        stream_of=engine.stream_of,
+        prepare_indices=indices.prepare,
+        check_rows=blocks.check_rows,
+        warn_of_values=usage.warn_of_values,
+        check_copy=engine.check,
+        allow_memory=engine.allow_memory,
+        plugin_copier=plugin.copier,
         export=_calls.export,
         reduce=_calls.reduce,
         duplicate=_calls.duplicate,

@@ -1,131 +1,121 @@
-/* What the copy engine keeps for each CUDA context: the kernel and its descriptor buffers. */
-#include "copy.h"
+/* What the engine keeps for each CUDA context: its kernels, and spare events, words and lanes. */
+#include "engine.h"
 
 #include <stdlib.h>
 
-enum {
-    BUFFERS_AT_ONCE = 16,
-    MAX_BUFFERS = 1024, /* 64 MiB; with this many launches queued the driver blocks too */
-    /* As in copy_blocks.cu: a warp moves one tile at a time. */
-    TILE = 4096,
-    WARP = 32,
-    WARPS = 8,
-    /* A few multiprocessors fill the link; the rest stay with the application. */
-    BLOCKS_OVER_LINK = 48,
-    BLOCKS_WITHIN_GPU = 2048,
-};
+enum { FAULT_PAGE = 4096 };
 
 _Atomic(const char *) md_kernel_text;
 
-/* These locks need no reset after a fork: if the parent used CUDA, the child cannot, and so never
- * takes them. */
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER, loading = PTHREAD_MUTEX_INITIALIZER;
+/* A forked child never comes here, because it has no CUDA if its parent had. */
+pthread_mutex_t md_state_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
 static md_context_state *states;
 
 int md_context_state_find(md_handle context, md_context_state **state)
 {
-    unsigned long long id; /* unlike the handle, never reused */
+    unsigned long long id; /* unlike the handle, it is never reused */
     int status = md_cuda.context_id(context, &id);
     if (status)
         return status;
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&md_state_lock);
     for (*state = states; *state && (*state)->id != id;)
         *state = (*state)->next;
-    if (!*state && (*state = calloc(1, sizeof **state))) {
-        (*state)->id = id;
-        (*state)->next = states;
-        md_list_init(&(*state)->buffers);
+    if (!*state && (*state = malloc(sizeof **state))) {
+        **state = (md_context_state){.next = states, .context = context, .id = id};
         states = *state;
     }
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&md_state_lock);
     return *state ? 0 : MD_NO_MEMORY;
 }
 
-bool md_kernel_available(md_context_state *state)
+bool md_kernels_available(md_context_state *state)
 {
+    if (state->kernels_tried)
+        return state->tiles;
     pthread_mutex_lock(&loading);
-    if (!state->kernel_tried) {
+    if (!state->kernels_tried) {
         md_handle module;
         int status = md_cuda.module_load(&module, md_kernel_text);
-        if (status || md_cuda.module_function(&state->kernel, module, "md_copy_blocks"))
-            state->kernel = NULL;
-        state->kernel_tried = status != MD_CUDA_OUT_OF_MEMORY;
+        if (status || md_cuda.module_function(&state->units, module, "md_copy_units") ||
+            md_cuda.module_function(&state->tiles, module, "md_copy_tiles"))
+            state->tiles = NULL;
+        state->kernels_tried = status != MD_CUDA_OUT_OF_MEMORY;
     }
-    bool loaded = state->kernel;
+    bool loaded = state->tiles;
     pthread_mutex_unlock(&loading);
     return loaded;
 }
 
-int md_kernel_launch(const md_context_state *state, const md_item *items, uint64_t count,
-                     uint64_t length, bool over_link, md_handle stream)
+static uintptr_t take_spare(md_spares *spares)
 {
-    uint64_t blocks = (count * ((length + TILE - 1) / TILE) + WARPS - 1) / WARPS;
-    uint64_t limit = over_link ? BLOCKS_OVER_LINK : BLOCKS_WITHIN_GPU;
-    void *arguments[] = {&items, &count, &length};
-    return md_cuda.launch(state->kernel, (unsigned)(blocks < limit ? blocks : limit), 1, 1,
-                          WARPS * WARP, 1, 1, 0, stream, arguments, NULL);
+    pthread_mutex_lock(&md_state_lock);
+    uintptr_t item = spares->count ? spares->items[--spares->count] : 0;
+    pthread_mutex_unlock(&md_state_lock);
+    return item;
 }
 
-/* Adds descriptor buffers. They are never freed, because freeing pinned memory waits for the whole
- * GPU. */
-static int add_buffers(md_context_state *state)
+void md_spare_return(md_spares *spares, uintptr_t item)
 {
-    md_descriptors *buffers = calloc(BUFFERS_AT_ONCE, sizeof *buffers);
-    void *memory;
-    if (!buffers)
-        return MD_NO_MEMORY;
-    int status = md_cuda.host_alloc(&memory, BUFFERS_AT_ONCE * MD_MAX_DESCRIPTORS * sizeof(md_item),
-                                    MD_CUDA_PORTABLE_AND_MAPPED);
-    if (status) {
-        free(buffers);
-        return status == MD_CUDA_OUT_OF_MEMORY ? MD_NO_STAGING : status;
+    pthread_mutex_lock(&md_state_lock);
+    if (spares->count == spares->room) {
+        uintptr_t *items = realloc(spares->items, (2 * spares->room + 64) * sizeof *items);
+        if (items)
+            *spares = (md_spares){items, spares->count, 2 * spares->room + 64};
     }
-    pthread_mutex_lock(&lock);
-    for (int i = 0; i < BUFFERS_AT_ONCE; i++) {
-        buffers[i].items = (md_item *)memory + i * MD_MAX_DESCRIPTORS;
-        md_list_append(state->buffers.next, &buffers[i].link);
+    if (spares->count < spares->room)
+        spares->items[spares->count++] = item;
+    pthread_mutex_unlock(&md_state_lock);
+}
+
+int md_event_take(md_context_state *state, md_handle *event)
+{
+    md_handle taken = (md_handle)take_spare(&state->events);
+    int status = taken ? 0 : md_cuda.event_create(&taken, MD_CUDA_NO_TIMING);
+    *event = status ? NULL : taken;
+    return status;
+}
+
+int md_fault_take(md_context_state *state, volatile uint32_t **fault)
+{
+    void *word = (void *)take_spare(&state->faults);
+    if (!word) {
+        /* It is never freed, because freeing pinned memory waits for the whole GPU. */
+        int status = md_cuda.host_alloc(&word, FAULT_PAGE, MD_CUDA_PORTABLE_AND_MAPPED);
+        if (status)
+            return status;
+        for (size_t at = sizeof **fault; at < FAULT_PAGE; at += sizeof **fault)
+            md_spare_return(&state->faults, (uintptr_t)word + at);
     }
-    state->buffer_count += BUFFERS_AT_ONCE;
-    pthread_mutex_unlock(&lock);
+    *(*fault = word) = 0;
     return 0;
 }
 
-static void put_back(md_context_state *state, md_descriptors *batch)
+int md_lane_take(md_lane **list, md_lane **lane)
 {
-    pthread_mutex_lock(&lock);
-    md_list_append(&state->buffers, &batch->link);
-    pthread_mutex_unlock(&lock);
-}
-
-int md_descriptors_take(md_context_state *state, md_descriptors **batch)
-{
-    for (;;) {
-        pthread_mutex_lock(&lock);
-        *batch = md_list_empty(&state->buffers)
-                     ? NULL
-                     : MD_CONTAINER(state->buffers.next, md_descriptors, link);
-        bool take = *batch && (!(*batch)->event || state->buffer_count >= MAX_BUFFERS ||
-                               md_cuda.event_query((*batch)->event) != MD_CUDA_NOT_READY);
-        if (take)
-            md_list_remove(&(*batch)->link);
-        pthread_mutex_unlock(&lock);
-        int status = !take             ? add_buffers(state)
-                     : (*batch)->event ? md_cuda.event_finish((*batch)->event)
-                                       : md_cuda.event_create(&(*batch)->event, MD_CUDA_NO_TIMING);
-        if (take && status)
-            put_back(state, *batch);
-        if (status)
-            *batch = NULL;
-        if (take || status)
-            return status;
-    }
-}
-
-int md_descriptors_return(md_context_state *state, md_descriptors *batch, md_handle stream)
-{
-    int status = md_cuda.event_record(batch->event, stream);
-    if (status)
-        md_cuda.stream_finish(stream);
-    put_back(state, batch);
+    pthread_mutex_lock(&md_state_lock);
+    if ((*lane = list ? *list : NULL))
+        *list = (*lane)->next;
+    pthread_mutex_unlock(&md_state_lock);
+    if (!*lane && !(*lane = calloc(1, sizeof **lane)))
+        return MD_NO_MEMORY;
+    /* After a failure the caller returns the lane, and the next taker completes it. */
+    int status = 0;
+    md_handle made;
+    if (!(*lane)->stream && !(status = md_cuda.stream_create(&made, MD_CUDA_NON_BLOCKING)))
+        (*lane)->stream = made;
+    for (int i = 0; i < MD_CHUNKS_IN_FLIGHT && !status; i++)
+        if (!(*lane)->events[i] && !(status = md_cuda.event_create(&made, MD_CUDA_NO_TIMING)))
+            (*lane)->events[i] = made;
     return status;
+}
+
+void md_lane_return(md_lane **list, md_lane *lane)
+{
+    if (!lane)
+        return;
+    pthread_mutex_lock(&md_state_lock);
+    lane->next = *list;
+    *list = lane;
+    pthread_mutex_unlock(&md_state_lock);
 }

@@ -1,266 +1,220 @@
-/* Chooses the path of each pair of buffers (kernel, CPU or copy engine), and keeps the stream's
- * order on every path. */
-#include "copy.h"
+/* One copy from start to end: its stream's context, the order of its paths, and its completion. */
+#include "engine.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum {
-    PIPELINE_FLOOR = 1 << 20,  /* below this the driver's own staging is as quick */
-    ENGINE_RUN = 2 << 20,      /* from this length on, a call for each run costs next to nothing */
-    ALIGNING_FLOOR = 16 << 20, /* a download this long repays a call to reach a boundary */
-    BOUNDARY = 4096,
-};
-
-typedef struct {
-    md_copy_request *request;
-    md_handle stream;
-    md_scope scope;
-    md_context_state *state;
-    md_descriptors *batch; /* the descriptor buffer that is being filled */
-    uint64_t batched, length;
-    bool over_link;
-} copier;
-
-void md_copy_configure(const char *kernel, unsigned threads)
+bool md_copy_configure(const char *kernels, unsigned threads)
 {
     const char *none = NULL;
-    char *kept = strdup(kernel);
+    char *kept = strdup(kernels);
     if (!atomic_compare_exchange_strong(&md_kernel_text, &none, kept))
         free(kept);
     md_thread_limit = (unsigned)md_min(threads, MD_MAX_THREADS);
+    return md_kernel_text;
 }
 
-static int need_state(copier *self)
+/* Pairs between host buffers. */
+
+/* Room for a source that is set aside: its axes, and then its bytes. */
+static uint64_t room_for(const md_pair *pair)
 {
-    return self->state ? 0 : md_context_state_find(self->scope.context, &self->state);
+    uint64_t bytes = md_pair_bytes(pair);
+    return pair->axis_count * sizeof(md_axis) + bytes + -bytes % sizeof(uint64_t);
 }
 
-/* The kernel. */
-
-static int launch_batch(copier *self, int status)
+static bool is_read_early(const md_copy_request *request, const md_pair *pair)
 {
-    md_descriptors *batch = self->batch;
-    if (!batch)
-        return status;
-    self->batch = NULL;
-    if (!status)
-        status = md_kernel_launch(self->state, batch->items, self->batched, self->length,
-                                  self->over_link, self->stream);
-    int returned = md_descriptors_return(self->state, batch, self->stream);
-    return status ? status : returned;
+    return request->reads_written || !pair->src.known;
 }
 
-static int by_kernel(copier *self, const md_pair *pair)
+/* One row needs no temporary, because memmove reads each byte before it overwrites it. */
+static bool is_one_row(const md_copy_request *request)
 {
-    bool over_link = pair->dst.host || pair->src.host;
-    self->request->paths |= MD_KERNEL;
-    for (uint64_t i = 0; i < pair->count;) {
-        int status = 0;
-        if (self->batched == MD_MAX_DESCRIPTORS || self->length != pair->length ||
-            self->over_link != over_link)
-            status = launch_batch(self, 0);
-        if (!status && !self->batch) {
-            status = md_descriptors_take(self->state, &self->batch);
-            self->request->staging = 1 << 20;
-            self->batched = 0;
+    return request->host_count == 1 && md_is_flat(request->routed);
+}
+
+static int allocate_aside(md_copy_request *request)
+{
+    uint64_t bytes = 0;
+    for (uint64_t i = 0; i < request->host_count; i++)
+        bytes += is_read_early(request, &request->routed[i]) ? room_for(&request->routed[i]) : 0;
+    return (request->aside = malloc(bytes)) ? 0 : MD_NO_MEMORY;
+}
+
+static void read_early(md_copy_request *request, bool may_wait)
+{
+    char *room = request->aside;
+    for (md_pair *pair = request->routed; pair < request->routed + request->host_count; pair++)
+        if (is_read_early(request, pair)) {
+            size_t axes = pair->axis_count * sizeof(md_axis);
+            if (axes)
+                pair->axes = memcpy(room, pair->axes, axes);
+            md_set_source_aside(pair, (uintptr_t)room + axes, may_wait);
+            room += room_for(pair);
         }
-        if (status)
-            return status;
-        self->length = pair->length;
-        self->over_link = over_link;
-        for (; i < pair->count && self->batched < MD_MAX_DESCRIPTORS; i++)
-            self->batch->items[self->batched++] =
-                (md_item){md_block_address(&pair->dst, i), md_block_address(&pair->src, i)};
+}
+
+static void copy_on_host(md_copy_request *request, bool may_wait)
+{
+    md_pair *pairs = request->routed;
+    if (request->reads_written && is_one_row(request)) {
+        memmove((void *)md_block_address(&pairs->dst, 0), (void *)md_block_address(&pairs->src, 0),
+                pairs->length);
+        return;
     }
-    return 0;
+    if (request->reads_written)
+        read_early(request, may_wait);
+    md_copy_on_host(pairs, request->host_count, may_wait);
 }
 
-/* Whether all of a side is pinned host memory or on a GPU, and whether our kernel reaches it. */
-typedef struct {
-    bool pinned, reachable;
-} placement;
+/* The job that has the workers may be queued behind this very call, so it must not wait for them.
+ */
+static void on_stream(void *request) { copy_on_host(request, false); }
 
-static placement locate(const copier *self, const md_pair *pair, const md_side *side)
+static int without_cuda(const md_pair *pairs, uint64_t count, md_copy_request *request)
 {
-    uintptr_t start, end;
-    md_pointer found;
-    bool reachable = true;
-    md_side_range(pair, side, &start, &end);
-    for (; start < end; start = found.end) {
-        if (md_cuda_pointer(start, &found) || !found.known ||
-            (found.read_only && side == &pair->dst))
-            return (placement){!side->host, false};
-        reachable &= found.mapped_at == start;
-        if (found.on_device && !found.managed)
-            reachable &= found.device == self->scope.device &&
-                         (!found.context || found.context == (uintptr_t)self->scope.context);
-    }
-    return (placement){true, reachable};
-}
-
-/* The CPU. */
-
-static int by_pipeline(copier *self, const md_pair *pair, bool kernel)
-{
-    int status = need_state(self);
-    if (!status)
-        status = md_cuda.stream_finish(self->stream);
-    self->request->paths |= MD_STAGED;
-    return status ? status
-                  : md_stage(pair, self->state, self->scope.context, kernel, self->request);
-}
-
-static void run_on_host(void *pair)
-{
-    /* Do not wait for the workers: the job that has them may be waiting for this very callback. */
-    md_copy_on_host(pair, false);
-    free(pair);
-}
-
-static int by_cpu(copier *self, const md_pair *pair)
-{
-    self->request->paths |= MD_MEMMOVE;
-    if (!self->request->queued || !locate(self, pair, &pair->dst).pinned ||
-        !locate(self, pair, &pair->src).pinned) {
-        int status = md_cuda.stream_finish(self->stream);
-        if (!status)
-            md_copy_on_host(pair, true);
-        return status;
-    }
-    /* Queue the copy as a host function, because the driver's own copy between two pinned ranges
-     * would block the caller. */
-    size_t index_bytes = pair->dst.blocks || pair->src.blocks ? pair->count * sizeof(int64_t) : 0;
-    md_pair *kept = malloc(sizeof *kept + 2 * index_bytes);
-    if (!kept)
+    if (!(request->routed = malloc(count * sizeof *pairs)))
         return MD_NO_MEMORY;
-    *kept = *pair;
-    if (pair->dst.blocks)
-        kept->dst.blocks = memcpy(kept + 1, pair->dst.blocks, index_bytes);
-    if (pair->src.blocks)
-        kept->src.blocks = memcpy((char *)(kept + 1) + index_bytes, pair->src.blocks, index_bytes);
-    int status = md_cuda.host_function(self->stream, run_on_host, kept);
-    if (status)
-        free(kept);
-    return status;
-}
-
-/* The copy engines. */
-
-static int context_of(const md_pointer *memory, md_handle *context)
-{
-    md_scope scope;
-    int status = md_cuda_enter(memory->device, (md_handle)memory->context, &scope);
-    if (!status)
-        md_cuda_leave(&scope);
-    *context = scope.context;
-    return status;
-}
-
-/* Without peer access, only the peer call reaches another GPU's VMM or pool memory. */
-static int issue(const copier *self, uintptr_t dst, uintptr_t src, uint64_t length)
-{
-    md_pointer dst_memory, src_memory;
-    if (!self->request->several_gpus || md_cuda_pointer(dst, &dst_memory) ||
-        md_cuda_pointer(src, &src_memory) || !dst_memory.on_device || !src_memory.on_device ||
-        dst_memory.managed || src_memory.managed || dst_memory.device == src_memory.device)
-        return md_cuda.copy(dst, src, length, self->stream);
-    md_handle dst_context, src_context;
-    int status = context_of(&dst_memory, &dst_context);
-    if (status || (status = context_of(&src_memory, &src_context)))
-        return status;
-    return md_cuda.copy_peer(dst, dst_context, src, src_context, length, self->stream);
-}
-
-/* Copies one run, in steps that end where a host pin ends. The driver refuses a copy that starts in
- * a pin and runs past its end. */
-static int by_engine(copier *self, const md_pair *pair, uintptr_t dst, uintptr_t src,
-                     uint64_t length)
-{
-    for (bool retried = false; length;) {
-        uintptr_t host = pair->dst.host ? dst : pair->src.host ? src : 0;
-        md_pointer found = {0};
-        int status = host ? md_cuda_pointer(host, &found) : 0;
-        bool pageable = host && !found.known, forbidden = found.read_only && pair->dst.host;
-        uint64_t step = found.known ? md_min(found.end - host, length) : length;
-        if (!status && (forbidden || retried || (pageable && step >= PIPELINE_FLOOR))) {
-            md_pair rest = {
-                {dst, 0, NULL, pair->dst.host}, {src, 0, NULL, pair->src.host}, step, 1};
-            status = by_pipeline(self, &rest, false);
-        } else if (!status) {
-            /* The driver may read pageable memory at once, whatever is queued before it. */
-            if (pageable && self->request->queued)
-                status = md_cuda.stream_finish(self->stream);
-            /* Copy the bytes up to the next boundary separately, because the link slows down when
-             * its writes straddle cache lines. */
-            if (pair->dst.host && step >= ALIGNING_FLOOR && host % BOUNDARY)
-                step = -host % BOUNDARY;
-            if (!status)
-                status = issue(self, dst, src, step);
-            /* Another thread has pinned or unpinned part of the range since we asked, so retry
-             * through staging. */
-            if (status == MD_CUDA_INVALID_VALUE && host) {
-                retried = true;
-                continue;
-            }
-            self->request->paths |= pageable ? MD_DRIVER_STAGED : MD_DIRECT;
-        }
-        if (status)
-            return status;
-        dst += step;
-        src += step;
-        length -= step;
-    }
+    for (uint64_t i = 0; i < count; i++)
+        if (pairs[i].count)
+            request->routed[request->routed_count++] = pairs[i];
+    request->host_count = request->routed_count;
+    request->paths = MD_MEMMOVE;
+    if (request->reads_written && !is_one_row(request) && allocate_aside(request))
+        return MD_NO_MEMORY;
+    md_range_begin(request);
+    copy_on_host(request, true);
+    md_range_end();
     return 0;
 }
 
-/* How many blocks from `first` on follow one another on both sides. */
-static uint64_t run_from(const md_pair *pair, uint64_t first)
-{
-    uint64_t i = first + 1;
-    while (i < pair->count &&
-           md_block_address(&pair->dst, i) == md_block_address(&pair->dst, i - 1) + pair->length &&
-           md_block_address(&pair->src, i) == md_block_address(&pair->src, i - 1) + pair->length)
-        i++;
-    return i - first;
-}
+/* Pairs that involve a stream. */
 
-static bool has_long_runs(const md_pair *pair)
+/* Reads the small pageable sources of a queued copy into a slot, and queues them from there. */
+static int queue_from_slot(const md_copier *self, uintptr_t address)
 {
-    uint64_t allowed = 1 + pair->length * pair->count / ENGINE_RUN;
-    for (uint64_t i = 0; i < pair->count; i += run_from(pair, i))
-        if (!allowed--)
-            return false;
-    return true;
-}
-
-static int copy_pair(copier *self, const md_pair *pair)
-{
-    if (pair->dst.host && pair->src.host)
-        return by_cpu(self, pair);
-    bool scattered = !has_long_runs(pair);
-    int status = scattered ? need_state(self) : 0;
-    if (scattered && !status) {
-        placement dst = locate(self, pair, &pair->dst), src = locate(self, pair, &pair->src);
-        if (!dst.pinned || !src.pinned)
-            return by_pipeline(
-                self, pair, (dst.reachable || src.reachable) && md_kernel_available(self->state));
-        if (dst.reachable && src.reachable && md_kernel_available(self->state))
-            return by_kernel(self, pair);
-    }
-    for (uint64_t i = 0, run; i < pair->count && !status; i += run) {
-        run = run_from(pair, i);
-        status = by_engine(self, pair, md_block_address(&pair->dst, i),
-                           md_block_address(&pair->src, i), run * pair->length);
+    const md_copy_request *request = self->request;
+    md_pair pairs[MD_MOST_IN_GROUP];
+    md_box box;
+    unsigned count = 0;
+    int status = 0;
+    for (uint64_t i = 0; i <= request->routed_count && !status; i++) {
+        bool last = i == request->routed_count;
+        if (!last && request->routed[i].path != MD_SET_ASIDE)
+            continue;
+        if (!last) {
+            md_pair *pair = md_box_of(&request->routed[i], &box);
+            md_set_source_aside(pair, address, false);
+            md_pair_simplify(pair, true);
+            address += md_pair_bytes(pair) + -md_pair_bytes(pair) % 64;
+            pair->path = 0;
+            pairs[count++] = *pair;
+        }
+        /* A pair's axes are in `box`, so one that has any is queued before the next is made. */
+        if (last || box.pair.axis_count || count == MD_MOST_IN_GROUP) {
+            md_route_on_gpu(self, pairs, count);
+            status = md_queue(self, pairs, count, NULL);
+            count = 0;
+        }
     }
     return status;
 }
 
-/* Streams. */
+/* Runs the pairs that need this thread, once the stream's earlier work is done. */
+static int copy_pageable(const md_copier *self)
+{
+    md_copy_request *request = self->request;
+    bool on_host = request->host_count && !self->pinned_on_host, staged = false;
+    int status = 0;
+    /* The driver may read pageable memory at once, whatever is queued before it. */
+    if (request->queued && request->paths & MD_DRIVER_STAGED)
+        status = md_cuda.stream_finish(self->stream);
+    for (md_pair *pair = request->routed; pair < request->routed + request->routed_count && !status;
+         pair++) {
+        if (pair->path == MD_DRIVER_STAGED)
+            status = md_queue_on_engines(self, pair);
+        /* Another thread has pinned the start of this memory since it was located. */
+        if (status == MD_CUDA_INVALID_VALUE) {
+            request->paths |= pair->path = MD_STAGED;
+            status = 0;
+        }
+        staged |= pair->path == MD_STAGED;
+    }
+    if (status || !(staged || on_host) || (status = md_cuda.stream_finish(self->stream)))
+        return status;
+    if (on_host)
+        copy_on_host(request, true);
+    return (status = md_stage(self, true)) ? status : md_stage(self, false);
+}
 
-/* Enters a stream's context. The default streams, 0 to 2, are taken to be those of the context that
- * owns `device_address`. */
-static int enter(md_handle stream, uintptr_t device_address, md_scope *scope)
+static void mark_gone(void *request) { ((md_copy_request *)request)->graph_gone = true; }
+
+/* Has the graph that is being captured tell the request when it, and all made from it, are gone. */
+static int tie_to_graph(const md_copier *self)
+{
+    md_handle graph, object;
+    int capturing;
+    int status = md_cuda.capture_info(self->stream, &capturing, NULL, &graph, NULL, NULL);
+    if (status || (status = md_cuda.object_create(&object, self->request, mark_gone, 1,
+                                                  MD_CUDA_NO_DESTRUCTOR_SYNC)))
+        return status;
+    if (!(status = md_cuda.graph_retain(graph, object, 1, MD_CUDA_OBJECT_MOVE)))
+        self->request->graph_gone = false;
+    return status;
+}
+
+/* Takes what the routed pairs need before any of them is queued, so that a refusal waits for
+ * nothing. `slot` gets the address for the sources that are read into a slot. */
+static int get_ready(md_copier *self, uintptr_t *slot)
+{
+    md_copy_request *request = self->request;
+    bool waits = request->paths & (MD_STAGED | MD_DRIVER_STAGED) ||
+                 (request->host_count && !self->pinned_on_host);
+    int status = 0;
+    if (request->gpu_dst.kind || request->gpu_src.kind)
+        status = request->paths != MD_KERNEL ? MD_NEEDS_KERNEL
+                                             : md_fault_take(request->state, &request->fault);
+    if (!status && request->captured)
+        status = waits || request->reads_written ? MD_NEEDS_PINNED : tie_to_graph(self);
+    if (!status && (self->aside_bytes || (request->reads_written && !is_one_row(request))))
+        status = allocate_aside(request);
+    if (!status && request->queued && !request->captured)
+        status = md_event_take(request->state, &request->event);
+    if (!status && self->slot_bytes)
+        status = md_slot_share(request, self->slot_bytes, slot);
+    /* With no room in the pool, those sources wait for the stream as large ones do. */
+    for (uint64_t i = 0; self->slot_bytes && !*slot && i < request->routed_count; i++)
+        if (request->routed[i].path == MD_SET_ASIDE)
+            request->routed[i].path = MD_STAGED;
+    return status;
+}
+
+static int run(md_copier *self, uintptr_t slot)
+{
+    md_copy_request *request = self->request;
+    if (self->aside_bytes)
+        read_early(request, false);
+    int status = md_queue(self, request->routed, request->routed_count, md_relay);
+    if (!status && slot)
+        status = queue_from_slot(self, slot);
+    /* The driver's own copy between two pinned ranges would block the caller. */
+    if (!status && request->host_count && self->pinned_on_host)
+        status = md_cuda.host_function(self->stream, on_stream, request);
+    if (!status && request->paths & (MD_MEMMOVE | MD_STAGED | MD_DRIVER_STAGED))
+        status = copy_pageable(self);
+    if (!status && request->event)
+        status = md_cuda.event_record(request->event, self->stream);
+    if (!request->captured && (status || !request->queued)) {
+        int finished = md_cuda.stream_finish(self->stream);
+        status = status ? status : finished;
+    }
+    return status;
+}
+
+/* Enters a stream's context. A default stream belongs to `device`, or to the GPU at an address. */
+static int enter(md_handle stream, uintptr_t device_address, int device, md_scope *scope,
+                 bool *capturing)
 {
     md_pointer found = {0};
     md_handle context = NULL;
@@ -268,20 +222,22 @@ static int enter(md_handle stream, uintptr_t device_address, md_scope *scope)
                      ? md_cuda.stream_context(stream, &context)
                  : device_address ? md_cuda_pointer(device_address, &found)
                                   : 0;
-    if (status || (status = md_cuda_enter(found.on_device ? found.device : -1,
+    if (status || (status = md_cuda_enter(found.on_device ? found.device : device,
                                           context ? context : (md_handle)found.context, scope)))
         return status;
-    int capturing = 0;
-    status = md_cuda.stream_capturing(stream, &capturing);
-    if (status || capturing)
+    int state = 0;
+    status = md_cuda.stream_capturing(stream, &state);
+    if (status || (state && !capturing))
         md_cuda_leave(scope);
-    return capturing || status == MD_CUDA_CAPTURE_IMPLICIT ? MD_CAPTURING : status;
+    if (capturing)
+        *capturing = state;
+    return (state && !capturing) || status == MD_CUDA_CAPTURE_IMPLICIT ? MD_CAPTURING : status;
 }
 
 int md_stream_finish(uintptr_t stream, uintptr_t device_address)
 {
     md_scope scope;
-    int status = enter((md_handle)stream, device_address, &scope);
+    int status = enter((md_handle)stream, device_address, -1, &scope, NULL);
     if (status)
         return status;
     status = md_cuda.stream_finish((md_handle)stream);
@@ -289,23 +245,24 @@ int md_stream_finish(uintptr_t stream, uintptr_t device_address)
     return status;
 }
 
-static int mark_end(copier *self)
+void md_copy_prepare(uintptr_t device_address)
 {
-    md_handle event;
-    int status = md_cuda.event_create(&event, MD_CUDA_NO_TIMING);
-    if (status)
-        return status;
-    self->request->context = (uintptr_t)self->scope.context;
-    self->request->event = (uintptr_t)event;
-    return md_cuda.event_record(event, self->stream);
+    md_pointer found;
+    md_scope scope;
+    md_context_state *state;
+    if (md_cuda_pointer(device_address, &found) || !found.on_device ||
+        md_cuda_enter(found.device, (md_handle)found.context, &scope))
+        return;
+    if (!md_context_state_find(scope.context, &state))
+        md_kernels_available(state);
+    md_cuda_leave(&scope);
 }
 
-/* Whether a copy must be ordered with a stream. Between host buffers that is so only if one of them
- * is pinned, because a stream may then be using it. */
+/* Between host buffers CUDA matters only if one is pinned, so that a stream may be using it. */
 static bool involves_cuda(const md_pair *pairs, uint64_t count, const md_copy_request *request)
 {
     md_pointer dst, src;
-    if (request->queued || request->device_address)
+    if (request->queued || request->device_address || request->stream)
         return true;
     for (uint64_t i = 0; i < count && md_cuda_running(); i++)
         if (!md_cuda_pointer(pairs[i].dst.base, &dst) &&
@@ -314,8 +271,7 @@ static bool involves_cuda(const md_pair *pairs, uint64_t count, const md_copy_re
     return false;
 }
 
-/* Copies each pair on its own GPU, because one GPU's engines and kernel may not reach the memory of
- * another. */
+/* Each pair goes on its own GPU, whose memory another's engines and kernel may not reach. */
 static int copy_apart(const md_pair *pairs, uint64_t count, md_copy_request *request)
 {
     int status = md_stream_finish(request->stream, request->device_address);
@@ -326,57 +282,63 @@ static int copy_apart(const md_pair *pairs, uint64_t count, md_copy_request *req
                              : !pair->dst.host ? pair->dst.base
                                                : 0;
         status = md_copy(pair, 1, &own);
+        request->paths |= own.paths;
     }
-    request->paths = own.paths;
     request->staging = own.staging;
+    md_copy_request_free(&own);
     return status;
 }
 
 int md_copy(const md_pair *pairs, uint64_t count, md_copy_request *request)
 {
+    md_copy_request_free(request);
+    request->paths = 0;
+    request->graph_gone = true;
     if (request->several_gpus && !request->queued && count > 1)
         return copy_apart(pairs, count, request);
-    if (!involves_cuda(pairs, count, request)) {
-        for (uint64_t i = 0; i < count; i++)
-            md_copy_on_host(&pairs[i], true);
-        request->paths |= MD_MEMMOVE;
-        return 0;
-    }
-    copier self = {.request = request, .stream = (md_handle)request->stream};
-    int status = enter(self.stream, request->device_address, &self.scope);
+    if (!involves_cuda(pairs, count, request))
+        return without_cuda(pairs, count, request);
+    md_copier self = {.request = request, .stream = (md_handle)request->stream};
+    uintptr_t slot = 0;
+    int status = enter(self.stream, request->device_address, request->device, &self.scope,
+                       request->may_capture && request->queued ? &request->captured : NULL);
     if (status)
         return status;
-    for (uint64_t i = 0; i < count && !status; i++)
-        status = copy_pair(&self, &pairs[i]);
-    status = launch_batch(&self, status);
-    if (!status && request->queued)
-        status = mark_end(&self);
-    if (status || !request->queued) {
-        int finished = md_cuda.stream_finish(self.stream);
-        status = status ? status : finished;
+    if (!(status = md_context_state_find(self.scope.context, &request->state)) &&
+        !(status = md_route(&self, pairs, count)) && !(status = get_ready(&self, &slot))) {
+        md_range_begin(request);
+        status = run(&self, slot);
+        md_range_end();
     }
     md_cuda_leave(&self.scope);
     return status;
 }
 
-int md_copy_request_poll(const md_copy_request *request, bool wait)
+int md_copy_request_poll(const md_copy_request *request)
 {
     md_scope scope;
-    int status = md_cuda_enter(-1, (md_handle)request->context, &scope);
-    if (status)
-        return status;
-    status = (wait ? md_cuda.event_finish : md_cuda.event_query)((md_handle)request->event);
-    md_cuda_leave(&scope);
-    return status;
+    int status = request->event ? md_cuda_enter(-1, request->state->context, &scope) : 0;
+    if (request->event && !status) {
+        /* The events of a context that was reset are gone, though its handle may be in use again.
+         */
+        unsigned long long id;
+        if (!(status = md_cuda.context_id(scope.context, &id)))
+            status = id == request->state->id ? md_cuda.event_query(request->event)
+                                              : MD_CUDA_CONTEXT_IS_DESTROYED;
+        md_cuda_leave(&scope);
+    }
+    return !status && request->fault && *request->fault ? MD_BAD_INDEX : status;
 }
 
 void md_copy_request_free(md_copy_request *request)
 {
-    md_scope scope;
-    if (request->event && md_cuda_running() &&
-        !md_cuda_enter(-1, (md_handle)request->context, &scope)) {
-        md_cuda.event_destroy((md_handle)request->event);
-        md_cuda_leave(&scope);
-    }
-    request->event = 0;
+    if (request->event)
+        md_spare_return(&request->state->events, (uintptr_t)request->event);
+    if (request->fault)
+        md_spare_return(&request->state->faults, (uintptr_t)request->fault);
+    if (request->slot)
+        md_slot_return(request->slot);
+    free(request->routed);
+    free(request->aside);
+    memset(&request->state, 0, sizeof *request - offsetof(md_copy_request, state));
 }

@@ -1,98 +1,81 @@
-/* What the parts of the copy engine share. */
+/* The copy engine, as the Python glue calls it. A status is the driver's, or one of those here. */
 #pragma once
 
-#include "copy_api.h"
-#include "cuda/driver.h"
-#include "base/list.h"
-#include "base/tree.h"
+#include "pair.h"
 
-#include <pthread.h>
+#include "cuda/driver.h"
+
 #include <stdatomic.h>
 
-enum { MD_MAX_THREADS = 32, MD_CHUNKS_IN_FLIGHT = 8 };
+enum {
+    MD_CAPTURING = -1,  /* the stream is capturing a graph, and this copy may not be captured */
+    MD_NO_STAGING = -2, /* `staging` more bytes of pinned memory are needed */
+    MD_NO_MEMORY = -3,
+    MD_NEEDS_KERNEL = -4, /* the indices are on the GPU, but no kernel reaches the buffers */
+    MD_NEEDS_PINNED = -5, /* a graph cannot replay a copy of pageable memory */
+    MD_BAD_INDEX = -6,    /* an index on the GPU was out of range */
+};
 
-static inline uintptr_t md_block_address(const md_side *side, uint64_t i)
-{
-    return side->base + (side->blocks ? (uint64_t)side->blocks[i] : i) * side->stride;
-}
-
-/* Finds the range that a side's blocks span. */
-void md_side_range(const md_pair *pair, const md_side *side, uintptr_t *start, uintptr_t *end);
-
-/* context_state.c: what the engine keeps for each CUDA context. All calls need it to be current. */
+/* The paths. */
+enum {
+    MD_MEMMOVE = 1,
+    MD_DIRECT = 2,
+    MD_DRIVER_STAGED = 4,
+    MD_STAGED = 8,
+    MD_KERNEL = 16,
+    MD_ALL_PATHS = 31
+};
 
 typedef struct {
-    uint64_t dst, src;
-} md_item;
+    uintptr_t stream;
+    uintptr_t device_address; /* an address on the GPU whose default stream is meant, or 0 */
+    int device;               /* the GPU whose default stream is meant, or -1 */
+    bool queued;              /* return when the work is queued, rather than when it is done */
+    bool several_gpus;        /* the pairs are not all on one */
+    bool may_stage;           /* there is room to allocate more staging */
+    bool may_capture;
+    bool reads_written; /* all is on the host, and every source must be read before any write */
+    /* For indices that the kernel reads on the GPU: where they are. `kind` is 0 for other sides. */
+    md_launch_side gpu_dst, gpu_src;
+    bool has_pad;
+    int64_t pad;
 
-enum { MD_MAX_DESCRIPTORS = 4096 };
+    /* Results. */
+    unsigned paths;
+    uint64_t staging;
+    bool captured;
+    atomic_bool graph_gone; /* every graph that holds the captured copy has been destroyed */
 
-/* A descriptor buffer: the blocks for one launch of the kernel, in pinned memory. It is free again
- * once its event has completed. */
-typedef struct {
-    md_link link;
-    md_item *items;
+    /* What a queued copy keeps until md_copy_request_free. */
+    struct md_context_state *state;
     md_handle event;
-} md_descriptors;
+    md_pair *routed; /* the pairs with their paths; those between host buffers come first */
+    uint64_t routed_count, host_count;
+    void *aside;          /* sources that are set aside for the host's pairs */
+    struct md_slot *slot; /* sources that are set aside for the GPU */
+    volatile uint32_t *fault;
+} md_copy_request;
 
-typedef struct md_context_state {
-    struct md_context_state *next;
-    unsigned long long id;
-    md_handle kernel; /* NULL if this GPU cannot load it */
-    bool kernel_tried;
-    md_link buffers; /* descriptor buffers, least recently used first */
-    unsigned buffer_count;
-    md_handle stream, events[MD_CHUNKS_IN_FLIGHT]; /* for staged copies */
-} md_context_state;
+/* `kernels` is PTX. Returns false without memory. */
+bool md_copy_configure(const char *kernels, unsigned threads);
 
-extern _Atomic(const char *) md_kernel_text;
+/* Asks the driver about one side of a pair, and sets `located`. */
+void md_locate(md_pair *pair, bool dst);
+/* Loads the kernels for the GPU at an address, so that a later copy need not. */
+void md_copy_prepare(uintptr_t device_address);
 
-/* Finds a context's state, and creates it at first use. */
-int md_context_state_find(md_handle context, md_context_state **state);
-/* Loads the kernel at first use. Returns whether this GPU can run it. */
-bool md_kernel_available(md_context_state *state);
-/* Launches the kernel on `count` blocks of `length` bytes. `over_link` says that one side is host
- * memory. */
-int md_kernel_launch(const md_context_state *state, const md_item *items, uint64_t count,
-                     uint64_t length, bool over_link, md_handle stream);
-/* Takes a free descriptor buffer. If all are in use it allocates more or, at the limit, waits. */
-int md_descriptors_take(md_context_state *state, md_descriptors **batch);
-/* Gives a descriptor buffer back. It is not reused until the work now on `stream` is done. */
-int md_descriptors_return(md_context_state *state, md_descriptors *batch, md_handle stream);
+/* Copies pairs that do not overlap, and passes over those whose `count` is 0. The pairs' axes and
+ * indices must last until the request is freed. After a failure nothing is in flight, and the
+ * request may be given again. */
+int md_copy(const md_pair *pairs, uint64_t count, md_copy_request *request);
+/* Waits for a stream's work so far. */
+int md_stream_finish(uintptr_t stream, uintptr_t device_address);
+/* Returns 0 once a queued copy is done, MD_CUDA_NOT_READY before that, or what went wrong. A
+ * captured copy counts as done. */
+int md_copy_request_poll(const md_copy_request *request);
+/* Gives back what a request kept. Its copy must be done. This makes no driver call. */
+void md_copy_request_free(md_copy_request *request);
 
-/* workers.c: threads that sleep until there is a job. */
-
-extern atomic_uint md_thread_limit;
-
-/* Reserves the workers, which run one job at a time. Returns false if another job has them and
- * `wait` is false. */
-bool md_workers_take(bool wait);
-/* Ends the reservation that md_workers_take made. */
-void md_workers_return(void);
-/* Runs `work` on this thread and on up to `threads - 1` workers, and returns when all have
- * finished. `work` must not return while the job has a piece that nobody has begun. */
-void md_workers_run(void (*work)(void *job), void *job, unsigned threads);
-void md_workers_after_fork(void);
-
-/* stores.c: copy functions that bypass the cache. */
-
-typedef void md_mover(void *dst, const void *src, size_t length);
-
-/* Returns the copy functions that this processor can run, best first and ending with NULL. The last
- * is memcpy; the others bypass the cache, and end with a fence. */
-md_mover *const *md_movers(void);
-
-/* host_copy.c and staging.c: the CPU's copies, which are complete when they return. */
-
-/* Sees a pair's blocks as one run of bytes. Finds the part of one block that starts at `*cursor`,
- * and advances the cursor past it. Returns false at `end`. */
-bool md_next_part(const md_pair *pair, uint64_t *cursor, uint64_t end, md_item *part,
-                  uint64_t *length);
-/* Copies with `move`, or with memmove if that is NULL or the copy is short. */
-void md_move(md_mover *move, uintptr_t dst, uintptr_t src, uint64_t length);
-/* Copies between pageable memory and the GPU, through pinned staging memory. */
-int md_stage(const md_pair *pair, md_context_state *state, md_handle context, bool kernel,
-             md_copy_request *request);
-/* Copies between host buffers. If the workers are busy and `wait_for_threads` is false, this thread
- * does it all. */
-void md_copy_on_host(const md_pair *pair, bool wait_for_threads);
+/* Writes the names of paths, such as "direct+kernel", into `MD_PATH_TEXT` bytes. */
+enum { MD_PATH_TEXT = 48 };
+void md_name_paths(unsigned paths, char *text);

@@ -1,127 +1,162 @@
-/* Copies between pageable memory and the GPU. A pair is seen as one run of bytes, its blocks end
- * to end.
+/* Copies between pageable memory and the GPU, through slots of pinned memory.
  *
- * The run passes through a ring of pinned chunks. The link wants few, long
- * transfers, and the threads want short pieces so that all start at once; so all threads share
- * each chunk, a slice at a time, and whichever is free keeps the link supplied. */
-#include "copy.h"
+ * The pairs are cut into boxes, and the boxes are packed into chunks. The link wants few, long
+ * transfers, and the threads want short pieces so that all start at once. So all threads share each
+ * chunk, a slice at a time, and whichever is free keeps the link supplied. In a chunk, a box has
+ * the order that it has on the GPU: the threads do any transposing. */
+#include "engine.h"
 
 #include <sched.h>
+#include <stdlib.h>
 
 enum {
-    /* The ring is larger than the cores' caches, and each job starts where the last one ended. The
-     * GPU writes at half the rate to lines that are still in a cache from their previous use. */
-    RING_BYTES = 64 << 20,
-    LONGEST_CHUNK = 4 << 20,
+    MOST_SLOTS = 16,            /* together they are larger than the cores' caches */
+    SLOTS_ALONE = 2,            /* for a job that does not have the workers */
     SHORTEST_CHUNK = 512 << 10, /* a transfer costs about as much as 256 KiB more would */
     /* The link idles during an upload's first chunk, and the CPU during a download's. */
     FEWEST_CHUNKS = 8,
-    SLICE = 64 << 10,
     SHARE = 512 << 10, /* the least that repays waking a thread */
-    WINDOW = MD_CHUNKS_IN_FLIGHT,
-    DESCRIPTOR_BYTES = MD_MAX_DESCRIPTORS * sizeof(md_item),
-    STAGING = RING_BYTES + WINDOW * DESCRIPTOR_BYTES,
+    TRANSPOSED_RUN = 2048,
+    BOXES_AT_ONCE = 64,
+    ALIGNMENT = 64,
 };
 
 typedef struct {
     const md_pair *pair;
-    md_mover *move;
-    uint64_t total;
-    atomic_uint_fast64_t next; /* slice */
+    uint64_t number;      /* among the pair's boxes */
+    uint64_t first_slice; /* counted through the job */
+    uint32_t chunk, offset;
+} box_entry;
 
-    md_context_state *state;
-    md_handle context;
-    bool upload, kernel;
-    uint64_t chunk, chunks, slices_per_chunk;
-    uint64_t pitch, first; /* of the chunks in the ring, and where this job starts */
+typedef struct {
+    uint64_t first_box;
+    atomic_uint_fast64_t slices_left;
+} chunk_entry;
+
+typedef struct {
+    md_copier copier; /* on the lane's stream */
+    md_lane *lane;
+    bool upload;
+    uint64_t pitch; /* the room for a chunk */
+    md_slot *slots[MOST_SLOTS];
+    unsigned slot_count, window;
+    /* Each table ends with an entry that only marks the end. */
+    box_entry *boxes;
+    chunk_entry *chunks;
+    uint64_t box_count, chunk_count;
+    atomic_uint_fast64_t next; /* slice */
     atomic_int status;
     atomic_flag feeding;
-    uint64_t issued;                    /* chunks handed to the link; guarded by `feeding` */
-    atomic_uint_fast64_t completed;        /* chunks that the link has finished */
-    atomic_uint_fast64_t moved[WINDOW]; /* bytes of each chunk that the CPU has copied */
+    uint64_t issued;             /* chunks handed to the link; guarded by `feeding` */
+    atomic_uint_fast64_t landed; /* those that it has finished */
 } job;
 
-/* The staging ring. Only the job that has reserved the workers may use it. */
-static struct {
-    uintptr_t memory;
-    uint64_t id, cursor;
-} staging;
-
-static int prepare(md_context_state *state, bool may_allocate)
+static bool belongs(const job *work, const md_pair *pair)
 {
-    int status = 0;
-    /* The ring is freed with the context that it was allocated in, so check its buffer id. */
-    if (!staging.memory || md_cuda_buffer_id(staging.memory) != staging.id) {
-        void *memory;
-        if (!may_allocate)
-            return MD_NO_STAGING;
-        if ((status = md_cuda.host_alloc(&memory, STAGING, MD_CUDA_PORTABLE_AND_MAPPED)))
-            return status == MD_CUDA_OUT_OF_MEMORY ? MD_NO_STAGING : status;
-        staging.memory = (uintptr_t)memory;
-        staging.id = md_cuda_buffer_id(staging.memory);
+    return pair->path == MD_STAGED && pair->src.host == work->upload;
+}
+
+/* Returns a pair in the order of its side on the GPU, and plans its boxes. */
+static md_pair *in_gpu_order(const job *work, const md_pair *pair, md_box *ordered, md_grid *grid)
+{
+    md_pair_simplify(md_box_of(pair, ordered), work->upload);
+    md_grid_of(&ordered->pair, work->pitch, TRANSPOSED_RUN, grid);
+    return &ordered->pair;
+}
+
+/* Returns the copy between a box's place in its chunk and either its host side or its GPU side. */
+static md_pair *half_of(const job *work, const box_entry *entry, bool on_host, md_box *box)
+{
+    md_box ordered;
+    md_grid grid;
+    md_pair *pair =
+        md_cut_box(in_gpu_order(work, entry->pair, &ordered, &grid), &grid, entry->number, box);
+    uint64_t place = entry->chunk * work->pitch;
+    uintptr_t chunk =
+        work->slots[place / MD_SLOT_BYTES % work->slot_count]->memory + place % MD_SLOT_BYTES;
+    md_pack_side(pair, on_host == work->upload, chunk + entry->offset);
+    md_pair_simplify(pair, on_host || work->upload);
+    pair->path = 0;
+    return pair;
+}
+
+static int make_tables(job *work)
+{
+    const md_copy_request *request = work->copier.request;
+    const md_pair *end = request->routed + request->routed_count;
+    md_box ordered, box;
+    md_grid grid, slices;
+    uint64_t count = 1, used = work->pitch, slice_count = 0;
+    for (const md_pair *pair = request->routed; pair < end; pair++)
+        if (belongs(work, pair) && in_gpu_order(work, pair, &ordered, &grid))
+            count += grid.boxes;
+    if (!(work->boxes = malloc(count * sizeof *work->boxes)) ||
+        !(work->chunks = malloc(count * sizeof *work->chunks)))
+        return MD_NO_MEMORY;
+    for (const md_pair *pair = request->routed; pair < end; pair++) {
+        if (!belongs(work, pair))
+            continue;
+        in_gpu_order(work, pair, &ordered, &grid);
+        for (uint64_t i = 0; i < grid.boxes; i++) {
+            uint64_t bytes = md_pair_bytes(md_cut_box(&ordered.pair, &grid, i, &box));
+            if (used + bytes > work->pitch) {
+                work->chunks[work->chunk_count++] = (chunk_entry){work->box_count, 0};
+                used = 0;
+            }
+            box_entry *entry = &work->boxes[work->box_count++];
+            *entry =
+                (box_entry){pair, i, slice_count, (uint32_t)work->chunk_count - 1, (uint32_t)used};
+            used += bytes + -bytes % ALIGNMENT;
+            md_slices_of(half_of(work, entry, true, &box), &slices);
+            work->chunks[entry->chunk].slices_left += slices.boxes;
+            slice_count += slices.boxes;
+        }
     }
-    md_handle made;
-    if (!state->stream && !(status = md_cuda.stream_create(&made, MD_CUDA_NON_BLOCKING)))
-        state->stream = made;
-    for (int i = 0; i < WINDOW && !status; i++)
-        if (!state->events[i] && !(status = md_cuda.event_create(&made, MD_CUDA_NO_TIMING)))
-            state->events[i] = made;
-    return status;
-}
-
-static uintptr_t buffer_of(const job *work, uint64_t chunk)
-{
-    return staging.memory + (work->first + chunk * work->pitch) % RING_BYTES;
-}
-
-static uint64_t size_of(const job *work, uint64_t chunk)
-{
-    return md_min(work->chunk, work->total - chunk * work->chunk);
+    work->boxes[work->box_count].first_slice = slice_count;
+    work->chunks[work->chunk_count].first_box = work->box_count;
+    return 0;
 }
 
 static int issue(const job *work, uint64_t chunk)
 {
-    md_handle stream = work->state->stream;
-    md_item part,
-        *items = (md_item *)(staging.memory + RING_BYTES + chunk % WINDOW * DESCRIPTOR_BYTES);
-    uintptr_t buffer = buffer_of(work, chunk);
-    uint64_t start = chunk * work->chunk, end = start + size_of(work, chunk), length, count = 0;
+    md_pair pairs[BOXES_AT_ONCE];
+    md_box box;
     int status = 0;
-    for (; !status && md_next_part(work->pair, &start, end, &part, &length); buffer += length) {
-        *(work->upload ? &part.src : &part.dst) = buffer;
-        if (work->kernel)
-            items[count++] = part;
-        else
-            status = md_cuda.copy(part.dst, part.src, length, stream);
+    unsigned count = 0;
+    uint64_t end = work->chunks[chunk + 1].first_box;
+    for (uint64_t i = work->chunks[chunk].first_box; i < end && !status; i++) {
+        pairs[count++] = *half_of(work, &work->boxes[i], false, &box);
+        /* A pair's axes are in `box`, so one that has any is queued before the next is made. */
+        if (box.pair.axis_count || count == BOXES_AT_ONCE || i + 1 == end) {
+            md_route_on_gpu(&work->copier, pairs, count);
+            status = md_queue(&work->copier, pairs, count, NULL);
+            count = 0;
+        }
     }
-    if (work->kernel)
-        status = md_kernel_launch(work->state, items, count, work->pair->length, true, stream);
-    return status ? status : md_cuda.event_record(work->state->events[chunk % WINDOW], stream);
+    return status
+               ? status
+               : md_cuda.event_record(work->lane->events[chunk % work->window], work->lane->stream);
 }
 
-/* Whether the link may have a chunk. For an upload the CPU must have filled it; for a download the
- * CPU must have emptied the chunk that last used its slot in the window. */
+/* Whether the CPU has filled a chunk, or has emptied the one that had its place in the window. */
 static bool can_issue(const job *work, uint64_t chunk)
 {
-    uint64_t moved = work->moved[chunk % WINDOW];
-    return work->upload ? moved == size_of(work, chunk) : chunk < WINDOW || moved == work->chunk;
+    return work->upload ? !work->chunks[chunk].slices_left
+                        : chunk < work->window || !work->chunks[chunk - work->window].slices_left;
 }
 
-/* Issues the chunks that are ready and, with `poll`, counts those that have completed. It returns
- * at once if another thread is doing the same. */
+/* Hands the link what is ready, and with `poll` notes what it has finished. */
 static void feed_link(job *work, bool poll)
 {
     if (atomic_flag_test_and_set(&work->feeding))
         return;
     int status = work->status;
-    while (!status && work->issued < work->chunks && work->issued < work->completed + WINDOW &&
-           can_issue(work, work->issued)) {
-        work->moved[work->issued % WINDOW] = 0;
+    while (!status && work->issued < work->chunk_count &&
+           work->issued < work->landed + work->window && can_issue(work, work->issued))
         status = issue(work, work->issued++);
-    }
-    while (!status && poll && work->completed < work->issued &&
-           !(status = md_cuda.event_query(work->state->events[work->completed % WINDOW])))
-        work->completed++;
+    while (!status && poll && work->landed < work->issued &&
+           !(status = md_cuda.event_query(work->lane->events[work->landed % work->window])))
+        work->landed++;
     if (status && status != MD_CUDA_NOT_READY)
         work->status = status;
     atomic_flag_clear(&work->feeding);
@@ -129,27 +164,24 @@ static void feed_link(job *work, bool poll)
 
 static void move_slices(job *work)
 {
-    for (uint64_t slice, chunk;
-         (chunk = (slice = work->next++) / work->slices_per_chunk) < work->chunks;) {
-        uint64_t offset = slice % work->slices_per_chunk * SLICE, size = size_of(work, chunk);
-        if (offset >= size)
-            return;
-        for (int tries = 0; chunk >= work->completed + (work->upload ? WINDOW : 0); tries++) {
+    const box_entry *entry = work->boxes, *described = NULL;
+    md_box box, slice;
+    md_grid slices;
+    for (uint64_t number; (number = work->next++) < work->boxes[work->box_count].first_slice;) {
+        while (number >= entry[1].first_slice)
+            entry++;
+        if (entry != described)
+            md_slices_of(half_of(work, described = entry, true, &box), &slices);
+        for (int tries = 0; entry->chunk >= work->landed + (work->upload ? work->window : 0);
+             tries++) {
             if (work->status)
                 return;
             if (tries)
                 sched_yield();
             feed_link(work, true);
         }
-        uintptr_t buffer = buffer_of(work, chunk) + offset;
-        uint64_t start = chunk * work->chunk + offset, bytes = md_min(SLICE, size - offset),
-                 length;
-        md_item part;
-        for (uint64_t end = start + bytes; md_next_part(work->pair, &start, end, &part, &length);
-             buffer += length)
-            md_move(work->move, work->upload ? buffer : part.dst, work->upload ? part.src : buffer,
-                    length);
-        if ((work->moved[chunk % WINDOW] += bytes) == size)
+        md_copy_slice(md_cut_box(&box.pair, &slices, number - entry->first_slice, &slice), true);
+        if (!--work->chunks[entry->chunk].slices_left)
             feed_link(work, false);
     }
 }
@@ -158,7 +190,7 @@ static void work_staged(void *argument)
 {
     job *work = argument;
     md_scope scope;
-    int status = md_cuda_enter(-1, work->context, &scope);
+    int status = md_cuda_enter(-1, work->copier.scope.context, &scope);
     if (status) {
         work->status = status;
         return;
@@ -167,50 +199,57 @@ static void work_staged(void *argument)
     md_cuda_leave(&scope);
 }
 
-static void divide(job *work)
+static int run(job *work, unsigned threads)
 {
-    uint64_t length = work->pair->length;
-    work->pitch = LONGEST_CHUNK;
-    while (work->pitch > SHORTEST_CHUNK && work->total / work->pitch < FEWEST_CHUNKS)
-        work->pitch /= 2;
-    work->chunk = work->pitch;
-    /* The kernel moves whole blocks. */
-    work->kernel &= 2 * length <= work->chunk;
-    if (work->kernel)
-        work->chunk = md_min(work->chunk / length, MD_MAX_DESCRIPTORS) * length;
-    work->chunks = (work->total + work->chunk - 1) / work->chunk;
-    work->slices_per_chunk = (work->chunk + SLICE - 1) / SLICE;
+    const md_copy_request *request = work->copier.request;
+    work->copier.stream = work->lane->stream;
+    work->window =
+        (unsigned)md_min(work->slot_count * (MD_SLOT_BYTES / work->pitch), MD_CHUNKS_IN_FLIGHT);
+    if (!work->upload)
+        feed_link(work, false);
+    for (uint64_t i = 0; threads && i < request->routed_count; i++)
+        if (belongs(work, &request->routed[i]))
+            md_populate(&request->routed[i], 1);
+    if (threads)
+        md_workers_run(work_staged, work, threads);
+    else
+        move_slices(work);
+    /* A thread that filled the last chunks may have found another feeding the link. */
+    while (!work->status && work->issued < work->chunk_count)
+        feed_link(work, true);
+    int status = work->upload || work->status ? md_cuda.stream_finish(work->lane->stream) : 0;
+    return work->status ? work->status : status;
 }
 
-int md_stage(const md_pair *pair, md_context_state *state, md_handle context, bool kernel,
-             md_copy_request *request)
+int md_stage(const md_copier *self, bool upload)
 {
-    job work = {.pair = pair,
-                .total = pair->length * pair->count,
-                .state = state,
-                .context = context,
-                .upload = pair->src.host,
-                .kernel = kernel,
-                .feeding = ATOMIC_FLAG_INIT};
-    work.move = md_movers()[0];
-    divide(&work);
-    request->staging = STAGING;
-    md_workers_take(true);
-    int status = prepare(state, request->may_stage);
+    md_copy_request *request = self->request;
+    job work = {
+        .copier = *self, .upload = upload, .pitch = MD_SLOT_BYTES, .feeding = ATOMIC_FLAG_INIT};
+    uint64_t total = 0;
+    for (uint64_t i = 0; i < request->routed_count; i++)
+        total += belongs(&work, &request->routed[i]) ? md_pair_bytes(&request->routed[i]) : 0;
+    if (!total)
+        return 0;
+    while (work.pitch > SHORTEST_CHUNK && total / work.pitch < FEWEST_CHUNKS)
+        work.pitch /= 2;
+    /* The workers come first, so that a job that waits for them has no slots meanwhile. */
+    bool has_workers = md_workers_take(total >= MD_LARGE_JOB);
+    work.slot_count =
+        (unsigned)md_min((total - 1) / MD_SLOT_BYTES + 1, has_workers ? MOST_SLOTS : SLOTS_ALONE);
+    int status = md_slots_take(request, work.slots, &work.slot_count);
     if (!status) {
-        work.first = (staging.cursor + work.pitch - 1) / work.pitch * work.pitch;
-        staging.cursor = (work.first + work.chunks * work.pitch) % RING_BYTES;
-        if (!work.upload)
-            feed_link(&work, false);
-        md_workers_run(work_staged, &work,
-                       (unsigned)md_min(work.total / SHARE + 1, MD_MAX_THREADS));
-        /* Issue what is left: the thread that filled the last chunks may have found another thread
-         * in feed_link, and so issued nothing. */
-        while (!work.status && work.issued < work.chunks)
-            feed_link(&work, true);
-        status = work.upload || work.status ? md_cuda.stream_finish(state->stream) : 0;
-        status = work.status ? work.status : status;
+        if (!(status = md_lane_take(&request->state->lanes, &work.lane)) &&
+            !(status = make_tables(&work)))
+            status =
+                run(&work, has_workers ? (unsigned)md_min(total / SHARE + 1, MD_MAX_THREADS) : 0);
+        md_lane_return(&request->state->lanes, work.lane);
+        for (unsigned i = 0; i < work.slot_count; i++)
+            md_slot_return(work.slots[i]);
     }
-    md_workers_return();
+    if (has_workers)
+        md_workers_return();
+    free(work.boxes);
+    free(work.chunks);
     return status;
 }

@@ -1,7 +1,7 @@
 /* Copy functions with streaming stores, for large copies whose destination the CPU will not read
  * next. Ordinary stores would first fetch each line, and spend a third of the memory traffic on
  * it. */
-#include "copy.h"
+#include "host.h"
 
 #include <string.h>
 
@@ -12,18 +12,18 @@ static void portable(void *dst, const void *src, size_t length) { memcpy(dst, sr
 
 enum { LINE = 64, STEP = 4 * LINE };
 
-#define STREAMING(name, feature, vector, load, store)                                          \
-    __attribute__((target(feature))) static void name(void *dst, const void *src, size_t length) \
-    {                                                                                          \
-        size_t done = -(uintptr_t)dst % LINE < length ? -(uintptr_t)dst % LINE : length;       \
-        memcpy(dst, src, done);                                                                \
-        for (; length - done >= STEP; done += STEP) {                                          \
-            _Pragma("GCC unroll 16") for (size_t i = 0; i < STEP; i += sizeof(vector))         \
-                store((vector *)((char *)dst + done + i),                                      \
-                      load((const vector *)((const char *)src + done + i)));                   \
-        }                                                                                      \
-        memcpy((char *)dst + done, (const char *)src + done, length - done);                   \
-        _mm_sfence();                                                                          \
+#define STREAMING(name, feature, vector, load, store)                                              \
+    __attribute__((target(feature))) static void name(void *dst, const void *src, size_t length)   \
+    {                                                                                              \
+        size_t done = -(uintptr_t)dst % LINE < length ? -(uintptr_t)dst % LINE : length;           \
+        memcpy(dst, src, done);                                                                    \
+        for (; length - done >= STEP; done += STEP) {                                              \
+            _Pragma("GCC unroll 16") for (size_t i = 0; i < STEP; i += sizeof(vector))             \
+                store((vector *)((char *)dst + done + i),                                          \
+                      load((const vector *)((const char *)src + done + i)));                       \
+        }                                                                                          \
+        memcpy((char *)dst + done, (const char *)src + done, length - done);                       \
+        _mm_sfence();                                                                              \
     }
 
 STREAMING(with_avx512, "avx512f", __m512i, _mm512_loadu_si512, _mm512_stream_si512)

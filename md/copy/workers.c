@@ -1,5 +1,5 @@
 /* The workers: a pool of threads that share one copy job at a time. */
-#include "copy.h"
+#include "host.h"
 #include "base/thread.h"
 
 #include <sched.h>
@@ -7,8 +7,10 @@
 atomic_uint md_thread_limit = 1;
 
 #define NO_WORKERS                                                                                 \
-    {.job_lock = PTHREAD_MUTEX_INITIALIZER, .lock = PTHREAD_MUTEX_INITIALIZER,                     \
-     .work_ready = PTHREAD_COND_INITIALIZER, .finished = PTHREAD_COND_INITIALIZER}
+    {.job_lock = PTHREAD_MUTEX_INITIALIZER,                                                        \
+     .lock = PTHREAD_MUTEX_INITIALIZER,                                                            \
+     .work_ready = PTHREAD_COND_INITIALIZER,                                                       \
+     .finished = PTHREAD_COND_INITIALIZER}
 
 static struct workers {
     pthread_mutex_t job_lock, lock;

@@ -10,15 +10,32 @@ enum {
     MD_CUDA_OUT_OF_MEMORY = 2,
     MD_CUDA_INVALID_DEVICE = 101,
     MD_CUDA_NOT_READY = 600,
+    MD_CUDA_CONTEXT_IS_DESTROYED = 709,
     MD_CUDA_CAPTURE_IMPLICIT = 906,
 };
 /* Flags for events, streams and host allocations. */
 enum { MD_CUDA_NO_TIMING = 2, MD_CUDA_NON_BLOCKING = 1, MD_CUDA_PORTABLE_AND_MAPPED = 1 | 2 };
 /* Handles up to this one name a default stream. */
 enum { MD_CUDA_PER_THREAD_STREAM = 2 };
+/* Flags for a graph's user object: its destructor need not wait, and the graph takes it over. */
+enum { MD_CUDA_NO_DESTRUCTOR_SYNC = 1, MD_CUDA_OBJECT_MOVE = 1 };
 enum { MD_MAX_DEVICES = 64 };
 
 typedef void *md_handle; /* a context, stream, event, module or function */
+
+/* CUDA_MEMCPY2D. With the type MD_CUDA_UNIFIED, `address` may be host or GPU memory. */
+enum { MD_CUDA_UNIFIED = 4 };
+typedef struct {
+    struct {
+        size_t x, y;
+        int type;
+        void *host;
+        uintptr_t address;
+        md_handle array;
+        size_t pitch;
+    } src, dst;
+    size_t width, height;
+} md_copy_2d;
 
 /* Each row has the member of `md_cuda`, the driver's symbol, and the parameters. */
 #define MD_CUDA_FUNCTIONS(F)                                                                   \
@@ -39,6 +56,14 @@ typedef void *md_handle; /* a context, stream, event, module or function */
     F(copy, "cuMemcpyAsync", uintptr_t, uintptr_t, size_t, md_handle)                          \
     F(copy_peer, "cuMemcpyPeerAsync", uintptr_t, md_handle, uintptr_t, md_handle, size_t,      \
       md_handle)                                                                               \
+    F(copy_2d, "cuMemcpy2DAsync_v2", const md_copy_2d *, md_handle)                            \
+    F(device_alloc, "cuMemAlloc_v2", uintptr_t *, size_t)                                      \
+    F(stream_wait, "cuStreamWaitEvent", md_handle, md_handle, unsigned)                        \
+    F(capture_info, "cuStreamGetCaptureInfo_v2", md_handle, int *, void *, md_handle *,        \
+      void *, void *)                                                                          \
+    F(object_create, "cuUserObjectCreate", md_handle *, void *, void (*)(void *), unsigned,    \
+      unsigned)                                                                                \
+    F(graph_retain, "cuGraphRetainUserObject", md_handle, md_handle, unsigned, unsigned)       \
     F(stream_create, "cuStreamCreate", md_handle *, unsigned)                                  \
     F(stream_context, "cuStreamGetCtx", md_handle, md_handle *)                                \
     F(stream_capturing, "cuStreamIsCapturing", md_handle, int *)                               \
@@ -48,7 +73,6 @@ typedef void *md_handle; /* a context, stream, event, module or function */
     F(event_destroy, "cuEventDestroy_v2", md_handle)                                           \
     F(event_record, "cuEventRecord", md_handle, md_handle)                                     \
     F(event_query, "cuEventQuery", md_handle)                                                  \
-    F(event_finish, "cuEventSynchronize", md_handle)                                           \
     F(module_load, "cuModuleLoadData", md_handle *, const void *)                              \
     F(module_function, "cuModuleGetFunction", md_handle *, md_handle, const char *)            \
     F(launch, "cuLaunchKernel", md_handle, unsigned, unsigned, unsigned, unsigned, unsigned,   \

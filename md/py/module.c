@@ -1,9 +1,9 @@
 /* Creates the module `ucx_md._native.core`. It is in the same shared object as cffi's
  * `ucx_md._native.api`, so the two share all state. */
 #include "py/memory/buffer.h"
-#include "py/cache/registration.h"
+#include "py/copy/front.h"
 
-#include "copy/copy.h"
+#include "copy/host.h"
 #include "memory/withheld.h"
 
 /* Resets all state in a forked child. Another thread of the parent may have been halfway through a
@@ -18,15 +18,16 @@ static void after_fork(void)
     md_registrations_after_fork();
     md_forks_after_fork();
     md_in_flight_after_fork();
+    md_transfers_after_fork();
     md_progress_after_fork();
 }
 
 /* Each of these tables is defined in the file of the same name, and used only here. */
 extern PyMethodDef md_runtime_functions[], md_inspect_functions[], md_evict_functions[],
-    md_progress_functions[], md_indices_functions[], md_fork_hook_functions[],
-    md_forks_functions[];
+    md_progress_functions[], md_copy_functions[], md_fork_hook_functions[], md_forks_functions[];
 extern PyType_Spec md_undo_spec, md_scope_spec, md_block_spec, md_buffer_spec, md_pool_spec,
-    md_view_spec, md_domain_spec, md_registration_spec, md_in_flight_spec, md_context_spec;
+    md_view_spec, md_domain_spec, md_registration_spec, md_in_flight_spec, md_context_spec,
+    md_pairs_spec, md_transfer_spec;
 
 /* Creates a type and adds it to the module. Returns the type, which lives for good, or NULL. */
 static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec)
@@ -38,13 +39,15 @@ static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec)
 /* Adds every function and type to the module. Returns false with an error if that fails. */
 static bool fill(PyObject *module)
 {
-    PyMethodDef *functions[] = {md_runtime_functions, md_inspect_functions, md_evict_functions,
-                                md_progress_functions, md_indices_functions,
-                                md_fork_hook_functions, md_forks_functions};
+    PyMethodDef *functions[] = {md_runtime_functions,  md_inspect_functions, md_evict_functions,
+                                md_progress_functions, md_copy_functions,    md_fork_hook_functions,
+                                md_forks_functions};
     for (size_t i = 0; i < MD_LENGTH(functions); i++)
         if (PyModule_AddFunctions(module, functions[i]))
             return false;
-#define INTERN(name) if (!(md_names.name = PyUnicode_InternFromString(#name))) return false;
+#define INTERN(name)                                                                               \
+    if (!(md_names.name = PyUnicode_InternFromString(#name)))                                      \
+        return false;
     MD_NAMES(INTERN)
     return (md_view_type = add_type(module, &md_view_spec)) &&
            (md_block_type = add_type(module, &md_block_spec)) &&
@@ -52,8 +55,10 @@ static bool fill(PyObject *module)
            (md_domain_type = add_type(module, &md_domain_spec)) &&
            (md_registration_type = add_type(module, &md_registration_spec)) &&
            add_type(module, &md_undo_spec) && add_type(module, &md_scope_spec) &&
-           add_type(module, &md_pool_spec) && add_type(module, &md_in_flight_spec) &&
-           add_type(module, &md_context_spec);
+           add_type(module, &md_pool_spec) &&
+           (md_in_flight_type = add_type(module, &md_in_flight_spec)) &&
+           (md_pairs_type = add_type(module, &md_pairs_spec)) &&
+           add_type(module, &md_transfer_spec) && add_type(module, &md_context_spec);
 }
 
 PyMODINIT_FUNC PyInit_core(void)

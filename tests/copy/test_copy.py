@@ -108,8 +108,8 @@ def test_equal_strided_layouts_copy_their_elements_and_not_their_gaps(select):
     ("make", "error", "words"),
     [
         (lambda a: (a, np.ones(35, np.int32)), ucx_md.InvalidParamError, "144 bytes .* 140"),
-        (lambda a: (a, np.ones((6, 6), np.int32).T), ucx_md.InvalidParamError, "layouts differ"),
-        (lambda a: (a[:, :3], np.ones((6, 3), np.int32)), ucx_md.InvalidParamError, "layouts"),
+        (lambda a: (a, np.ones((4, 9), np.int32).T), ucx_md.InvalidParamError, "layouts differ"),
+        (lambda a: (a[:, :3], np.ones((3, 6), np.int32)), ucx_md.InvalidParamError, "layouts"),
         (lambda a: ([a, bytes(4)], [a + 1, b"abcd"]), ucx_md.InvalidParamError, "read-only"),
         (lambda a: ([a, a[1]], [a + 1, a[1] + 1]), ucx_md.InvalidParamError, "destinations"),
         (lambda a: ([a], [a + 1, a]), ucx_md.InvalidParamError, "1 destinations, but 2"),

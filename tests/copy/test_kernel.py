@@ -1,6 +1,6 @@
 """The shipped PTX is what scripts/build-kernel made from the kernel's present source.
 
-The simulated driver runs its own C version of the kernel, so without a GPU no other test would
+The simulated driver shares only the kernels' index arithmetic, so without a GPU no other test would
 notice a stale or damaged PTX.
 """
 
@@ -14,7 +14,7 @@ script = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts" / "build-kernel")
 
 def test_the_ptx_was_built_from_the_source():
     shipped = script.PTX.read_text()
-    assert shipped == script.stamp(script.SOURCE.read_text(), script.body_of(shipped)), (
+    assert shipped == script.stamp(script.sources(), script.body_of(shipped)), (
         f"{script.SOURCE} or {script.PTX} changed after the last build; run scripts/build-kernel"
     )
 

@@ -16,7 +16,8 @@ SONAME = "libcuda.so.1"
 
 def build() -> Path:
     """Compile the driver and return its path."""
-    sources = (Path(__file__).parent / "cuda").glob("*.[ch]")
+    here = Path(__file__).parent
+    sources = [*(here / "cuda").glob("*.[ch]"), here.parent.parent / "md" / "copy" / "launch.h"]
     flags = ["-fvisibility=hidden", "-Wl,-Bsymbolic", "-Wl,-z,nodelete", "-ldl"]
     return doubles.build(SONAME, sources, flags)
 

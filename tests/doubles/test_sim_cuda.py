@@ -32,7 +32,7 @@ from support.processes import in_subprocess
 pytestmark = pytest.mark.sim_gpu
 
 FABRIC = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_FABRIC
-PTX = b".version 7.0\n.target sm_52\n.visible .entry md_copy_blocks() {}\0"
+PTX = b".version 7.0\n.target sm_52\n.visible .entry md_copy_tiles() {}\0"
 
 
 def test_an_injected_failure_hits_the_chosen_calls_and_has_no_effect(gpu):
@@ -200,25 +200,28 @@ def test_the_legacy_stream_breaks_the_capture_of_a_blocking_one(gpu):
     assert outcomes == ("STREAM_CAPTURE_IMPLICIT", "STREAM_CAPTURE_INVALIDATED")
 
 
-def launch(items, count, size):
+def launch(*ranges):
+    """Launch the kernel on a list of short ranges, each a destination, a source and a length."""
     module = ok(cu.cuModuleLoadData(PTX))
-    kernel = ok(cu.cuModuleGetFunction(module, b"md_copy_blocks"))
-    arguments = (items, count, size), (ctypes.c_ulonglong,) * 3
-    ok(cu.cuLaunchKernel(kernel, 1, 1, 1, 32, 1, 1, 0, 0, arguments, 0))
+    kernel = ok(cu.cuModuleGetFunction(module, b"md_copy_tiles"))
+    # These are the fields of `md_launch`, in md/copy/launch.h.
+    fields = (ctypes.c_uint64 * 512)(0, 4096, 0, len(ranges), len(ranges))
+    fields[18 : 18 + 3 * len(ranges)] = [word for each in ranges for word in each]
+    arguments = (ctypes.c_void_p * 1)(ctypes.addressof(fields))
+    ok(cu.cuLaunchKernel(kernel, 1, 1, 1, 32, 1, 1, 8192, 0, ctypes.addressof(arguments), 0))
     return status(cu.cuCtxSynchronize())
 
 
 def test_the_kernel_copies_blocks(gpu):
-    host, device, items = gpu.pinned(6), gpu.alloc(6), gpu.pinned(32)
+    host, device = gpu.pinned(6), gpu.alloc(6)
     ctypes.memmove(host, b"abcdef", 6)
-    (ctypes.c_uint64 * 4).from_address(items)[:] = device + 3, host, device, host + 3
-    assert launch(items, 2, 3) == "SUCCESS"
+    assert launch((device + 3, host, 3), (device, host + 3, 3)) == "SUCCESS"
     assert read(device, 6) == b"defabc"
 
 
 @with_gpu
 def launch_on_pageable_memory(gpu):
-    return launch(gpu.pages(16), 1, 1), status(cu.cuMemAlloc(8))
+    return launch((gpu.alloc(1), gpu.pages(16), 1)), status(cu.cuMemAlloc(8))
 
 
 def test_a_kernel_fault_is_sticky():

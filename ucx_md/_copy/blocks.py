@@ -1,27 +1,61 @@
-"""`copy_blocks`: checks indices and strides, and describes the blocks to the engine."""
+"""`copy_blocks`, and the ways in which it and a plan divide buffers into blocks."""
 
-from collections.abc import Sequence
+import math
+import operator
 from typing import Any, NamedTuple
 
-from ucx_md._base import limits
 from ucx_md._base.errors import InvalidParamError
 from ucx_md._base.options import parse_size
-from ucx_md._base.types import MemoryType, Span
 from ucx_md._copy import buffers, usage
-from ucx_md._copy.pairs import Side
-from ucx_md._copy.submit import submit
 from ucx_md._copy.transfer import Transfer
 from ucx_md._native import core
-from ucx_md._native.api import ffi
 
-# Above this many indices, check that they fit in RAM: a range or a broadcast array can name more.
-_MANY = 1 << 22
+_LARGEST = 2**63 - 1  # C takes signed numbers, and no buffer is this large
 
 
-class _Indices(NamedTuple):
-    data: bytes
-    lowest: int
-    highest: int
+class Blocks(NamedTuple):
+    length: int  # of a block; 0 if a block is an index along a dimension
+    dst: int  # each side's stride, or its dimension
+    src: int
+    pad: int | None
+
+
+def _integer(operation: str, name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or abs(value) > _LARGEST:
+        raise InvalidParamError(f"{operation}: {name} must be an integer, not {value!r}")
+    return operator.index(value)
+
+
+def divide(
+    operation: str,
+    dim: int | tuple[int, int] | None,
+    block_bytes: int | str | None,
+    strides: tuple[int | str | None, int | str | None],
+    pad: int | None,
+) -> Blocks:
+    """Check the arguments that say what a block is. `strides` has the destination's first."""
+    if (dim is None) == (block_bytes is None):
+        raise InvalidParamError(
+            f"{operation}: pass one of dim and block_bytes, to say what a block is"
+        )
+    pad = None if pad is None else _integer(operation, "pad", pad)
+    if dim is not None:
+        if strides != (None, None):
+            raise InvalidParamError(f"{operation}: with dim, the strides are the arrays' own")
+        dst, src = dim if isinstance(dim, tuple | list) and len(dim) == 2 else (dim, dim)
+        return Blocks(0, _integer(operation, "dim", dst), _integer(operation, "dim", src), pad)
+    length = parse_size("block_bytes", block_bytes)
+    if not length:
+        raise InvalidParamError(f"{operation}: block_bytes must be at least 1")
+    steps = []
+    for name, given in zip(("dst_stride", "src_stride"), strides, strict=True):
+        steps.append(step := length if given is None else parse_size(name, given))
+        if step < length:
+            raise InvalidParamError(
+                f"{operation}: {name} ({step}) is below block_bytes ({length}); "
+                "strides are in bytes"
+            )
+    return Blocks(min(length, _LARGEST), min(steps[0], _LARGEST), min(steps[1], _LARGEST), pad)
 
 
 def copy_blocks(
@@ -30,121 +64,52 @@ def copy_blocks(
     *,
     dst_blocks: object,
     src_blocks: object,
-    block_bytes: int | str,
+    block_bytes: int | str | None = None,
     dst_stride: int | str | None = None,
     src_stride: int | str | None = None,
     stream: object = None,
+    dim: int | tuple[int, int] | None = None,
+    pad: int | None = None,
 ) -> Transfer:
     """Copy block `src_blocks[i]` of `src` to block `dst_blocks[i]` of `dst`, for each i.
 
-    Block n starts `n * stride` bytes into its buffer; a stride defaults to `block_bytes`. `dst`
-    and `src` may be equal-length lists that share the indices. The indices, sequences or integer
+    With `dim`, or `dim=(dst_dim, src_dim)`, block n is index n along that dimension, whatever the
+    strides. With `block_bytes`, block n starts `n * stride` bytes into its buffer, and a stride
+    defaults to `block_bytes`. A pair of indices that has `pad` on either side is passed over.
+
+    `dst` and `src` may be trees, whose buffers share the indices. The indices, sequences or integer
     arrays, may be reused on return. `stream` is as for `copy`.
     """
-    length = parse_size("block_bytes", block_bytes)
-    if not length:
-        raise InvalidParamError("copy_blocks: block_bytes must be at least 1")
-    dst_step = _stride("dst", dst_stride, length)
-    src_step = _stride("src", src_stride, length)
-    views = buffers.views_of("copy_blocks", dst, src)
-    dst_indices = _read("dst_blocks", dst_blocks, stream)
-    src_indices = _read("src_blocks", src_blocks, stream)
-    count = len(dst_indices.data) // 8
-    if len(src_indices.data) != len(dst_indices.data):
-        raise InvalidParamError(
-            f"copy_blocks: {count} dst_blocks, but {len(src_indices.data) // 8} src_blocks"
-        )
-    if not count:
-        return submit("copy_blocks", views, [], stream)
-    dst_array, src_array = (
-        ffi.from_buffer("int64_t[]", each.data) for each in (dst_indices, src_indices)
-    )
-    pairs = [
-        (
-            _side("dst", views[index], dst_indices, dst_array, dst_step, length),
-            _side("src", views[index + 1], src_indices, src_array, src_step, length),
-            length,
-            count,
-        )
-        for index in range(0, len(views), 2)
-    ]
-    if pairs and (repeated := core.find_repeat(dst_indices.data, dst_indices.highest)) is not None:
-        raise InvalidParamError(f"copy_blocks: destination block {repeated} is repeated")
-    for dst_view, src_view in zip(views[::2], views[1::2], strict=True):
-        usage.warn_of_values("copy_blocks", dst_view, src_view)
-        usage.warn_of_block_order(dst_view, src_view, dst_step or length, src_step or length)
-    return submit("copy_blocks", views, pairs, stream)
+    for name, indices in (("dst_blocks", dst_blocks), ("src_blocks", src_blocks)):
+        if indices is None:
+            raise TypeError(f"{name} must be a sequence or an array of integers")
+    blocks = divide("copy_blocks", dim, block_bytes, (dst_stride, src_stride), pad)
+    pairs = buffers.pairs_of("copy_blocks", dst, src, blocks)
+    transfer: Transfer = pairs.run(dst_blocks, src_blocks, stream)
+    return transfer
 
 
-def _stride(side: str, given: int | str | None, length: int) -> int | None:
-    stride = None if given is None else parse_size(f"{side}_stride", given)
-    if stride is not None and stride < length:
-        raise InvalidParamError(
-            f"copy_blocks: {side}_stride ({stride}) is below block_bytes ({length}); "
-            "strides are in bytes"
-        )
-    return stride
-
-
-def _side(
-    side: str, view: core.View, indices: _Indices, array: Any, stride: int | None, length: int
-) -> Side:
-    if not view.contiguous and not _has_rows(view, stride or length, length):
-        raise InvalidParamError(
-            f"copy_blocks: {side} has gaps (shape {view.shape}, strides {view.strides}), so its "
-            f"blocks must be its rows: pass their size and {side}_stride, or the whole base array"
-        )
-    stride = stride or length
-    blocks = (view.length - length) // stride + 1 if view.length >= length else 0
-    for index in (indices.lowest, indices.highest):
-        if not 0 <= index < blocks:
+def check_rows(
+    operation: str, dst: core.View, src: core.View, length: int, dst_stride: int, src_stride: int
+) -> None:
+    """Check blocks that are counted in bytes against views that are not contiguous."""
+    for side, view, stride in (("dst", dst, dst_stride), ("src", src, src_stride)):
+        if not view.contiguous and not _has_rows(view, stride, length):
             raise InvalidParamError(
-                f"copy_blocks: index {index} in {side}_blocks is out of range: {side} has "
-                f"{blocks} blocks of {length} bytes, {stride} apart"
+                f"{operation}: {side} has gaps (shape {view.shape}, strides {view.strides}), so "
+                f"blocks that are counted in bytes must be its rows: pass their size and "
+                f"{side}_stride, or pass dim"
             )
-    return view.address, stride, array, view.mem_type is MemoryType.HOST
+    usage.warn_of_block_order(dst, src, dst_stride, src_stride)
 
 
 def _has_rows(view: core.View, stride: int, length: int) -> bool:
     """Tell whether blocks of this size and stride cover only the view's own elements."""
-    row, grid = buffers.rows_of(view)
-    fits = all(length <= row <= pitch and stride % pitch == 0 for pitch, _ in grid)
-    return fits and len(grid) <= 1 and min(view.strides) >= 0
-
-
-def _read(name: str, indices: Any, stream: object) -> _Indices:
-    if isinstance(indices, Sequence) and not isinstance(indices, memoryview | str):
-        if isinstance(indices, range) and indices[_MANY:]:
-            count = (indices[-1] - indices[0]) // indices.step + 1
-            limits.check_ram(f"reading {name}", 48 * count)  # each is an int in a tuple first
-        return _Indices(*core.read_indices(tuple(indices), True))
-    try:
-        view = core.inspect(indices)
-    except TypeError:
-        raise TypeError(f"{name} must be a sequence or an array of integers") from None
-    if len(view.shape) != 1:
-        raise InvalidParamError(f"{name} must have one dimension, not the shape {view.shape}")
-    usage.warn_of_mask("copy_blocks", view)
-    signed = _is_signed(name, view) if view.length else True
-    if view.shape[0] > _MANY:
-        limits.check_ram(f"reading {name}", 8 * view.shape[0])
-    if view.mem_type is not MemoryType.HOST and view.length:
-        view = _download(view, stream)
-    return _Indices(*core.read_indices(view, signed))
-
-
-def _is_signed(name: str, view: core.View) -> bool:
-    kind = view.dtype.kind
-    if kind not in ("i", "u") or isinstance(view.object, Span):
-        raise TypeError(f"{name} must hold integers, in this machine's byte order")
-    return kind == "i"
-
-
-def _download(view: core.View, stream: object) -> core.View:
-    """Copy indices from a GPU to the host, where they are checked before the copy starts."""
-    whole = Span(view.address, view.length, mem_type=view.mem_type, device=view.device)
-    fetched = core.inspect(bytearray(view.length))
-    buffers.copy(fetched, whole, stream=view.stream if stream is None else stream).wait()
-    first = fetched.address + view.first - view.address
-    layout = first, view.shape, view.strides, view.itemsize
-    return core.view_of_fields(fetched, None, "none", layout, MemoryType.HOST, None, True, None)
+    row = view.itemsize
+    outer = sorted((s, n) for s, n in zip(view.strides, view.shape, strict=True) if n != 1)
+    while outer and outer[0][0] == row:
+        row *= outer.pop(0)[1]
+    pitch = outer[0][0] if outer else 0
+    evenly = all(s == pitch * math.prod(n for _, n in outer[:i]) for i, (s, _) in enumerate(outer))
+    fits = not outer or (evenly and length <= row <= pitch and stride % pitch == 0)
+    return fits and min(view.strides) >= 0

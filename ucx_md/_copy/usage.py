@@ -19,7 +19,7 @@ def warn_of_mask(operation: str, view: core.View) -> None:
 
 def warn_of_values(operation: str, dst: core.View, src: core.View) -> None:
     """Warn if the destination's bytes will not mean what the source's do."""
-    if dst.plainly_matches(src) or not dst.length:
+    if not dst.length:
         return
     warn_of_mask(operation, src if src.masked else dst)
     dst_type, src_type = dst.dtype.name, src.dtype.name
@@ -43,7 +43,7 @@ def warn_of_block_order(dst: core.View, src: core.View, dst_stride: int, src_str
             warn_of_usage(
                 f"copy_blocks counts blocks in the order of memory, but {side} is permuted (shape "
                 f"{view.shape}, strides {view.strides}), so its block 1 is not {side}[1]; pass "
-                "the array that it is a view of, or make it contiguous"
+                "dim in place of block_bytes"
             )
             return
         inside.append(axes[len(across) :])
@@ -53,5 +53,5 @@ def warn_of_block_order(dst: core.View, src: core.View, dst_stride: int, src_str
         warn_of_usage(
             f"copy_blocks moves each block's bytes in order, but dst (strides {dst.strides}) and "
             f"src (strides {src.strides}) are permuted differently within a block, so the "
-            "elements will change places; give both the same layout"
+            "elements will change places; pass dim in place of block_bytes"
         )

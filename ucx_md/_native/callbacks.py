@@ -47,6 +47,17 @@ class Callbacks(NamedTuple):
     copies_file: Callable[..., None]  # a warning
     Region: type
     no_remote_key: Callable[..., None]
+    # Copies.
+    defer: Callable[..., None]
+    Transfer: type
+    start_copies: Callable[[bool], None]
+    stream_of: Callable[[object], object]
+    prepare_indices: Callable[..., object]
+    check_rows: Callable[..., None]
+    warn_of_values: Callable[..., None]
+    check_copy: Callable[..., None]
+    allow_memory: Callable[..., None]
+    plugin_copier: Callable[..., object]
     # Methods of registrations and Buffers that need sharing or copying.
     export: Callable[[Any], bytes]
     reduce: Callable[[Any], object]

@@ -1,6 +1,6 @@
 """The native types of md/py: what cffi cannot do, or cannot do in a microsecond."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self, TypeVar
 
 from ucx_md._base.dtypes import DType
@@ -48,11 +48,6 @@ class View:
     masked: bool  # a masked array of NumPy's
 
     def check_writable(self, operation: str, /) -> None: ...
-    def check_mapped(self, operation: str, /) -> None:
-        """Raise `StaleError` if this is CUDA memory and part of it is not mapped."""
-
-    def plainly_matches(self, source: View, /) -> bool:
-        """Tell cheaply that a copy from `source` keeps the values. False only means perhaps not."""
 
 def is_readable(address: int, /) -> bool:
     """Tell whether the CPU can read at an address."""
@@ -185,10 +180,34 @@ class InFlightCopy:
     def __new__(cls, *views: View) -> Self: ...
     def close(self) -> None: ...
 
-def read_indices(source: tuple[object, ...] | View, signed: bool, /) -> tuple[bytes, int, int]:
-    """Return the indices as int64, with the lowest and the highest."""
+class Pairs:
+    """The two sides of a copy, read and checked."""
 
-def find_repeat(indices: bytes, highest: int, /) -> int | None: ...
+    def __new__(
+        cls,
+        operation: str,
+        dsts: Sequence[object],
+        srcs: Sequence[object],
+        name: Callable[[int], str] | None,
+        same_shapes: bool,
+        blocks: tuple[int, int, int, int | None] | None,  # see `ucx_md._copy.blocks.Blocks`
+        /,
+    ) -> Self: ...
+    def keep(self) -> None:
+        """Prepare for many runs, each of which checks that the memory is still the same."""
+
+    def run(self, dst_blocks: object, src_blocks: object, stream: object, /) -> Any: ...
+
+class TransferBase:
+    _paths: str
+    _nbytes: int
+    _pending: bool
+    def _wait(self, seconds: float, /) -> int | None:
+        """Return the copy's status, or None if it has not run within `seconds`."""
+
+def copy(dst: object, src: object, stream: object, /) -> Any: ...
+def configure_copies(kernels: bytes, threads: int, /) -> None: ...
+def finish_transfers() -> None: ...
 
 class CudaScope:
     def __new__(cls, device: int, address: int, context: int = 0, /) -> Self: ...

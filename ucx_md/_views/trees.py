@@ -215,14 +215,15 @@ def name_entry(operation: str, error: Exception, names: Names, entries: Iterable
 
 
 class Matched(NamedTuple):
-    """The buffers of two trees, side by side. Call it with a number for that buffer's place."""
+    """The buffers of two trees, side by side."""
 
     dsts: list[object]
     srcs: list[object]
     # For each container, the number of its first buffer, its path, and the keys of its buffers.
     groups: list[tuple[int, tuple[object, ...], Any]]
 
-    def __call__(self, number: int) -> str:
+    def place(self, number: int) -> str:
+        """Spell the place of the buffer that has this number."""
         first, path, keys = next(each for each in reversed(self.groups) if each[0] <= number)
         return spell((*path, keys[number - first]))
 

@@ -24,16 +24,18 @@ enum { MD_HOST, MD_CUDA, MD_CUDA_MANAGED, MD_ROCM, MD_ZE_DEVICE = 7, MD_MAX_TYPE
 #define MD_CALLBACKS(F)                                                                        \
     F(memory_types) F(Access) F(InvalidParamError) F(OutOfMemoryError) F(StaleError)           \
     F(UnsupportedError) F(log) F(check_cuda) F(open_domains) F(buffer_id) F(kind_of)           \
-    F(inspect_slowly) F(element_type) F(named_stream) F(Registration) F(RegistrationSet) F(Span)               \
-    F(start_watcher) F(start_progress) F(cannot_register) F(base_too_large) F(too_few_rights)   \
-    F(nested) F(overflows) F(copies_file) F(dlpack_type) F(passes_handler)                       \
-    F(Region) F(no_remote_key) F(prefault) F(access_flags)
+    F(inspect_slowly) F(element_type) F(named_stream) F(Registration) F(RegistrationSet)       \
+    F(Span) F(start_watcher) F(start_progress) F(cannot_register) F(base_too_large)            \
+    F(too_few_rights) F(nested) F(overflows) F(copies_file) F(dlpack_type) F(passes_handler)   \
+    F(Region) F(no_remote_key) F(prefault) F(access_flags) F(defer) F(Transfer)                \
+    F(start_copies) F(stream_of) F(prepare_indices) F(check_rows) F(warn_of_values)            \
+    F(check_copy) F(allow_memory) F(plugin_copier)
 
 /* Attribute names that are read often enough to be worth interning. */
 #define MD_NAMES(F)                                                                            \
     F(base) F(obj) F(dtype) F(hasobject) F(untyped_storage) F(data_ptr) F(nbytes) F(resizable) \
-    F(pin) F(pin_many) F(unpin) F(unpin_many) F(shutdown) F(_value_) F(existing)                 \
-    F(address) F(length) F(owner) F(mem_type) F(device)
+    F(pin) F(pin_many) F(unpin) F(unpin_many) F(shutdown) F(_value_) F(existing) F(address)    \
+    F(length) F(owner) F(mem_type) F(device) F(cuda_stream) F(copy)
 
 #define MD_OBJECT_MEMBER(name) PyObject *name;
 extern struct md_python { MD_CALLBACKS(MD_OBJECT_MEMBER) } md_python;

@@ -1,13 +1,25 @@
 /* InFlightCopy: keeps a copy's buffers alive, and the exclusive pins under them in place. */
 #include "registration.h"
 
+/* Host memory that a copy uses: one view, or neighbouring views of one owner. */
+typedef struct {
+    uintptr_t start, end;
+    const md_view *view; /* the first */
+} span;
+
 typedef struct {
     PyObject_HEAD
     PyObject *views; /* NULL once closed */
+    span *spans, few[2];
+    size_t span_count;
     md_region_ref *refs;
     md_link link;
     unsigned generation;
 } in_flight_copy;
+
+enum { WIDEST_GAP = 64 << 10 }; /* between two views of one span */
+
+PyTypeObject *md_in_flight_type;
 
 /* The open InFlightCopy objects, guarded by the GIL. An exclusive pin that is made over the buffers
  * of one must last until that copy ends. The driver may use the pin for the copy, and an unpin
@@ -16,11 +28,27 @@ static md_link in_flight = {&in_flight, &in_flight};
 
 void md_in_flight_after_fork(void) { md_list_init(&in_flight); }
 
-/* Returns the view at `index` if it is host memory and not empty, and otherwise NULL. */
-static const md_view *host_view(const in_flight_copy *self, Py_ssize_t index)
+/* Destinations and sources alternate in `views`, so each side has its own last span. */
+static int find_spans(in_flight_copy *self)
 {
-    const md_view *view = (md_view *)PyTuple_GetItem(self->views, index);
-    return view->mem_type == MD_HOST && view->length ? view : NULL;
+    Py_ssize_t count = PyTuple_Size(self->views);
+    span *last[2] = {NULL, NULL};
+    if (!(self->spans = count > 2 ? PyMem_Malloc((size_t)count * sizeof(span)) : self->few))
+        return MD_NO_MEMORY_ERROR;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        const md_view *view = (md_view *)PyTuple_GetItem(self->views, i);
+        span next = {view->address, view->address + view->length, view}, *near = last[i % 2];
+        if (view->mem_type != MD_HOST || !view->length)
+            continue;
+        if (near && view->owner && view->owner == near->view->owner &&
+            view->base == near->view->base && next.start <= near->end + WIDEST_GAP &&
+            near->start <= next.end + WIDEST_GAP)
+            *near =
+                (span){md_min(near->start, next.start), md_max(near->end, next.end), near->view};
+        else
+            *(last[i % 2] = &self->spans[self->span_count++]) = next;
+    }
+    return 0;
 }
 
 static md_region_ref *spare_ref(in_flight_copy *self)
@@ -38,9 +66,8 @@ int md_in_flight_ref_pin(md_region *region)
 {
     for (md_link *link = in_flight.next; link != &in_flight; link = link->next) {
         in_flight_copy *self = MD_CONTAINER(link, in_flight_copy, link);
-        for (Py_ssize_t i = 0, count = PyTuple_Size(self->views); i < count; i++) {
-            const md_view *view = host_view(self, i);
-            uintptr_t start = view ? view->address : 0, end = view ? start + view->length : 0;
+        for (size_t i = 0; i < self->span_count; i++) {
+            uintptr_t start = self->spans[i].start, end = self->spans[i].end;
             if (end <= region->node.start || region->node.end <= start)
                 continue;
             md_region_ref *ref = spare_ref(self);
@@ -53,12 +80,11 @@ int md_in_flight_ref_pin(md_region *region)
     return 0;
 }
 
-static int ref_pins(in_flight_copy *self, const md_view *view)
+static int ref_pins(in_flight_copy *self, const span *used)
 {
     const md_region *last = NULL;
     for (md_region_ref *ref; (ref = spare_ref(self));)
-        if (!(last =
-                  md_cache_ref_exclusive(view->address, view->address + view->length, last, ref)))
+        if (!(last = md_cache_ref_exclusive(used->start, used->end, last, ref)))
             return 0;
     return -1;
 }
@@ -75,43 +101,50 @@ static bool is_exclusive_and_leaving(md_node *node, void *Py_UNUSED(argument))
            !md_is_on_this_thread(region);
 }
 
-/* Waits until no exclusive pin that is stale or being unpinned covers a view. The driver sends
- * every copy in a pin's range to the pinned pages, which may no longer be the view's. */
-static int drop_stale_pins(const md_view *view)
+/* Waits until no exclusive pin that is stale or being unpinned covers a span. The driver sends
+ * every copy in a pin's range to the pinned pages, which may no longer be the span's. */
+static int drop_stale_pins(const span *used, bool *settled)
 {
-    uintptr_t start = view->address, end = start + view->length;
+    const md_view *view = used->view;
+    uintptr_t start = used->start, end = used->end;
     if (!md_cache_walk(start, end, is_exclusive, NULL))
         return 0;
-    while (!md_cache_settle())
+    while (!*settled && !(*settled = md_cache_settle()))
         if (md_pause())
             return -1;
     md_owner owner = {view->owner, view->base, view->base + view->base_length};
-    if (md_verify_overlapping(start, end, view->owner ? &owner : NULL, NULL))
+    if (md_verify_overlapping(start, end, view->owner ? &owner : NULL))
         return -1;
     return md_await_unpins(start, end, is_exclusive_and_leaving, NULL);
 }
 
-static PyObject *new_copy(PyTypeObject *type, PyObject *views, PyObject *Py_UNUSED(keywords))
+PyObject *md_in_flight_new(PyObject *views)
 {
-    Py_ssize_t count = PyTuple_Size(views);
-    for (Py_ssize_t i = 0; i < count; i++)
-        if (!Py_IS_TYPE(PyTuple_GetItem(views, i), md_view_type))
-            return PyErr_Format(PyExc_TypeError, "InFlightCopy takes Views");
-    in_flight_copy *self = (in_flight_copy *)PyType_GenericAlloc(type, 0);
+    in_flight_copy *self = (in_flight_copy *)PyType_GenericAlloc(md_in_flight_type, 0);
     if (!self)
         return NULL;
     self->views = Py_NewRef(views);
     self->generation = md_generation;
     md_list_append(&in_flight, &self->link);
     /* Take all the references first, because dropping stale pins lets other threads run. */
-    int status = 0;
-    for (Py_ssize_t i = 0; i < count && !status; i++)
-        status = host_view(self, i) ? ref_pins(self, host_view(self, i)) : 0;
-    for (Py_ssize_t i = 0; i < count && !status; i++)
-        status = host_view(self, i) ? drop_stale_pins(host_view(self, i)) : 0;
+    int status = find_spans(self);
+    bool settled = false;
+    for (size_t i = 0; i < self->span_count && !status; i++)
+        status = ref_pins(self, &self->spans[i]);
+    for (size_t i = 0; i < self->span_count && !status; i++)
+        status = drop_stale_pins(&self->spans[i], &settled);
     if (status)
         Py_CLEAR(self);
     return (PyObject *)self;
+}
+
+static PyObject *new_copy(PyTypeObject *Py_UNUSED(type), PyObject *views,
+                          PyObject *Py_UNUSED(keywords))
+{
+    for (Py_ssize_t i = 0; i < PyTuple_Size(views); i++)
+        if (!Py_IS_TYPE(PyTuple_GetItem(views, i), md_view_type))
+            return PyErr_Format(PyExc_TypeError, "InFlightCopy takes Views");
+    return md_in_flight_new(views);
 }
 
 static PyObject *close_copy(in_flight_copy *self, PyObject *Py_UNUSED(args))
@@ -131,9 +164,16 @@ static PyObject *close_copy(in_flight_copy *self, PyObject *Py_UNUSED(args))
     return md_raise_again(raised) || status ? NULL : Py_NewRef(Py_None);
 }
 
+int md_in_flight_close(PyObject *copy)
+{
+    return md_status_of(close_copy((in_flight_copy *)copy, NULL));
+}
+
 static void dealloc(in_flight_copy *self)
 {
     MD_RUN_UNRAISABLE(md_status_of(close_copy(self, NULL)), NULL);
+    if (self->spans != self->few)
+        PyMem_Free(self->spans);
     md_free_object((PyObject *)self);
 }
 

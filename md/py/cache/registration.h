@@ -104,10 +104,8 @@ void md_registrations_after_fork(void);
 /* verify.c */
 
 /* Verifies the owners of the regions in a range that only their owners prove. A region with a
- * reference of `owner` needs no check, and the references of `self` are skipped; either may be
- * NULL. Returns 0 or -1. */
-int md_verify_overlapping(uintptr_t start, uintptr_t end, const md_owner *owner,
-                          md_registration *self);
+ * reference of `owner` needs no check; that may be NULL. Returns 0 or -1. */
+int md_verify_overlapping(uintptr_t start, uintptr_t end, const md_owner *owner);
 /* Does the same for a request, and lets it hit the regions in which a live owner has its bytes. */
 int md_verify_for_request(md_request *request);
 
@@ -178,6 +176,12 @@ void md_forks_after_fork(void);
 
 /* in_flight.c */
 
+extern PyTypeObject *md_in_flight_type;
+
+/* Returns an InFlightCopy of a tuple of Views, or NULL with an error. */
+PyObject *md_in_flight_new(PyObject *views);
+/* Lets go of the views and the pins. Returns -1 only for an interrupt. */
+int md_in_flight_close(PyObject *copy);
 /* Gives a reference to a new exclusive region to each in-flight copy whose views it overlaps. */
 int md_in_flight_ref_pin(md_region *region);
 void md_in_flight_after_fork(void);

@@ -17,7 +17,6 @@ typedef struct {
     uintptr_t start, end; /* the bytes in question */
     md_range aligned;
     const md_owner *owner;
-    const md_registration *self;
     uint64_t number;
     check *checks;
     size_t count, room;
@@ -36,7 +35,7 @@ static bool may_vouch(const md_region_ref *ref, uintptr_t start, uintptr_t end)
 static bool is_unchecked(const verification *work, const md_region_ref *ref)
 {
     md_registration *reg = ref->registration;
-    return reg && reg != work->self && ref->verified != work->number && md_is_open(reg) &&
+    return reg && ref->verified != work->number && md_is_open(reg) &&
            !md_is_dying(reg);
 }
 
@@ -141,10 +140,9 @@ static int verify(verification *work, uintptr_t start, uintptr_t end)
     return status;
 }
 
-int md_verify_overlapping(uintptr_t start, uintptr_t end, const md_owner *owner,
-                          md_registration *self)
+int md_verify_overlapping(uintptr_t start, uintptr_t end, const md_owner *owner)
 {
-    verification work = {.start = start, .end = end, .owner = owner, .self = self};
+    verification work = {.start = start, .end = end, .owner = owner};
     return verify(&work, start, end);
 }
 

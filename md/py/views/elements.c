@@ -7,14 +7,17 @@ enum { UNKNOWN = -1, BYTES = 1 << 8 | 8 };
  * asked about NumPy's dtypes, and the answers for the last 16 are kept. */
 static int element_key(md_view *view)
 {
-    static struct { PyObject *dtype; int key; } known[16];
+    static struct {
+        PyObject *dtype;
+        int key;
+    } known[16];
     static size_t next;
     if (view->dtype_code >= 0)
         return view->dtype_bits ? view->dtype_code << 8 | view->dtype_bits : UNKNOWN;
     if (view->owner_check == MD_CHECK_SPAN || (view->itemsize == 1 && view->traits & MD_IS_BYTES))
         return BYTES;
-    PyObject *dtype = view->traits & MD_IS_NDARRAY ? PyObject_GetAttr(view->object, md_names.dtype)
-                                                   : NULL;
+    PyObject *dtype =
+        view->traits & MD_IS_NDARRAY ? PyObject_GetAttr(view->object, md_names.dtype) : NULL;
     if (!dtype)
         return UNKNOWN;
     for (size_t i = 0; i < MD_LENGTH(known); i++)
@@ -47,4 +50,12 @@ int md_views_plainly_match(md_view *dst, md_view *src)
     if (src_key == UNKNOWN)
         return PyErr_Occurred() ? -1 : 0;
     return src_key == BYTES || src_key == dst_key;
+}
+
+bool md_view_holds_integers(md_view *view, int *is_signed)
+{
+    enum { INT, UINT };
+    int key = element_key(view);
+    *is_signed = key >> 8 == INT;
+    return key != UNKNOWN && key >> 8 <= UINT;
 }

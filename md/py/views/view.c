@@ -87,25 +87,8 @@ static PyObject *check_writable(md_view *view, PyObject *name)
     return !operation || md_view_check_writable(view, operation) ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *check_mapped(md_view *view, PyObject *name)
-{
-    md_pointer last = {0};
-    const char *operation = PyUnicode_AsUTF8AndSize(name, NULL);
-    return !operation || md_view_check_mapped(view, operation, &last) ? NULL : Py_NewRef(Py_None);
-}
-
-static PyObject *plainly_matches(md_view *view, PyObject *other)
-{
-    if (!Py_IS_TYPE(other, md_view_type))
-        return PyErr_Format(PyExc_TypeError, "expected a View");
-    int match = md_views_plainly_match(view, (md_view *)other);
-    return match < 0 ? NULL : PyBool_FromLong(match);
-}
-
 static PyMethodDef methods[] = {
     {"check_writable", (PyCFunction)check_writable, METH_O, NULL},
-    {"check_mapped", (PyCFunction)check_mapped, METH_O, NULL},
-    {"plainly_matches", (PyCFunction)plainly_matches, METH_O, NULL},
     {0},
 };
 

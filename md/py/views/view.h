@@ -76,3 +76,6 @@ int md_view_check_mapped(const md_view *view, const char *operation, md_pointer 
 /* Returns 1 if a copy between two views plainly keeps the values, 0 if
  * `ucx_md._copy.usage.warn_of_values` must judge that, or -1 with an error. */
 int md_views_plainly_match(md_view *dst, md_view *src);
+/* Whether a view's elements are plainly integers, and if so whether they are signed. It may set an
+ * error, and then returns false. */
+bool md_view_holds_integers(md_view *view, int *is_signed);

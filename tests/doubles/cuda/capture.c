@@ -1,13 +1,10 @@
-/* Stream capture, far enough to tell when a call breaks one. Captured work is only counted. */
+/* Stream capture, far enough to tell when a call breaks one. graph.c keeps the captured work. */
 #include "sim.h"
 
 enum { NONE, ACTIVE, INVALIDATED };
 enum { GLOBAL, THREAD_LOCAL, RELAXED };
 
-struct graph { struct range key; uint64_t nodes; };
-
 static struct stream *capturing;
-static struct table graphs;
 static __thread int thread_mode = GLOBAL;
 
 static int invalidate(struct stream *stream, int error)
@@ -54,13 +51,14 @@ int capture_stream_wait(struct stream *stream)
     return capture_unsafe_call();
 }
 
-int capture_work(struct stream *stream, bool *captured)
+int capture_work(struct stream *stream, struct work *work, bool *captured)
 {
     struct stream *partner = implicit_partner(stream);
     *captured = stream->capture;
     REQUIRE(!partner, invalidate(partner, STREAM_CAPTURE_IMPLICIT));
     REQUIRE(stream->capture != INVALIDATED, STREAM_CAPTURE_INVALIDATED);
-    stream->captured += *captured;
+    if (*captured)
+        graph_add(stream->graph, work);
     return OK;
 }
 
@@ -73,6 +71,9 @@ void capture_abandon(struct stream *stream)
         link = &(*link)->next_capturing;
     *link = stream->next_capturing;
     stream->capture = NONE;
+    if (stream->graph)
+        graph_release(stream->graph);
+    stream->graph = NULL;
 }
 
 EXPORT cuStreamBeginCapture_v2(void *handle, unsigned mode)
@@ -84,7 +85,7 @@ EXPORT cuStreamBeginCapture_v2(void *handle, unsigned mode)
     stream->capture = ACTIVE;
     stream->capture_mode = mode;
     stream->capture_thread = pthread_self();
-    stream->captured = 0;
+    stream->graph = graph_new();
     stream->next_capturing = capturing;
     capturing = stream;
     return OK;
@@ -96,12 +97,11 @@ EXPORT cuStreamEndCapture(void *handle, struct graph **graph)
     REQUIRE(stream->capture, ILLEGAL_STATE);
     REQUIRE(stream->capture_mode == RELAXED ||
             pthread_equal(stream->capture_thread, pthread_self()), STREAM_CAPTURE_WRONG_THREAD);
-    bool intact = stream->capture == ACTIVE;
+    *graph = stream->capture == ACTIVE ? stream->graph : NULL;
+    if (*graph)
+        stream->graph = NULL;
     capture_abandon(stream);
-    *graph = NULL;
-    REQUIRE(intact, STREAM_CAPTURE_INVALIDATED);
-    *graph = handle_new(&graphs, sizeof **graph);
-    (*graph)->nodes = stream->captured;
+    REQUIRE(*graph, STREAM_CAPTURE_INVALIDATED);
     return OK;
 }
 
@@ -123,20 +123,12 @@ EXPORT cuThreadExchangeStreamCaptureMode(unsigned *mode)
     return OK;
 }
 
-EXPORT cuGraphGetNodes(struct graph *graph, void **nodes, size_t *count)
+EXPORT cuStreamGetCaptureInfo_v2(void *handle, int *status, uint64_t *id, struct graph **graph,
+                                 void *dependencies, size_t *dependency_count)
 {
-    ENTER(NEED_INIT);
-    REQUIRE(handle_find(&graphs, graph), INVALID_VALUE);
-    REQUIRE(!nodes, NOT_SUPPORTED);
-    *count = graph->nodes;
-    return OK;
-}
-
-EXPORT cuGraphDestroy(struct graph *graph)
-{
-    ENTER(NEED_INIT);
-    REQUIRE(handle_find(&graphs, graph), INVALID_VALUE);
-    table_remove(&graphs, &graph->key);
-    free(graph);
+    ENTER_STREAM(handle);
+    REQUIRE(!id && !dependencies && !dependency_count, NOT_SUPPORTED);
+    *status = stream->capture;
+    *graph = stream->graph;
     return OK;
 }

@@ -113,7 +113,55 @@ EXPORT cuMemcpyPeerAsync(uint64_t dst, void *dst_context, uint64_t src, void *sr
     return copy(dst, src, size, stream, ASYNC | DST_KNOWN | SRC_KNOWN);
 }
 
-struct batch_attributes { int order; struct location src, dst; unsigned flags; };
+struct plane_side {
+    size_t x, y;
+    int type;
+    void *host;
+    uint64_t address;
+    void *array;
+    size_t pitch;
+};
+struct plane {
+    struct plane_side src, dst;
+    size_t width, height;
+};
+
+static int run_plane(struct work *work)
+{
+    struct plane plane;
+    memcpy(&plane, work->payload, sizeof plane);
+    for (size_t row = 0; row < plane.height; row++)
+        TRY(transfer(plane.dst.address + row * plane.dst.pitch,
+                     plane.src.address + row * plane.src.pitch, plane.width, 0));
+    return OK;
+}
+
+/* Only unified addresses of memory that the driver knows are simulated. */
+EXPORT cuMemcpy2DAsync_v2(const struct plane *plane, void *handle)
+{
+    enum { UNIFIED = 4 };
+    ENTER(NEED_CONTEXT);
+    struct stream *stream;
+    TRY(stream_find(&stream, handle));
+    for (int i = 0; i < 2; i++) {
+        const struct plane_side *side = i ? &plane->dst : &plane->src;
+        struct memory *memory;
+        REQUIRE(side->type == UNIFIED && !side->x && !side->y, NOT_SUPPORTED);
+        REQUIRE(plane->width <= side->pitch && side->pitch <= INT32_MAX, INVALID_VALUE);
+        TRY(classify(&memory, side->address, (plane->height - 1) * side->pitch + plane->width,
+                     i ? ACCESS_READ_WRITE : ACCESS_READ));
+        REQUIRE(memory, NOT_SUPPORTED);
+    }
+    struct work *work = work_new(run_plane, sizeof *plane);
+    memcpy(work->payload, plane, sizeof *plane);
+    return submit(stream, work);
+}
+
+struct batch_attributes {
+    int order;
+    struct location src, dst;
+    unsigned flags;
+};
 
 EXPORT cuMemcpyBatchAsync_v2(const uint64_t *dsts, const uint64_t *srcs, const size_t *sizes,
                              size_t count, const struct batch_attributes *attributes,
@@ -126,7 +174,8 @@ EXPORT cuMemcpyBatchAsync_v2(const uint64_t *dsts, const uint64_t *srcs, const s
             INVALID_VALUE);
     for (size_t i = 0; i < attribute_count; i++)
         REQUIRE(attributes[i].order >= 1 && attributes[i].order <= 3 && firsts[i] < count &&
-                (!i || firsts[i] > firsts[i - 1]), INVALID_VALUE);
+                    (!i || firsts[i] > firsts[i - 1]),
+                INVALID_VALUE);
     for (size_t i = 0; i < count; i++) {
         TRY(classify(&memory, dsts[i], sizes[i], ACCESS_READ_WRITE));
         TRY(classify(&memory, srcs[i], sizes[i], ACCESS_READ));

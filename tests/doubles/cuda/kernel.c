@@ -1,14 +1,23 @@
-/* Modules, and the one kernel that is simulated:
- *     md_copy_blocks(const struct { uint64_t dst, src; } *items, uint64_t count, uint64_t bytes) */
+/* Modules, and the package's two kernels. They find their addresses with the product's own code. */
 #include "sim.h"
 
-#define KERNEL "md_copy_blocks"
+#define MD_RUNS_KERNELS
+#include "../../../md/copy/launch.h"
 
-/* A module has at most one kernel, so its handle also serves as that function's handle. */
-struct module { struct range key; uint64_t context_id; bool has_kernel; };
-struct item { uint64_t dst, src; };
+#define FUNCTIONS 2
+static const char *const names[FUNCTIONS] = {"md_copy_tiles", "md_copy_units"};
 
-static struct table modules;
+struct function {
+    struct range key;
+    uint64_t context_id;
+    bool tiled;
+};
+struct module {
+    struct range key;
+    struct function *functions[FUNCTIONS];
+};
+
+static struct table modules, functions;
 
 EXPORT cuModuleLoadData(struct module **module, const char *image)
 {
@@ -16,18 +25,24 @@ EXPORT cuModuleLoadData(struct module **module, const char *image)
     REQUIRE(module && image, INVALID_VALUE);
     REQUIRE(strstr(image, ".version") && strstr(image, ".target"), INVALID_IMAGE);
     *module = handle_new(&modules, sizeof **module);
-    (*module)->context_id = current()->id;
-    (*module)->has_kernel = strstr(image, ".entry " KERNEL);
+    for (int i = 0; i < FUNCTIONS; i++)
+        if (strstr(image, names[i])) {
+            struct function *function = (*module)->functions[i] =
+                handle_new(&functions, sizeof *function);
+            function->context_id = current()->id;
+            function->tiled = !i;
+        }
     return OK;
 }
 
-EXPORT cuModuleGetFunction(struct module **function, struct module *module, const char *name)
+EXPORT cuModuleGetFunction(struct function **function, struct module *module, const char *name)
 {
     ENTER(NEED_CONTEXT);
     REQUIRE(handle_find(&modules, module), INVALID_HANDLE);
-    REQUIRE(module->has_kernel && !strcmp(name, KERNEL), NOT_FOUND);
-    *function = module;
-    return OK;
+    for (int i = 0; i < FUNCTIONS; i++)
+        if (!strcmp(name, names[i]) && (*function = module->functions[i]))
+            return OK;
+    return NOT_FOUND;
 }
 
 static bool permits(const struct memory *memory, const struct context *context, int access)
@@ -52,24 +67,54 @@ static int touch(const struct context *context, uint64_t address, uint64_t size,
     return OK;
 }
 
-static int run_kernel(struct work *work)
+/* The launch that this thread is running, and the first fault of its index arithmetic. */
+static __thread struct work *running;
+static __thread int fault;
+
+static inline uint64_t md_load_unsigned(uint64_t address, int width)
 {
-    struct item items[256];
-    for (uint64_t done = 0; done < work->count; done += LENGTH(items)) {
-        uint64_t count = MIN(work->count - done, LENGTH(items));
-        uint64_t list = work->src + done * sizeof *items;
-        TRY(touch(work->context, list, count * sizeof *items, ACCESS_READ));
-        TRY(transfer((uintptr_t)items, list, count * sizeof *items, DST_PAGEABLE));
-        for (struct item *item = items; item < items + count; item++) {
-            TRY(touch(work->context, item->dst, work->size, ACCESS_READ_WRITE));
-            TRY(touch(work->context, item->src, work->size, ACCESS_READ));
-            TRY(transfer(item->dst, item->src, work->size, 0));
-        }
-    }
-    return OK;
+    uint64_t value = 0;
+    if (!fault && !(fault = address % width ? ILLEGAL_ADDRESS
+                                            : touch(running->context, address, width, ACCESS_READ)))
+        fault = transfer((uintptr_t)&value, address, width, DST_PAGEABLE);
+    return value;
 }
 
-EXPORT cuLaunchKernel(struct module *function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+static inline void md_report_fault(uint64_t address)
+{
+    uint32_t one = 1;
+    if (!fault && !(fault = touch(running->context, address, sizeof one, ACCESS_READ_WRITE)))
+        fault = transfer(address, (uintptr_t)&one, sizeof one, SRC_PAGEABLE);
+}
+
+/* `count` says whether it is the kernel for tiles, and `size` whether that has shared memory. */
+static int run_kernel(struct work *work)
+{
+    md_launch launch;
+    md_list_cursor cursor = {0};
+    memcpy(&launch, work->payload, sizeof launch);
+    running = work;
+    fault = OK;
+    for (uint64_t number = 0; number < launch.pieces && !fault; number++) {
+        md_piece piece = work->count ? md_piece_of(&launch, number, &cursor)
+                                     : md_piece_of_blocks(&launch, number);
+        if (!piece.length)
+            continue;
+        if (work->count) /* differing alignments need shared memory */
+            REQUIRE(piece.length <= MD_TILE &&
+                        (work->size || !((piece.dst ^ piece.src) % MD_VECTOR)),
+                    ILLEGAL_ADDRESS);
+        else /* a unit is one aligned load and store */
+            REQUIRE(!(MD_VECTOR % piece.length) && !((piece.dst | piece.src) % piece.length),
+                    ILLEGAL_ADDRESS);
+        TRY(touch(work->context, piece.dst, piece.length, ACCESS_READ_WRITE));
+        TRY(touch(work->context, piece.src, piece.length, ACCESS_READ));
+        TRY(transfer(piece.dst, piece.src, piece.length, 0));
+    }
+    return fault;
+}
+
+EXPORT cuLaunchKernel(struct function *function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                       unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                       void *handle, void **parameters, void **extra)
 {
@@ -77,14 +122,15 @@ EXPORT cuLaunchKernel(struct module *function, unsigned grid_x, unsigned grid_y,
     struct stream *stream;
     uint64_t threads = (uint64_t)block_x * block_y * block_z;
     TRY(stream_find(&stream, handle));
-    REQUIRE(handle_find(&modules, function) && function->context_id == stream->context->id,
+    REQUIRE(handle_find(&functions, function) && function->context_id == stream->context->id,
             INVALID_HANDLE);
     REQUIRE(grid_x && grid_x <= INT32_MAX && grid_y && grid_y <= 65535 && grid_z &&
-            grid_z <= 65535 && threads && threads <= 1024 && shared_bytes <= 48 * KIB &&
-            parameters && !extra, INVALID_VALUE);
-    struct work *work = work_new(run_kernel, 0);
-    memcpy(&work->src, parameters[0], sizeof work->src);
-    memcpy(&work->count, parameters[1], sizeof work->count);
-    memcpy(&work->size, parameters[2], sizeof work->size);
+                grid_z <= 65535 && threads && threads <= 1024 && shared_bytes <= 48 * KIB &&
+                parameters && !extra,
+            INVALID_VALUE);
+    struct work *work = work_new(run_kernel, sizeof(md_launch));
+    memcpy(work->payload, parameters[0], sizeof(md_launch));
+    work->count = function->tiled;
+    work->size = shared_bytes >= threads / MD_WARP * MD_SCRATCH;
     return submit(stream, work);
 }

@@ -106,6 +106,7 @@ struct work *work_new(int (*run)(struct work *), size_t payload)
 {
     struct work *work = allocate(sizeof *work + payload);
     work->run = run;
+    work->payload_size = payload;
     return work;
 }
 
@@ -157,11 +158,11 @@ struct point stream_tail(struct stream *stream)
 int submit(struct stream *stream, struct work *work)
 {
     bool captured;
-    int error = capture_work(stream, &captured);
-    if (error || captured) {
+    int error = capture_work(stream, work, &captured);
+    if (error)
         free(work);
+    if (error || captured)
         return error;
-    }
     order_implicitly(stream);
     struct point turn = last_of(stream);
     append(stream, work);

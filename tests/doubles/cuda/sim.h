@@ -206,6 +206,7 @@ struct work {
     uint64_t dst, src, size, count;
     void *data;
     bool by_caller;
+    size_t payload_size;
     char payload[];
 };
 struct stream {
@@ -218,7 +219,7 @@ struct stream {
     struct stream *next_busy, *next_capturing;
     int capture, capture_mode;
     pthread_t capture_thread;
-    uint64_t captured;
+    struct graph *graph; /* while it captures */
 };
 enum { STREAM_NON_BLOCKING = 1 };
 int queue_start(void);
@@ -241,8 +242,14 @@ int stream_find(struct stream **, void *handle);
 int capture_unsafe_call(void);
 int capture_context_wait(const struct context *);
 int capture_stream_wait(struct stream *);
-int capture_work(struct stream *, bool *captured);
+/* The graph takes work that is captured. */
+int capture_work(struct stream *, struct work *, bool *captured);
 void capture_abandon(struct stream *);
+
+/* graph.c */
+struct graph *graph_new(void);
+void graph_add(struct graph *, struct work *);
+void graph_release(struct graph *);
 
 /* transfer.c: moves bytes as the GPU sees them. */
 enum { DST_PAGEABLE = 1, SRC_PAGEABLE = 2 };

@@ -1,7 +1,7 @@
 /* The copy workers, and every mover that this processor can run. */
 #include "stress.h"
 
-#include "copy/copy.h"
+#include "copy/host.h"
 
 #include <string.h>
 

@@ -1,0 +1,185 @@
+/* Scattered blocks whose host side joins into long runs, as an engine's host pages do.
+ *
+ * A copy engine takes the runs across the link, to or from scratch memory on the GPU, and a small
+ * kernel scatters or gathers them there. The two work on alternate halves of the scratch at the
+ * same time. That is faster than a kernel across the link, and disturbs other kernels less. */
+#include "engine.h"
+
+enum {
+    HALF = 8 << 20,
+    MOST_LANES = 4,
+    SHORTEST_RUN = 1 << 20, /* on average */
+    /* A relay makes several calls for each half, where a kernel across the link makes one launch
+     * in all. Up to this size the caller's thread is worth more than the link's time. */
+    FLOOR = 64 << 20,
+};
+/* For each half: the event that says that it is free, and the one that says that it is full. */
+enum { FREE = 0, FULL = 2 };
+
+typedef struct {
+    const md_copier *copier;
+    md_lane *lane;
+    bool upload;
+    uint64_t block_bytes, halves; /* `halves` counts those that have been used */
+} relay;
+
+/* Whether a block is one run of bytes on the host. */
+static bool is_dense(const md_pair *pair, bool dst)
+{
+    md_box box;
+    md_pair_simplify(md_box_of(pair, &box), dst);
+    uint64_t stride = box.pair.length;
+    for (unsigned i = 0; i < box.pair.axis_count; stride *= box.axes[i++].size)
+        if ((uint64_t)md_stride(&box.axes[i], dst) != stride)
+            return false;
+    return md_side_of(&box.pair, dst)->base == md_side_of(pair, dst)->base;
+}
+
+static uintptr_t host_address(const relay *work, const md_pair *pair, uint64_t block)
+{
+    return md_block_address(md_side_of(pair, !work->upload), block);
+}
+
+/* Whether the host's runs are long, taking each block through all of the buffers in turn. */
+static bool has_long_runs(const relay *work, const md_pair *group, unsigned count)
+{
+    uint64_t breaks = 0, runs = 1;
+    for (unsigned i = 1; i < count; i++)
+        breaks += host_address(work, &group[i], 0) !=
+                  host_address(work, &group[i - 1], 0) + work->block_bytes;
+    for (uint64_t i = 1; i < group->count; i++)
+        runs += host_address(work, group, i) !=
+                host_address(work, &group[count - 1], i - 1) + work->block_bytes;
+    return work->block_bytes * count * group->count / (runs + breaks * group->count) >=
+           SHORTEST_RUN;
+}
+
+static int cross_link(const relay *work, md_handle stream, const md_pair *group, unsigned count,
+                      uint64_t first, uint64_t blocks, uintptr_t scratch)
+{
+    uintptr_t start = host_address(work, group, first);
+    uint64_t length = 0;
+    int status = 0;
+    for (uint64_t i = 0; i <= blocks * count && !status; i++) {
+        uintptr_t address =
+            i < blocks * count ? host_address(work, &group[i % count], first + i / count) : 0;
+        if (address != start + length) {
+            /* A run may pass from one pin into the next, which the engines' code sees to. */
+            md_pair run = {.length = length, .count = 1};
+            *(work->upload ? &run.src : &run.dst) =
+                (md_side){.base = start, .host = true, .known = true};
+            (work->upload ? &run.dst : &run.src)->base = scratch;
+            md_copier on_stream = *work->copier;
+            on_stream.stream = stream;
+            status = md_queue_on_engines(&on_stream, &run);
+            scratch += length;
+            start = address;
+            length = 0;
+        }
+        length += work->block_bytes;
+    }
+    return status;
+}
+
+/* Launches the kernel with the scratch in the place of the host's side. */
+static int rearrange(const relay *work, md_handle stream, const md_pair *group, unsigned count,
+                     uint64_t first, uint64_t blocks, uintptr_t scratch)
+{
+    md_pair parts[MD_MOST_IN_GROUP];
+    for (unsigned i = 0; i < count; i++) {
+        parts[i] = group[i];
+        parts[i].count = blocks;
+        md_side *device = work->upload ? &parts[i].dst : &parts[i].src;
+        if (device->blocks)
+            device->blocks += first;
+        else
+            device->base += first * (uint64_t)device->step;
+        *(work->upload ? &parts[i].src : &parts[i].dst) = (md_side){
+            .base = scratch + i * work->block_bytes, .step = (int64_t)(count * work->block_bytes)};
+    }
+    md_copier on_stream = *work->copier;
+    on_stream.stream = stream;
+    return md_launch_group(&on_stream, parts, count, true);
+}
+
+/* The lane's stream fills a half, and the program's stream empties it. */
+static int relay_group(relay *work, const md_pair *group, unsigned count)
+{
+    md_handle filler = work->lane->stream, emptier = work->copier->stream,
+              *events = work->lane->events;
+    int status = 0;
+    for (uint64_t first = 0, blocks; first < group->count && !status; first += blocks) {
+        /* Nothing overlaps the first half's filling, so that one is kept short. */
+        uint64_t fit = (work->halves ? HALF : HALF / 4) / (count * work->block_bytes);
+        uint64_t half = work->halves++ % 2;
+        uintptr_t scratch = work->lane->scratch + half * HALF;
+        blocks = md_min(md_max(fit, 1), group->count - first);
+        (void)((status = md_cuda.stream_wait(filler, events[FREE + half], 0)) ||
+               (status = (work->upload ? cross_link : rearrange)(work, filler, group, count, first,
+                                                                 blocks, scratch)) ||
+               (status = md_cuda.event_record(events[FULL + half], filler)) ||
+               (status = md_cuda.stream_wait(emptier, events[FULL + half], 0)) ||
+               (status = (work->upload ? rearrange : cross_link)(work, emptier, group, count, first,
+                                                                 blocks, scratch)) ||
+               (status = md_cuda.event_record(events[FREE + half], emptier)));
+    }
+    return status;
+}
+
+/* Takes a lane whose scratch this stream can use without waiting for another stream. */
+static md_lane *take_lane(const md_copier *self)
+{
+    md_context_state *state = self->request->state;
+    md_lane *lane = NULL;
+    pthread_mutex_lock(&md_state_lock);
+    for (md_lane **link = &state->relay_lanes; *link; link = &(*link)->next)
+        if (!(*link)->scratch || (*link)->last_stream == (uintptr_t)self->stream ||
+            (!md_cuda.event_query((*link)->events[FREE]) &&
+             !md_cuda.event_query((*link)->events[FREE + 1]))) {
+            lane = *link;
+            *link = lane->next;
+            break;
+        }
+    bool may_add = !lane && state->relay_count < MOST_LANES;
+    state->relay_count += may_add;
+    pthread_mutex_unlock(&md_state_lock);
+    if (!lane && !may_add)
+        return NULL;
+    uintptr_t scratch = lane ? lane->scratch : 0;
+    md_lane *taken = lane;
+    if (md_lane_take(&taken, &lane) || (!scratch && md_cuda.device_alloc(&scratch, 2 * HALF))) {
+        md_lane_return(&state->relay_lanes, lane);
+        return NULL;
+    }
+    lane->scratch = scratch;
+    lane->last_stream = (uintptr_t)self->stream;
+    return lane;
+}
+
+int md_relay(const md_copier *self, const md_pair *group, unsigned count, bool *done)
+{
+    relay work = {self, NULL, group->src.host, md_block_bytes(group), 0};
+    if (group->dst.host == group->src.host || self->request->captured || work.block_bytes > HALF ||
+        md_pair_bytes(group) * count <= FLOOR || !is_dense(group, !work.upload))
+        return 0;
+    /* The runs may go through the layers of each block, or through the blocks of each layer. */
+    unsigned together = (unsigned)md_min(count, HALF / work.block_bytes);
+    if (!has_long_runs(&work, group, together) && !has_long_runs(&work, group, together = 1))
+        return 0;
+    if (!(work.lane = take_lane(self)))
+        return 0;
+    /* The filler starts after the program's earlier work, and after the scratch's last use. */
+    int status = 0;
+    for (int half = 0; half < 2 && !status; half++)
+        if (!(status = md_cuda.stream_wait(self->stream, work.lane->events[FREE + half], 0)))
+            status = md_cuda.event_record(work.lane->events[FREE + half], self->stream);
+    for (unsigned first = 0; first < count && !status; first += together)
+        status = relay_group(&work, group + first, (unsigned)md_min(together, count - first));
+    if (status) {
+        md_cuda.stream_finish(work.lane->stream);
+        md_cuda.stream_finish(self->stream);
+    }
+    md_lane_return(&self->request->state->relay_lanes, work.lane);
+    *done = true;
+    return status;
+}
