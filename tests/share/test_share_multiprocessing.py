@@ -5,6 +5,7 @@ import copy
 import multiprocessing
 import os
 import pickle
+import signal
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
@@ -65,6 +66,67 @@ def test_arguments_queues_and_pipes_carry_the_same_memory(pool, method):
     ]
     del buffers, each
     assert eventually(lambda: not blocks(pool))
+
+
+class Dataset:
+    def __init__(self, buffer):
+        self.parts = {"rows": [buffer]}
+
+
+def send_back_the_tail(dataset, pipe):
+    pipe.recv()
+    pipe.send(dataset.parts["rows"][0].view(4, "uint8", 4))
+    pipe.recv()
+
+
+def start_a_grandchild(*arguments):
+    child = multiprocessing.get_context("fork").Process(target=send_back_the_tail, args=arguments)
+    child.start()
+    child.join()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("target", [send_back_the_tail, start_a_grandchild])
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_an_argument_that_the_parent_drops_stays_the_childs_and_can_be_sent_back(
+    pool, method, target
+):
+    processes = multiprocessing.get_context(method)
+    (ours, theirs), buffer = processes.Pipe(), pool.alloc(8)
+    memoryview(buffer)[:] = b"headtail"
+    child = processes.Process(target=target, args=(Dataset(buffer), theirs))
+    child.start()
+    try:
+        theirs.close()
+        buffer.close()
+        memoryview(pool.alloc(8))[:] = b"reused!!"
+        ours.send(None)
+        back = ours.recv()
+        ours.send(None)
+        child.join()
+    finally:
+        child.kill()
+    assert stays(lambda: blocks(pool) == 1) and contents(back) == b"tail"
+    assert contents(pickle.loads(message_of(back))) == b"tail"
+    del back
+    assert eventually(lambda: not blocks(pool))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_keeps_only_its_arguments_and_only_until_it_dies(pool):
+    processes = multiprocessing.get_context("fork")
+    queue = processes.Queue()
+    queue.unsent = pool.alloc(8)  # as an executor's queue refers to the work that is pending
+    child = processes.Process(target=lambda *_: signal.pause(), args=(pool.alloc(8), queue))
+    child.start()
+    try:
+        del queue.unsent
+        assert stays(lambda: blocks(pool) == 1)
+    finally:
+        child.kill()
+    assert eventually(lambda: not blocks(pool))
+    child.join()
+    assert child.exitcode == -signal.SIGKILL
 
 
 @pytest.mark.parametrize("ending", ["done", "dead"])

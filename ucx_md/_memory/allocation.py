@@ -43,6 +43,7 @@ class Allocation:
         self.domains = tuple(domain.name for domain in domains)
         self.seams: list[int] = []  # the addresses at which its pins start
         self.on_export: Callable[[Buffer], None] | None = None  # set by a Pool
+        self.shared_with_children = False  # whether a forked child has the very same pages
 
     def adopt(self, memory: MemoryHandle) -> None:
         """Take over memory that a domain allocated, to free it after every later step is undone.
@@ -201,6 +202,7 @@ class Request:
         if self._shared:
             memory = self._source()._md_allocate(length, MemoryType.HOST, None, alignment)
             allocation.adopt(memory)
+            allocation.shared_with_children = self._inherit
             address = memory.address
         else:
             address = pages.map(alignment, allocation.undo)

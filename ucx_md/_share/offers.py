@@ -65,6 +65,15 @@ class Entry:
         if self.ends_with_leases and not self.leases:
             (self.end or self.close)()
 
+    def end_with_last_lease(self) -> None:
+        """Set `ends_with_leases` for an offer that may have had its leases already."""
+
+        def switch() -> None:  # on the event loop, so that no lease ends unnoticed meanwhile
+            self.ends_with_leases = True
+            _release_in_background([self])
+
+        self._server.loop.call_soon_threadsafe(switch)
+
     def close(self, outcome: int = 0) -> None:
         """Refuse new requests, and send `outcome` to the watchers.
 

@@ -14,7 +14,7 @@ from ucx_md._base.interrupts import reraise_interrupt
 from ucx_md._cache import context
 from ucx_md._memory.buffer import Buffer
 from ucx_md._native import core
-from ucx_md._share import attaching, exporting, keys, mappings, offers
+from ucx_md._share import attaching, exporting, fork_arguments, keys, mappings, offers
 from ucx_md._share.links import ExportLease
 from ucx_md._share.tickets import Ticket
 
@@ -24,7 +24,11 @@ def reduce(buffer: Buffer) -> tuple[Callable[..., Buffer], tuple[bytes, ...]]:
     buffer._check()
     claim = buffer._allocation
     if isinstance(claim, mappings.Claim) and claim.received_by:
-        key = _key_of_view(claim.received_by, buffer, claim.mapping.address)
+        received: tuple[bytes, int] | None = claim.received_by, claim.mapping.address
+    else:
+        received = fork_arguments.inherited_key(buffer)
+    if received:
+        key = _key_of_view(*received, buffer)
         # This offer keeps a view, and with it the owner's export, until the receiver has attached.
         relay = offers.Entry(kept=exporting.twin(buffer))
         _end_with_receiver(relay)
@@ -40,7 +44,7 @@ def reduce(buffer: Buffer) -> tuple[Callable[..., Buffer], tuple[bytes, ...]]:
         raise
 
 
-def _key_of_view(key: bytes, view: Buffer, start: int) -> bytes:
+def _key_of_view(key: bytes, start: int, view: Buffer) -> bytes:
     """Turn a Buffer's key into that of a view of it. `start` is where its segment is mapped."""
     layout = view.shape, view.strides, view._dlpack_dtype, view.readonly
     item = keys.ITEM.pack(0, 0, view._first - start)
