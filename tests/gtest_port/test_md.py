@@ -5,7 +5,7 @@ test an option that one domain has. Of upstream's 28, these seven are not portab
 
 - sys_device, sockaddr_accessibility: there are no transport devices or socket addresses.
 - invalidate, exported_mkey: they need mlx5's DEVX keys, for which `MdFlag` has no bits.
-- dereg_bad_arg_with_ro: it is dereg_bad_arg under a relaxed-ordering option that `ib` lacks.
+- dereg_bad_arg_with_ro: it is dereg_bad_arg under relaxed ordering, which ib's own tests cover.
 - test_md_non_blocking's reg and reg_advise: there is no lazy registration; success means a pin.
 """
 
@@ -29,9 +29,6 @@ class TestMd(ucx_md.testing.DomainTests):
 
     def live_handles(self, domain):
         return self.witness.live_handles()
-
-    def _has_own_checks(self):
-        return False  # where `read_back` falls back on the default, it has checked nothing
 
     def read_back(self, domain, registration):
         return self.witness.read_back(registration) or super().read_back(domain, registration)

@@ -1,11 +1,12 @@
 """The suite on a sound plugin and on broken ones. test_broken_plugins.py runs this apart."""
 
+import ctypes
 import dataclasses
 import os
 
 import ucx_md
 import ucx_md.testing
-from support.npu import NpuDomain
+from support.npu import NPU, NpuDomain
 
 BROKEN = {}
 """By name, each broken plugin and a part of the name of a case that must fail it."""
@@ -114,6 +115,68 @@ class LeaksDescriptors(NpuDomain):
         return super().pin(span, access)
 
 
+class Mapping(NpuDomain):
+    """The sound plugin, with reads and writes by the CPU."""
+
+    def cpu_read(self, handle, address, into):
+        into[:] = self.driver.read(handle, address, len(into))
+
+    def cpu_write(self, handle, address, data):
+        ctypes.memmove(address, bytes(data), len(data))
+
+
+@caught_by("cpu_reads_and_writes")
+class WritesAtThePinsStart(Mapping):
+    def cpu_write(self, handle, address, data):
+        super().cpu_write(handle, self.driver.pins[handle][0], data)
+
+
+@caught_by("a_copy_moves")
+class CopiesWholeWords(NpuDomain):
+    def copy(self, dst, src):
+        super().copy(dst, dataclasses.replace(src, length=-(-src.length // 4) * 4))
+
+
+@caught_by("a_copy_moves")
+class CopiesOnlyThroughTheHost(NpuDomain):
+    def copy(self, dst, src):
+        if "host" in (dst.mem_type, src.mem_type):
+            super().copy(dst, src)
+
+
+@caught_by("detection_ends")
+class DetectsEverything(NpuDomain):
+    def identify(self, address, length):
+        bounds = {"base_address": address, "alloc_length": length}
+        return super().identify(address, length) or ucx_md.MemInfo(
+            address=address, length=length, mem_type=NPU, device=0, **bounds
+        )
+
+
+@caught_by("detection_ends")
+class DetectsOneByteTooMany(NpuDomain):
+    def identify(self, address, length):
+        return super().identify(address - 1, length) or super().identify(address, length)
+
+
+@caught_by("key_to_a_part")
+class MapsAPartAtTheBase(NpuDomain):
+    def unpack(self, data, span):
+        return span.address, super().unpack(data, span)[1]
+
+
+@caught_by("gets_a_new_key")
+class KeyIsTheAddress(NpuDomain):
+    def pack(self, handle, span):
+        return span.address.to_bytes(8, "little")
+
+
+@caught_by("holds_a_mapping")
+class ReleasesNothing(NpuDomain):
+    def release(self, handle):
+        pass
+
+
 class ReturnsTheOwnersAddress(NpuDomain):
     """Its keys seem to work in the process that made them, so only a peer can tell."""
 
@@ -143,6 +206,10 @@ class TestSound(Witnessed):
     domains = ("npu",)
 
 
+class TestSoundUnwitnessed(ucx_md.testing.DomainTests):
+    domains = ("npu",)
+
+
 class TestInstalled(Witnessed):
     domains = (*BROKEN, "ReturnsTheOwnersAddress")
 
@@ -154,14 +221,20 @@ class TestOverridden(Overriding, Witnessed):
 class TestUnwitnessed(Overriding, ucx_md.testing.DomainTests):
     domains = ("PinsNothing", "FreesNothing")
 
+    def read_back(self, domain, registration):
+        """An override that only hands on the default's result is no witness."""
+        return super().read_back(domain, registration)
+
 
 def pytest_collection_modifyitems(items):
     """To be quick, run only the cases that must catch each plugin."""
 
     def wanted(item):
         name = item.callspec.params["domain_name"]
+        if name == "npu":
+            return True
         if item.cls is TestUnwitnessed:
-            return any(part in item.name for part in ("driver", "reused", "outlive"))
-        return name == "npu" or BROKEN.get(name, (None, "test_rkey_ptr"))[1] in item.name
+            return any(part in item.name for part in ("driver", "afresh", "outlive"))
+        return BROKEN.get(name, (None, "test_rkey_ptr"))[1] in item.name
 
     items[:] = filter(wanted, items)

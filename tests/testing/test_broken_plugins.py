@@ -19,9 +19,7 @@ def outcomes(tmp_path_factory):
     """Each case's class, its name with the parameters, its outcome, and any reason to skip."""
     folder = tmp_path_factory.mktemp("broken")
     entries = [f"{name} = suite_cases:{name}" for name in (*BROKEN, "ReturnsTheOwnersAddress")]
-    plugins.install(
-        folder, "suite_cases", CASES.read_text(), "npu = support.npu:NpuDomain", *entries
-    )
+    plugins.install(folder, "suite_cases", CASES.read_text(), "npu = suite_cases:Mapping", *entries)
     words = "-m", "pytest", "-v", "--tb=no", "-p", "suite_cases", folder / "suite_cases.py"
     output = command.run(
         sys.executable,
@@ -48,6 +46,11 @@ def test_the_sound_plugin_passes_with_nothing_unverified(outcomes):
     passed = " ".join(case for case, outcome, _ in sound if outcome == "PASSED")
     catching = re.findall(r'@caught_by\("(.*)"\)', CASES.read_text())
     assert len(catching) >= 12 and all(case in passed for case in catching)
+
+
+def test_the_sound_plugin_does_not_fail_for_lack_of_witnesses(outcomes):
+    sound = of(outcomes, "TestSoundUnwitnessed", "npu")
+    assert {outcome for _, outcome, _ in sound} == {"PASSED", "SKIPPED"}, sound
 
 
 @pytest.mark.parametrize("suite", ["TestInstalled", "TestOverridden"])

@@ -200,7 +200,7 @@ def outcomes(tmp_path_factory):
     [
         r"attributes.*uncounted.* FAILED",
         r"half_overlapping.* FAILED",
-        r"identical.* PASSED",
+        r"identical.* SKIPPED",
         r"batch.* FAILED",
         r"descriptor.* FAILED",
         r"rkey_compare\[.* FAILED",

@@ -7,9 +7,10 @@ class TestMine(ucx_md.testing.DomainTests):
 import pytest
 
 pytest.register_assert_rewrite(
-    *(f"{__name__}.{name}" for name in ("_base", "_driver", "_promises", "_uct"))
+    *(f"{__name__}.{name}" for name in ("_base", "_bytes", "_driver", "_promises", "_uct"))
 )
 
+from ucx_md.testing._bytes import ByteCases  # noqa: E402
 from ucx_md.testing._driver import DriverCases  # noqa: E402
 from ucx_md.testing._each import each_domain  # noqa: E402
 from ucx_md.testing._promises import Promises  # noqa: E402
@@ -20,7 +21,7 @@ __all__ = ["DomainTests", "each_domain"]
 each_domain.__module__ = __name__
 
 
-class DomainTests(UctCases, Promises, DriverCases):
+class DomainTests(UctCases, Promises, DriverCases, ByteCases):
     """UCX's test_md.cc and this package's promises, for each of `domains`.
 
     Give the subclass a name that starts with "Test". A case skips when the domain's attributes

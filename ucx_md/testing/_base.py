@@ -114,7 +114,8 @@ class Base:
 
         The default can do that only for device memory and a domain with `cpu_read`. Otherwise it
         returns the buffer's own bytes, which prove nothing. If the driver cannot move bytes,
-        assert that it holds the pins, and then return the default's result.
+        assert that it holds the pins, and then return the default's result: a case can then fail,
+        but it ends as a skip.
         """
         if registration.mem_type is not MemoryType.HOST and domain._md_defines("cpu_read"):
             return registration.read(0, registration.length)
@@ -128,17 +129,10 @@ class Base:
         """
         return None
 
-    def _has_own_checks(self) -> bool:
-        """Tell whether to trust a `read_back` that ends by returning the default's bytes.
-
-        An override may do that after it has asserted that its driver holds the pins.
-        """
-        return type(self).read_back is not Base.read_back
-
     def _check_bytes(self, domain: MemoryDomain, registration: ucx_md.Registration) -> None:
         """Check that the driver sees what the buffer holds. The case needs `reads_back`."""
         seen = self.read_back(domain, registration)
-        if not isinstance(seen, _Unpinned) or self._has_own_checks():
+        if not isinstance(seen, _Unpinned):
             assert seen == read(domain, span_of(registration, registration.mem_type))
             self._read_through_a_pin = True
 

@@ -11,14 +11,15 @@ import mmap
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 import pytest
 
 import ucx_md
-from ucx_md import MemoryDomain, MemoryType, Span, cuda
+from ucx_md import Access, MdFlag, MemoryDomain, MemoryHandle, MemoryType, Span, cuda
 from ucx_md._base.types import CUDA_TYPES
 
+ALL_RIGHTS = ~Access(0)
 _CUDA_ALIGNMENT = 256
 _PEER = """
 import sys
@@ -139,3 +140,23 @@ class Memory:
     def close(self) -> None:
         while self._undo:
             self._undo.popitem()[1]()
+
+
+def large(domain: MemoryDomain, limit: int) -> int:
+    """Return the size of a large buffer, within one of the domain's limits."""
+    return min(4 << 20, limit & -domain.attr.reg_alignment)
+
+
+def handles(
+    domain: MemoryDomain, memory: Memory, length: int
+) -> Iterator[tuple[MemoryHandle, MemoryType, Callable[[MemoryHandle], None]]]:
+    """Yield a handle of each type and origin, with the call that releases it."""
+    attr = domain.attr
+    for mem_type in memory.types(attr.reg_mem_types | attr.alloc_mem_types, "register or allocate"):
+        if MdFlag.ALLOC in attr.flags and mem_type in attr.alloc_mem_types:
+            size = min(length, large(domain, attr.max_alloc))
+            yield domain.mem_alloc(size, mem_type=mem_type), mem_type, domain.mem_free
+        if MdFlag.REG in attr.flags and mem_type in attr.reg_mem_types:
+            span = memory.allocate(min(length, large(domain, attr.max_reg)), mem_type)
+            yield domain.mem_reg(span.address, span.length, ALL_RIGHTS), mem_type, domain.mem_dereg
+            memory.free(span)

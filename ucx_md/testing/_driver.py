@@ -9,7 +9,7 @@ import pytest
 import ucx_md
 from ucx_md import MdFlag, MemoryDomain, MemoryType, Span
 from ucx_md.testing._base import Base, page_of, reg_types, require
-from ucx_md.testing._buffers import Memory, part
+from ucx_md.testing._buffers import Memory, handles, part
 
 _PLACES = pytest.mark.parametrize("place", ["host", "device"])
 
@@ -44,6 +44,7 @@ class DriverCases(Base):
                 pytest.skip(f"unverified: that {domain.name} {claim}; override live_handles")
             return number
 
+        count()  # skip now, while the case holds nothing that would be reported as a leak
         return count
 
     def _pinnable(
@@ -127,14 +128,36 @@ class DriverCases(Base):
         for mem_type in sorted(domain.attr.alloc_mem_types):
             _with_retries(check, mem_type)
 
+    def test_the_driver_holds_a_mapping_until_its_key_is_released(
+        self, domain: MemoryDomain, memory: Memory
+    ) -> None:
+        require(domain, MdFlag.RKEY_PTR)
+        count, counted = self._counter(domain, "unmaps what it unpacks"), []
+
+        def check(key: bytes) -> None:
+            before, rkey = count(), domain.rkey_unpack(key)
+            domain.rkey_ptr(rkey)
+            counted.append(count() > before)
+            domain.rkey_release(rkey)
+            assert count() == before, "the driver still holds the mapping of a released key"
+
+        for memh, _, release in handles(domain, memory, page_of(domain)):
+            _with_retries(check, domain.mkey_pack(memh))
+            release(memh)
+        if not any(counted):
+            pytest.skip(
+                f"unverified: that {domain.name} unmaps what it unpacks; live_handles did not "
+                "rise for a key of this process's own"
+            )
+
     def test_allocations_are_aligned_and_apart(self, domain: MemoryDomain) -> None:
         require(domain, MdFlag.ALLOC)
         page = page_of(domain)
         length = min(2 * page, domain.attr.max_alloc)
         for mem_type in sorted(domain.attr.alloc_mem_types):
-            handles = [domain._md_allocate(length, mem_type, None, page) for _ in range(4)]
-            ranges = sorted((memh.address, memh.length) for memh in handles)
-            for memh in handles:
+            made = [domain._md_allocate(length, mem_type, None, page) for _ in range(4)]
+            ranges = sorted((memh.address, memh.length) for memh in made)
+            for memh in made:
                 domain.mem_free(memh)
             assert all(address % page == 0 and size >= length for address, size in ranges)
             for (address, size), (following, _) in itertools.pairwise(ranges):

@@ -9,18 +9,25 @@ import os
 import random
 import resource
 import threading
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
 
 import ucx_md
-from ucx_md import Access, MdFlag, MemoryDomain, MemoryHandle, MemoryType, Span
+from ucx_md import Access, MdFlag, MemoryDomain, MemoryType, Span
 from ucx_md.testing._base import Base, fill, in_child, reads_back, reg_types, require, rounds
-from ucx_md.testing._buffers import Memory, part, read, read_as_peer, span_of
+from ucx_md.testing._buffers import (
+    ALL_RIGHTS,
+    Memory,
+    handles,
+    large,
+    part,
+    read,
+    read_as_peer,
+    span_of,
+)
 
 KIB, MIB = 1 << 10, 1 << 20
-_ALL = ~Access(0)
 _NOTHING: Any = None  # passed where a handle belongs
 
 
@@ -30,30 +37,11 @@ def _require_host(domain: MemoryDomain) -> None:
         pytest.skip(f"{domain.name} does not register host memory")
 
 
-def _large(domain: MemoryDomain, limit: int) -> int:
-    return min(4 * MIB, limit & -domain.attr.reg_alignment)
-
-
-def _regions(
-    domain: MemoryDomain, memory: Memory, length: int
-) -> Iterator[tuple[MemoryHandle, MemoryType, Callable[[MemoryHandle], None]]]:
-    """Yield a handle of each type and origin, with the call that releases it."""
-    attr = domain.attr
-    for mem_type in memory.types(attr.reg_mem_types | attr.alloc_mem_types, "register or allocate"):
-        if MdFlag.ALLOC in attr.flags and mem_type in attr.alloc_mem_types:
-            size = min(length, _large(domain, attr.max_alloc))
-            yield domain.mem_alloc(size, mem_type=mem_type), mem_type, domain.mem_free
-        if MdFlag.REG in attr.flags and mem_type in attr.reg_mem_types:
-            span = memory.allocate(min(length, _large(domain, attr.max_reg)), mem_type)
-            yield domain.mem_reg(span.address, span.length, _ALL), mem_type, domain.mem_dereg
-            memory.free(span)
-
-
 class UctCases(Base):
     def test_rkey_ptr(self, domain: MemoryDomain, domain_name: str, memory: Memory) -> None:
         require(domain, MdFlag.RKEY_PTR)
         keys, verified = [], True
-        for memh, mem_type, release in _regions(domain, memory, 4 * MIB):
+        for memh, mem_type, release in handles(domain, memory, 4 * MIB):
             keys.append(domain.rkey_unpack(domain.mkey_pack(memh)))
             ours = span_of(memh, mem_type)
             theirs = Span(domain.rkey_ptr(keys[-1], memh.address), memh.length, mem_type=mem_type)
@@ -82,7 +70,7 @@ class UctCases(Base):
         for mem_type in sorted(domain.attr.alloc_mem_types):
             outcomes = []
             for _ in rounds(300, 0.5):
-                size = sizes.randrange(1, min(63356, _large(domain, domain.attr.max_alloc) + 1))
+                size = sizes.randrange(1, min(63356, large(domain, domain.attr.max_alloc) + 1))
                 try:
                     memh = domain.mem_alloc(size, mem_type=mem_type)
                 except ucx_md.OutOfMemoryError:
@@ -132,10 +120,10 @@ class UctCases(Base):
         sizes = random.Random(3)
         for mem_type in reg_types(domain, memory):
             for _ in rounds(300, 0.5):
-                size = sizes.randrange(1, min(64 * KIB, _large(domain, domain.attr.max_reg) + 1))
+                size = sizes.randrange(1, min(64 * KIB, large(domain, domain.attr.max_reg) + 1))
                 span = memory.allocate(size, mem_type)
                 data = fill(domain, span)
-                memh = domain.mem_reg(span.address, span.length, _ALL)
+                memh = domain.mem_reg(span.address, span.length, ALL_RIGHTS)
                 assert (memh.address, memh.length) == (span.address, span.length)
                 assert read(domain, span) == data
                 domain.mem_dereg(memh)
@@ -145,9 +133,9 @@ class UctCases(Base):
     def test_reg_perf(self, domain: MemoryDomain, memory: Memory) -> None:
         for mem_type in reg_types(domain, memory):
             for size in (4 * KIB << doubling for doubling in range(11)):
-                span = memory.allocate(min(size, _large(domain, domain.attr.max_reg)), mem_type)
+                span = memory.allocate(min(size, large(domain, domain.attr.max_reg)), mem_type)
                 for _ in rounds(10000, 0.01):
-                    memh = domain.mem_reg(span.address, span.length, _ALL)
+                    memh = domain.mem_reg(span.address, span.length, ALL_RIGHTS)
                     assert memh.length == span.length
                     domain.mem_dereg(memh)
                 memory.free(span)
@@ -155,9 +143,9 @@ class UctCases(Base):
     def test_reg_advise(self, domain: MemoryDomain, memory: Memory) -> None:
         require(domain, MdFlag.ADVISE)
         for mem_type in reg_types(domain, memory):
-            span = memory.allocate(_large(domain, domain.attr.max_reg), mem_type)
+            span = memory.allocate(large(domain, domain.attr.max_reg), mem_type)
             data = fill(domain, span)
-            memh = domain.mem_reg(span.address, span.length, _ALL)
+            memh = domain.mem_reg(span.address, span.length, ALL_RIGHTS)
             domain.mem_advise(memh, span.address + 7, min(32 * KIB, span.length - 7))
             domain.mem_dereg(memh)
             assert read(domain, span) == data
@@ -166,7 +154,7 @@ class UctCases(Base):
         require(domain, MdFlag.ALLOC | MdFlag.ADVISE)
         attr = domain.attr
         for mem_type in memory.types(attr.alloc_mem_types & attr.access_mem_types, "access"):
-            memh = domain.mem_alloc(_large(domain, attr.max_alloc), mem_type=mem_type)
+            memh = domain.mem_alloc(large(domain, attr.max_alloc), mem_type=mem_type)
             domain.mem_advise(memh, memh.address + 7, min(32 * KIB, memh.length - 7))
             assert fill(domain, span_of(memh, mem_type)) == read(domain, span_of(memh, mem_type))
             domain.mem_free(memh)
@@ -213,7 +201,7 @@ class UctCases(Base):
 
     def test_rkey_compare_params_check(self, domain: MemoryDomain, memory: Memory) -> None:
         require(domain, MdFlag.NEED_RKEY)
-        for memh, _, release in _regions(domain, memory, mmap.PAGESIZE):
+        for memh, _, release in handles(domain, memory, mmap.PAGESIZE):
             rkey = domain.rkey_unpack(domain.mkey_pack(memh))
             for pair in ((rkey, _NOTHING), (_NOTHING, rkey)):
                 with pytest.raises(ucx_md.InvalidParamError):
@@ -227,7 +215,7 @@ class UctCases(Base):
         require(domain, MdFlag.NEED_RKEY)
         for mem_type in reg_types(domain, memory):
             span = memory.allocate(mmap.PAGESIZE, mem_type)
-            handles = [domain.mem_reg(span.address, span.length, _ALL) for _ in range(2)]
+            handles = [domain.mem_reg(span.address, span.length, ALL_RIGHTS) for _ in range(2)]
             first, second = (domain.rkey_unpack(domain.mkey_pack(memh)) for memh in handles)
             assert len(domain.pack(handles[0].handle, span)) <= domain.attr.rkey_packed_size
             assert domain.rkey_compare(first, first) == 0

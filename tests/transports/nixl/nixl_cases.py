@@ -116,9 +116,6 @@ class TestConformance(ucx_md.testing.DomainTests):
         with domain.lock:
             return len(pair()[0].get_agent_metadata())
 
-    def _has_own_checks(self):
-        return False  # where `read_back` falls back on the default, it has checked nothing
-
     def read_back(self, domain, registration):
         if registration.mem_type != "host":
             return super().read_back(domain, registration)
