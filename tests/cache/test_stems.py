@@ -1,4 +1,4 @@
-"""Growing prefixes in an exclusive domain, which share their references to its pins."""
+"""Growing prefixes and suffixes in an exclusive domain, which share references to its pins."""
 
 import gc
 import random
@@ -49,6 +49,23 @@ def test_references_grow_with_the_pins_and_not_with_their_square(rig):
     assert sum(each.holders for each in rig.context.regions()) < 11_000
     assert len(held[-1].regions(rig.domain)) == 10_000
     del held  # the last to go frees a chain of 10,000 stems
+    assert not rig.domain.live
+
+
+def test_suffixes_share_references_too_and_each_has_exactly_its_own_bytes(rig):
+    array = np.zeros(1 << 16, np.uint8)
+    held = [rig.register(array[-count * STEP :], extent="exact") for count in range(1, 501)]
+    assert sum(each.holders for each in rig.context.regions()) < 1_100
+    # These are longer at the other end, shorter, and longer at both ends.
+    held += [rig.register(part, extent="exact") for part in (array[:-1], array[-99:], array)]
+    while held:
+        with held.pop(len(held) // 2) as each:
+            cursor = each.regions(rig.domain)[0].address
+            assert cursor <= each.address
+            for region in each.regions(rig.domain):
+                assert region.address == cursor and region.handle.number in rig.domain.live
+                cursor += region.length
+            assert cursor >= each.address + each.length
     assert not rig.domain.live
 
 

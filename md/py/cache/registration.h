@@ -159,7 +159,7 @@ int md_acquire(md_registration *reg, md_cache *cache, md_domain *domain, md_view
 
 /* stems.c */
 
-/* Gives a new registration, which has no references yet, those of a stem that has the start of its
+/* Gives a new registration, which has no references yet, those of a stem that has either end of its
  * request, if there is one. The request then shrinks to the rest. Returns 0 or -1. */
 int md_stem_use(md_registration *reg, md_request *request);
 /* Moves a new registration's references to a new stem, if they are many. `losses` is what

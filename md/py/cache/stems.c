@@ -1,9 +1,10 @@
-/* Lets registrations that start at the same byte share their references to exclusive host pins.
+/* Lets registrations with the same first or last byte share references to exclusive host pins.
  *
  * Each growing prefix of an array adds one pin, and needs all the earlier ones. So a registration
  * with many pins hands its references to a *stem*: a hidden registration of the same view, which
  * stays open while anything uses it. A longer prefix uses that stem, and adds references for the
- * rest only. Its list of references ends in the stem's list, so a walk of it still sees every pin. */
+ * rest only. Its list of references ends in the stem's list, so a walk of it still sees every pin.
+ * Growing suffixes work in the same way. */
 #include "registration.h"
 
 enum { FEWEST_REFS = 32 }; /* below this, taking new references is cheap enough */
@@ -23,12 +24,17 @@ int md_stem_use(md_registration *reg, md_request *request)
 {
     md_registration *root = NULL;
     md_cache_walk_subset(MD_FINDABLE, request->start, request->start + 1, find_root, &root);
+    if (!root)
+        md_cache_walk_subset(MD_FINDABLE, request->end - 1, request->end, find_root, &root);
     md_registration *stem = root ? root->as_stem.latest : NULL;
     if (!stem || !md_is_open(stem) || stem->stale || stem->context != reg->context ||
         stem->refs->key != request->key || stem->as_stem.access != request->access ||
-        memcmp(&stem->refs->owner, &request->owner, sizeof request->owner) ||
-        stem->as_stem.bytes.start != request->used_start ||
-        stem->as_stem.bytes.end > request->used_end)
+        memcmp(&stem->refs->owner, &request->owner, sizeof request->owner))
+        return 0;
+    md_range has = stem->as_stem.bytes;
+    bool is_prefix = has.start == request->used_start && has.end <= request->used_end;
+    bool is_suffix = has.end == request->used_end && has.start >= request->used_start;
+    if (!is_prefix && !is_suffix)
         return 0;
     int current = md_check_ids(stem->refs, 0, UINTPTR_MAX);
     if (current <= 0 || stem->as_stem.losses != md_cache_exclusive_losses())
@@ -36,7 +42,10 @@ int md_stem_use(md_registration *reg, md_request *request)
     stem->as_stem.users++;
     reg->stem = (md_registration *)Py_NewRef((PyObject *)stem);
     reg->refs = stem->refs;
-    request->start = request->used_start = stem->as_stem.bytes.end;
+    if (is_prefix)
+        request->start = request->used_start = has.end;
+    else
+        request->end = request->used_end = has.start;
     return 0;
 }
 
