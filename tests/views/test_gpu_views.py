@@ -56,6 +56,16 @@ def test_an_array_over_managed_memory_is_managed(gpu):
             assert [each.mem_type for each in held.ranges] == ["cuda-managed"] * 2
 
 
+def test_a_cpu_tensor_over_managed_memory_is_managed(gpu):
+    torch = pytest.importorskip("torch")
+    tensor = torch.from_numpy(array_over(managed(gpu)))
+    for each in tensor, tensor[8:], tensor.numpy():
+        assert ucx_md.query(each).mem_type == "cuda-managed"
+    ucx_md.copy(tensor, bytes([7]) * SIZE)
+    assert tensor.unique().tolist() == [7]
+    assert ucx_md.query(torch.from_numpy(array_over(gpu.pinned(SIZE)))).mem_type == "host"
+
+
 @pytest.mark.parametrize("memory", ["managed", "pinned"])
 def test_a_copy_follows_the_stream_of_an_array_or_its_base(gpu, memory):
     address, stream = managed(gpu) if memory == "managed" else gpu.pinned(SIZE), gpu.stream()

@@ -25,15 +25,20 @@ PyObject *md_is_readable(PyObject *Py_UNUSED(module), PyObject *number)
     return PyErr_Occurred() ? NULL : PyBool_FromLong(cpu_can_reach(address, false));
 }
 
+bool md_view_borrows(const md_view *view)
+{
+    return view->owner_check == MD_CHECK_STORAGE ? !md_torch_allocated(view->owner)
+                                                 : view->traits & MD_BORROWS;
+}
+
 static bool is_writable(const md_view *view)
 {
     if (view->readonly)
         return false;
     if (view->parent)
         return is_writable((md_view *)view->parent);
-    bool doubtful = view->owner_check == MD_CHECK_STORAGE ? !md_torch_allocated(view->owner)
-                                                          : view->traits & MD_BORROWS;
-    return view->mem_type != MD_HOST || !doubtful || cpu_can_reach(view->address, true);
+    return view->mem_type != MD_HOST || !md_view_borrows(view) ||
+           cpu_can_reach(view->address, true);
 }
 
 int md_view_check_writable(const md_view *view, const char *operation)

@@ -35,17 +35,30 @@ static int read_natively(md_view *view, const md_view *previous)
     return type.kind == OTHER || type.kind == STAND_IN ? 1 : md_read_exporter(view, type, previous);
 }
 
+/* An array or a CPU tensor calls any memory that it borrows host memory, so ask the driver. */
+static void find_true_type(md_view *view)
+{
+    md_pointer found;
+    if (view->mem_type == MD_HOST && view->length && md_view_borrows(view) && md_cuda_running() &&
+        !md_cuda_pointer(view->address, &found) && found.on_device) {
+        view->mem_type = found.managed ? MD_CUDA_MANAGED : MD_CUDA;
+        view->device = found.device;
+    }
+}
+
 md_view *md_inspect(PyObject *object, const md_view *previous)
 {
     if (Py_IS_TYPE(object, md_view_type))
         return (md_view *)Py_NewRef(object);
     md_view *view = md_view_new(object);
     int status = view ? read_natively(view, previous) : -1;
-    if (!status)
-        return view;
-    Py_XDECREF((PyObject *)view);
-    return status < 0 ? NULL
-                      : (md_view *)PyObject_CallFunction(md_python.inspect_slowly, "(O)", object);
+    if (status)
+        Py_CLEAR(view);
+    if (status > 0)
+        view = (md_view *)PyObject_CallFunction(md_python.inspect_slowly, "(O)", object);
+    if (view)
+        find_true_type(view);
+    return view;
 }
 
 static PyObject *inspect(PyObject *Py_UNUSED(module), PyObject *object)

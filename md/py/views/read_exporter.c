@@ -101,20 +101,6 @@ static int own_by_root(md_view *view, PyObject *root, kind root_kind, const md_v
     return 0;
 }
 
-/* The buffer protocol does not say that memory is managed, so ask the root or else the driver. */
-static void find_memory_type(md_view *view, PyObject *root, kind root_kind)
-{
-    md_pointer found;
-    if (root_kind == EXPORTER && PyObject_TypeCheck(root, md_buffer_type)) {
-        view->mem_type = ((md_buffer *)root)->mem_type;
-        view->device = ((md_buffer *)root)->device;
-    } else if (view->traits & MD_BORROWS && view->length && md_cuda_running() &&
-               !md_cuda_pointer(view->address, &found) && found.on_device) {
-        view->mem_type = found.managed ? MD_CUDA_MANAGED : MD_CUDA;
-        view->device = found.device;
-    }
-}
-
 /* Whether a format of the struct module has an object. A field's name stands between colons. */
 static bool format_has_object(const char *format)
 {
@@ -153,8 +139,11 @@ int md_read_exporter(md_view *view, known_type type, const md_view *previous)
         PyErr_SetString(PyExc_TypeError, "an array of Python objects is no buffer of bytes");
     PyObject *root = objects ? NULL : find_root(view, &type, previous);
     int status = root ? 0 : -1;
-    if (root)
-        find_memory_type(view, root, type.kind);
+    /* The buffer protocol does not say that memory is managed, but our own Buffer does. */
+    if (root && type.kind == EXPORTER && PyObject_TypeCheck(root, md_buffer_type)) {
+        view->mem_type = ((md_buffer *)root)->mem_type;
+        view->device = ((md_buffer *)root)->device;
+    }
     if (root && root != view->object)
         status = own_by_root(view, root, type.kind, previous);
     Py_XDECREF(root);
