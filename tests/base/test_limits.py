@@ -227,7 +227,9 @@ def test_the_locked_memory_error_says_how_to_raise_the_limit(machine, monkeypatc
     machine({"/proc/self/status": "Name:\tpython\nVmLck:\t    2048 kB\nVmPin:\t       0 kB"})
     error = limits.memlock_exceeded("mlock", GIB)
     assert (error.limit, error.available, error.total) == ("memlock", 6 * MIB, 8 * MIB)
-    assert all(word in str(error) for word in ("ulimit -l", "Docker", "Kubernetes"))
+    ways = "ulimit -l", "--ulimit memlock=-1", "systemd service: LimitMEMLOCK=infinity"
+    for way in *ways, "LimitMEMLOCK=infinity in the node's containerd.service":
+        assert way in str(error)
 
 
 def test_the_descriptor_error_counts_descriptors():
