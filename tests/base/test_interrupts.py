@@ -1,5 +1,6 @@
 """A signal handler's exception reaches the program, whatever its class, and leaves nothing held."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -15,7 +16,8 @@ import pytest
 import ucx_md
 from support.processes import in_subprocess
 from ucx_md import cuda, peers
-from ucx_md._base import loading, threads
+from ucx_md._base import loading, procfs, threads
+from ucx_md._views import torch_fields
 
 
 def raising(signum, frame):
@@ -104,7 +106,13 @@ def in_a_gpu_context():
         pass
 
 
+def refuse_an_entry():
+    with contextlib.suppress(TypeError):
+        ucx_md.register_many([bytearray(8), object()])
+
+
 WORK = {
+    "refusal": refuse_an_entry,
     "alloc": lambda: ucx_md.alloc(4096),
     "shared": lambda: ucx_md.alloc(4096, shared=True, domains="host"),
     "gpu": lambda: ucx_md.alloc(4096, mem_type="cuda").record_stream(0),
@@ -123,6 +131,22 @@ def interrupt_often(name):
 @pytest.mark.parametrize("name", WORK)
 def test_no_interrupt_is_lost(name):
     assert in_subprocess(interrupt_often, name).value == ([0, 0], 0)
+
+
+def test_an_interrupt_is_not_taken_for_a_missing_file_or_an_unusual_torch(monkeypatch):
+    def interrupt(*_):
+        signal.raise_signal(signal.SIGUSR1)
+
+    pytest.importorskip("torch")
+    monkeypatch.setattr(procfs, "open", interrupt, raising=False)
+    monkeypatch.setattr(torch_fields, "_lazy_bits", interrupt)
+    previous = signal.signal(signal.SIGUSR1, raising)
+    try:
+        for work in lambda: procfs.count_lines("/proc/self/maps"), torch_fields.find.__wrapped__:
+            with pytest.raises(TimeoutError):
+                work()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
 
 
 def interrupt_a_lock():

@@ -22,7 +22,8 @@ def count_lines(path: str) -> int:
     try:
         with open(ROOT + path, "rb") as file:
             return sum(1 for _ in file)
-    except OSError:
+    except OSError as error:
+        reraise_interrupt(error)
         return 0
 
 

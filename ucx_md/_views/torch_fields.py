@@ -9,6 +9,7 @@ import functools
 import sys
 from typing import Any, NamedTuple
 
+from ucx_md._base.interrupts import reraise_interrupt
 from ucx_md._native.api import ffi, lib
 
 
@@ -77,6 +78,7 @@ def find() -> tuple[Field, ...]:
     for search in (_lazy_bits, _allocator, _deleter):
         try:
             fields.append(search(sys.modules["torch"]))
-        except Exception:  # this torch differs, and its tensors take a slower route
+        except Exception as error:  # this torch differs, and its tensors take a slower route
+            reraise_interrupt(error)
             fields.append(Field(0, 0, 0))
     return tuple(fields)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from ucx_md._base.errors import InvalidParamError
+from ucx_md._base.interrupts import reraise_interrupt
 from ucx_md._native import core
 
 MAX_DEPTH = 64
@@ -204,6 +205,7 @@ def name_entry(operation: str, error: Exception, names: Names, entries: Iterable
             if not quoted or f"{view.length} bytes at {view.address:#x}" not in quoted:
                 continue
         except Exception as again:
+            reraise_interrupt(again)
             if type(again) is not type(error):
                 return
         if isinstance(names, Outline):
