@@ -87,7 +87,9 @@ def test_the_domains_alignment_counts_and_their_pins_stay_inside(mem_type):
     assert not domain.pins
 
 
-@pytest.mark.parametrize(("text", "size"), [("64kb", 64 * KIB), ("1.5 MiB", 3 * MIB // 2)])
+@pytest.mark.parametrize(
+    ("text", "size"), [("64kb", 64 * KIB), ("1.5 MiB", 3 * MIB // 2), ("1e3", 1000), (1e3, 1000)]
+)
 def test_sizes_may_be_text_or_numpy_integers(text, size):
     assert ucx_md.alloc(text).length == ucx_md.alloc(np.int64(size)).length == size
 
@@ -104,8 +106,8 @@ def test_nothing_can_be_allocated(mem_type):
 @pytest.mark.parametrize(
     "options",
     [
-        *({"nbytes": size} for size in (-1, 1.0, True, None, "lots", "inf", 2**63, 2**64)),
-        *({"alignment": alignment} for alignment in (0, 3, -8, 8.0, 2**63)),
+        *({"nbytes": size} for size in (-1, 1.5, True, None, "lots", "inf", 2**63, 2**64)),
+        *({"alignment": alignment} for alignment in (0, 3, -8, 8.5, 2**63)),
         {"mem_type": "gpu"},
         {"device": -1},
         {"device": 99},

@@ -125,7 +125,7 @@ def test_arguments():
     for size in (-1, 1.5, True, None, "much", 2**63, 2**70):
         with pytest.raises(InvalidParamError, match="nbytes"):
             pool.alloc(size)
-    for alignment in (0, 3, -4, 2.0, 2**64):
+    for alignment in (0, 3, -4, 2.5, 2**64):
         with pytest.raises(InvalidParamError, match="alignment"):
             pool.alloc(1, alignment=alignment)
     for size, alignment in ((2**63 - 1, None), (1, 2**62)):

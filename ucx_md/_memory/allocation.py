@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ucx_md._base.errors import InvalidParamError, OutOfMemoryError, UnsupportedError
 from ucx_md._base.limits import format_size
 from ucx_md._base.options import parse_bool, parse_size
-from ucx_md._base.ranges import power_of_two, unsigned
+from ucx_md._base.ranges import power_of_two
 from ucx_md._base.types import CUDA_TYPES, MdAttr, MdFlag, MemoryType, Span, device_index
 from ucx_md._cache.context import ContextBase
 from ucx_md._cuda import cuda
@@ -79,7 +79,7 @@ class AllocOptions(NamedTuple):
 
 
 def checked_size(name: str, value: object) -> int:
-    size = parse_size(name, value) if isinstance(value, str) else unsigned(name, value)
+    size = parse_size(name, value)
     if size >= _TOO_LARGE:
         raise InvalidParamError(f"{name}={value!r}: a size must be under 2**63 bytes")
     return size
