@@ -112,6 +112,35 @@ def test_dropping_an_old_buffer_does_not_free_the_next_owner_of_its_address(endi
     assert not in_subprocess(drop_a_buffer, ending).stderr
 
 
+def use_old_buffers(ending, mem_type):
+    end = begin(ending)
+    buffer, pool = ucx_md.alloc(4 * MIB, mem_type=mem_type), ucx_md.Pool(MIB, mem_type=mem_type)
+    view, blocks = buffer.view(8, "uint8", MIB), [pool.alloc(8), pool.alloc(8)]
+    end()
+    successor = ucx_md.alloc(4 * MIB, mem_type=mem_type)
+    assert successor.address == buffer.address
+    write(successor.address, b"kept")
+    for old in buffer, view, *blocks:
+        for use in (
+            ucx_md.register,
+            ucx_md.Buffer.export,
+            ucx_md.Buffer.__dlpack__,
+            lambda each: each.__cuda_array_interface__,
+            lambda each: ucx_md.copy(each, bytes(each.length)),
+        ):
+            with pytest.raises(ucx_md.StaleError, match="reset or destroyed"):
+                use(old)
+        old.close()
+    pool.close()
+    assert read(successor.address, 4) == b"kept"
+
+
+@each_ending
+@pytest.mark.parametrize("mem_type", ["cuda", "cuda-managed"])
+def test_an_old_buffer_is_refused_and_does_not_reach_the_next_owner(ending, mem_type):
+    assert not in_subprocess(use_old_buffers, ending, mem_type).stderr
+
+
 def close_events(ending):
     end = begin(ending)
     old = ucx_md.SharedEvent()

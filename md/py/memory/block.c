@@ -1,6 +1,8 @@
 /* The lifetime of a block of memory, and making the Buffers that lie over one. */
 #include "buffer.h"
 
+#include "cuda/cuda_api.h"
+
 PyTypeObject *md_block_type, *md_buffer_type;
 
 md_block *md_block_new(void) { return (md_block *)PyType_GenericAlloc(md_block_type, 0); }
@@ -70,12 +72,18 @@ int md_buffer_check(md_buffer *self)
     if (self->closed || !self->block)
         return MD_FAIL(md_python.InvalidParamError, "the Buffer of %zu bytes at %p is closed",
                        (size_t)self->length, (void *)self->address);
-    if (self->block->state.inherited || self->block->state.generation == md_generation)
-        return 0;
-    return MD_FAIL(md_python.StaleError,
-                   "the Buffer of %zu bytes at %p stayed in the parent process: a forked child "
-                   "gets neither device memory nor what was allocated with inherit=False",
-                   (size_t)self->length, (void *)self->address);
+    const struct md_block_state *memory = &self->block->state;
+    if (!memory->inherited && memory->generation != md_generation)
+        return MD_FAIL(md_python.StaleError,
+                       "the Buffer of %zu bytes at %p stayed in the parent process: a forked child "
+                       "gets neither device memory nor what was allocated with inherit=False",
+                       (size_t)self->length, (void *)self->address);
+    if (memory->id && md_cuda_buffer_id(memory->id_address) != memory->id)
+        return MD_FAIL(md_python.StaleError,
+                       "the Buffer of %zu bytes at %p has lost its memory: its CUDA context was "
+                       "reset or destroyed, or has had a fault; allocate or attach it again",
+                       (size_t)self->length, (void *)self->address);
+    return 0;
 }
 
 md_buffer *md_buffer_sibling(md_buffer *self, int ndim)

@@ -18,6 +18,9 @@ typedef struct md_block {
         size_t piece; /* which part of the Pool it came from */
         int mem_type, device;
         unsigned generation;
+        /* For CUDA memory, the allocation's first byte and the buffer id there; else zeros. */
+        uintptr_t id_address;
+        uint64_t id;
         bool inherited; /* whether a forked child has this memory too */
     } state;
     /* If this is set, it is called when the block dies, with a new block that keeps the memory. If
@@ -53,7 +56,8 @@ md_buffer *md_buffer_sibling(md_buffer *self, int ndim);
 /* Returns a Buffer with the same memory and layout. */
 md_buffer *md_buffer_twin(md_buffer *self);
 
-/* Returns -1 with an error if the Buffer is closed, or its memory is the parent's; else 0. */
+/* Returns -1 with an error if the Buffer is closed, or its memory is the parent's or has ended with
+ * its CUDA context; else 0. */
 int md_buffer_check(md_buffer *self);
 
 /* Whether the elements lie without gaps in C order or, with `fortran`, in Fortran order. */
