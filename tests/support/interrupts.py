@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 class Interruption(NamedTuple):
     reached: bool  # The work got as far as the chosen point.
-    raised: bool  # The KeyboardInterrupt came out of the work.
+    raised: bool  # The interrupt came out of the work.
 
 
-def interrupt_at(point: int, work, where=lambda frame, event: True) -> Interruption:
-    """Call `work`, and raise KeyboardInterrupt inside it at the given point, counting from 0.
+def interrupt_at(
+    point: int, work, where=lambda frame, event: True, kind=KeyboardInterrupt
+) -> Interruption:
+    """Call `work`, and raise an exception of `kind` inside it at the given point, counting from 0.
 
     A point is a place where a signal handler could run: the entry to a Python function (the event
     "call") or the return from a C function ("c_return"). Only those that `where` accepts count.
@@ -21,7 +23,7 @@ def interrupt_at(point: int, work, where=lambda frame, event: True) -> Interrupt
 
     def profile(frame, event, _):
         if event in ("call", "c_return") and where(frame, event) and next(points) == point:
-            raise KeyboardInterrupt
+            raise kind
 
     # An interrupt inside a finalizer goes to this hook. pytest's own hook would keep the
     # traceback, and with it the objects that the test expects to be freed.
@@ -31,7 +33,7 @@ def interrupt_at(point: int, work, where=lambda frame, event: True) -> Interrupt
         work()
         for _ in range(2):  # A finalizer's interrupt is raised later, as when a loop repeats.
             pass
-    except KeyboardInterrupt:
+    except kind:
         raised = True
     finally:
         sys.setprofile(None)

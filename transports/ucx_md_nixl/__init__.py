@@ -7,7 +7,7 @@ from typing import Any
 
 import ucx_md
 from ucx_md import Access, MemoryType
-from ucx_md_nixl._table import Entry, Table, table_of
+from ucx_md_nixl._table import Entry, Table, is_refusal, table_of
 
 __all__ = ["NixlDomain"]
 
@@ -83,6 +83,8 @@ class NixlDomain(ucx_md.MemoryDomain):
         try:
             table.add(entries)
         except Exception as error:
+            if not is_refusal(error):
+                raise
             segment, _, start, end = entries[0]
             others = f" and {len(entries) - 1} more ranges" if len(entries) > 1 else ""
             raise NixlError(
@@ -92,14 +94,19 @@ class NixlDomain(ucx_md.MemoryDomain):
         return entries
 
     def unpin(self, handle: Entry) -> None:
-        # Queue the entry in the first line, so that an interrupt cannot lose it. If `tidy` is
-        # interrupted, the next call finishes its work.
-        self._table.released.append(handle)
-        self._table.tidy()
+        # Queue the entry before any other call, so that an interrupt cannot lose it.
+        try:
+            self._table.released.append(handle)
+            self._table.tidy()
+        finally:
+            self._table.tidy()  # finish what an interrupt has left
 
     def unpin_many(self, handles: Sequence[Entry]) -> None:
-        self._table.released.extend(handles)
-        self._table.tidy()
+        try:
+            self._table.released.extend(handles)
+            self._table.tidy()
+        finally:
+            self._table.tidy()
 
 
 def _entry(span: ucx_md.Span) -> Entry:

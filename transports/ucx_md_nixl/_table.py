@@ -1,4 +1,9 @@
-"""Keep track of a NIXL agent's registrations, and change them one thread at a time."""
+"""Keep track of a NIXL agent's registrations, and change them one thread at a time.
+
+A signal handler can raise as a function starts, after a call of C, or as a loop repeats. So an
+entry moves from one list to the next in statements that have none of those between them, and the
+next call finishes whatever an interrupt has left.
+"""
 
 import _thread
 import bisect
@@ -28,6 +33,11 @@ class Entry(NamedTuple):
 _Place = tuple[str, int, int]  # an entry less its end
 
 
+def is_refusal(error: BaseException) -> bool:
+    """Tell NIXL's own errors, which name a status, from what a signal handler may raise."""
+    return "NIXL_ERR_" in str(error)
+
+
 class _Lock(_thread.RLock):  # type: ignore[misc]
     """Python 3.14 can raise an interrupt right after a plain lock's `__enter__`, and leave it held.
 
@@ -46,7 +56,7 @@ class Table:
     def __init__(self, agent: Any) -> None:
         self.agent = agent
         self.pid = os.getpid()
-        self.released: list[Entry] = []
+        self.released: collections.deque[Entry] = collections.deque()
         """The entries that `tidy` has yet to deregister. Any thread may append."""
         self._lock = _Lock()
         self._changing = False
@@ -54,6 +64,10 @@ class Table:
         self._bridges: dict[_Place, int] = {}
         # The entries that were added or removed since the bridges were last rebuilt.
         self._unbridged: set[Entry] = set()
+        # What the agent still has but the table does not: first as entries, then as descriptors.
+        self._leaving: list[Entry] = []
+        self._described: list[Any] = []
+        self._unfinished = False
 
     def __enter__(self) -> None:
         _ = self._lock.acquired
@@ -73,11 +87,11 @@ class Table:
                     # which may be stale.
                     self._remove_released()
                     for batch in _batches(entries):
+                        self._unbridged.update(batch)
+                        insertions = map(functools.partial(bisect.insort, self._entries), batch)
                         self._call_register(batch)
                         added += batch
-                        for entry in batch:
-                            bisect.insort(self._entries, entry)
-                    self._unbridged.update(added)
+                        list(insertions)  # one call of C, which an interrupt cannot split
                     self._rebuild_bridges()
                 finally:
                     self._changing = False
@@ -92,7 +106,7 @@ class Table:
 
         This never waits for the lock, because finalizers call it.
         """
-        while self.released and self.pid == os.getpid():
+        while (self.released or self._unfinished) and self.pid == os.getpid():
             held = UndoStack()
             try:
                 taken = held.call(self._lock.acquire, False, undo=self._release_if)
@@ -111,24 +125,25 @@ class Table:
             self._lock.release()
 
     def _remove_released(self) -> None:
-        entries = self.released[:]
-        if not entries:
+        if not (self.released or self._unfinished):
             return
-        # Build the descriptors, which is the slow part, before the entries leave the queue. An
-        # interrupt here then leaves them for the next call.
-        batches = list(map(self._describe, _batches(entries)))
-        self._unbridged.update(entries)
-        del self.released[: len(entries)]
+        self._unfinished = True
+        while self.released:
+            entry = self.released[0]
+            self._unbridged.add(entry)
+            index = bisect.bisect_left(self._entries, entry)
+            del self.released[0]
+            if self._entries[index : index + 1] == [entry]:
+                del self._entries[index]
+                self._leaving += [entry]
+        self._deregister_leaving()
         try:
-            self._deregister(batches)
-        finally:
-            for entry in entries:
-                index = bisect.bisect_left(self._entries, entry)
-                if self._entries[index : index + 1] == [entry]:
-                    del self._entries[index]
-        # Ignore a failure: NIXL has logged it, and the next change rebuilds the bridges again.
-        with contextlib.suppress(Exception):
             self._rebuild_bridges()
+        except Exception as error:
+            # NIXL has logged its refusal, and the next change rebuilds the bridges again.
+            if not is_refusal(error):
+                raise
+        self._unfinished = False
 
     def _needed_bridges(self) -> dict[_Place, int]:
         """Return the end of the bridge, or 0 for none, at each place that the changes affect.
@@ -155,11 +170,15 @@ class Table:
             for place, end in self._needed_bridges().items()
             if end != self._bridges.get(place, 0)
         }
-        old = [Entry(*at, self._bridges.pop(at)) for at in changes if at in self._bridges]
-        self._deregister(map(self._describe, _batches(old)))
+        for place in changes.keys() & self._bridges.keys():
+            old = Entry(*place, self._bridges[place])
+            del self._bridges[place]
+            self._leaving += [old]
+        self._deregister_leaving()
         for batch in _batches(Entry(*place, end) for place, end in changes.items() if end):
+            new = {entry[:3]: entry.end for entry in batch}
             self._call_register(batch)
-            self._bridges.update((entry[:3], entry.end) for entry in batch)
+            self._bridges |= new
         self._unbridged.clear()
 
     def _call_register(self, batch: list[Entry]) -> None:
@@ -180,29 +199,42 @@ class Table:
                     asked += [backend]
                     self.agent.register_memory(descriptors, backends=[backend])
         except BaseException as error:
-            # An interrupt is raised after NIXL's call has returned, so the last backend that was
-            # asked has the batch too. One that refused has nothing, but NIXL may keep an empty
-            # segment for it, and peers reject metadata that has one. Deregistering an empty list
-            # drops that segment.
-            refused = asked.pop() if asked and isinstance(error, Exception) else None
-            if asked:
-                with contextlib.suppress(Exception):
-                    self.agent.deregister_memory(descriptors, backends=asked)
+            # After an interrupt, the last backend that was asked may have the batch too. One that
+            # refused has nothing, but NIXL may keep an empty segment for it, and peers reject
+            # metadata that has one. Deregistering an empty list drops that segment.
+            refused = asked.pop() if asked and is_refusal(error) else None
+            for backend in asked:
+                self._withdraw(descriptors, backend)
             if refused is None:
                 raise
             descriptors.clear()
-            with contextlib.suppress(Exception):
-                self.agent.deregister_memory(descriptors, backends=[refused])
+            self._withdraw(descriptors, refused)
             raise RuntimeError(f"its {refused} backend gave {error}") from error
 
-    def _deregister(self, batches: Iterable[Any]) -> None:
-        for descriptors in batches:
+    def _withdraw(self, descriptors: Any, backend: str) -> None:
+        """Deregister what a backend may not have."""
+        try:
+            self.agent.deregister_memory(descriptors, backends=[backend])
+        except Exception as error:
+            if not is_refusal(error):
+                raise
+
+    def _deregister_leaving(self) -> None:
+        batches = [self._describe(batch) for batch in _batches(self._leaving)]
+        self._leaving = []
+        self._described += batches
+        while self._described:
+            # The stack makes the call exactly once. A second would take an equal, open entry.
+            once = UndoStack()
             try:
-                self.agent.deregister_memory(descriptors)
+                try:
+                    once.call(self._described.pop, undo=self.agent.deregister_memory)
+                finally:
+                    once.close()
             except Exception as error:
-                _log.warning(
-                    "NIXL did not deregister %d regions: %s", descriptors.descCount(), error
-                )
+                if not is_refusal(error):
+                    raise
+                _log.warning("NIXL did not deregister some regions: %s", error)
 
     def _describe(self, batch: list[Entry]) -> Any:
         rows = [(start, end - start, device, "") for _, device, start, end in batch]

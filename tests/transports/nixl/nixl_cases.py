@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import importlib
+import itertools
 import math
 import mmap
 import os
@@ -19,6 +20,7 @@ import pytest
 import ucx_md
 import ucx_md.testing
 from doubles import sim_cuda
+from support.interrupts import interrupt_at
 from ucx_md._bench import nixl as bench
 
 SIZE = 1 << 20
@@ -366,14 +368,55 @@ def test_a_finalizer_leaves_its_work_to_whoever_holds_the_lock(domain, agent):
         assert agent.entries == 0
 
 
-def test_an_interrupt_leaves_nothing_registered(domain, agent):
-    agent.error_after_call = KeyboardInterrupt
-    with pytest.raises(KeyboardInterrupt):
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError, RuntimeError])
+def test_an_interrupt_leaves_nothing_registered(domain, agent, kind):
+    agent.error_after_call = kind
+    with pytest.raises(kind):
         ucx_md.register(noise(), domains=[domain])
     assert (agent.calls, agent.entries) == (2, 0)
 
 
-def test_an_interrupted_release_is_finished_by_the_next_call(domain, agent, monkeypatch):
+def in_the_package_or_nixl(frame, event):
+    """Accept those calls, but not the entries that the core repeats after a signal."""
+    if event == "call" and frame.f_code.co_name in ("unpin", "unpin_many", "deregister_memory"):
+        return False
+    return frame.f_globals["__name__"].startswith(("ucx_md_nixl", "nixl_cu", "nixl."))
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError])
+def test_no_interrupt_is_lost_or_leaves_an_entry_behind(kind):
+    def cycle():
+        # The array's tail needs a bridge, and equal handles need a call each.
+        try:
+            context.register(array).close()
+        finally:
+            domain.unpin_many(handles)
+
+    def knows(view):
+        with contextlib.suppress(importlib.import_module("nixl").nixlNotFoundError):
+            agent.prep_xfer_dlist("", [(view.ctypes.data, len(view), 0)], "DRAM").release()
+            return True
+        return False
+
+    agent, array, apart = bench.agent(), noise(), noise()
+    twice = [(ucx_md.Span(apart.ctypes.data, SIZE), ucx_md.Access.READ)] * 2
+    with (
+        ucx_md.open_domain("nixl", agent=agent) as domain,
+        ucx_md.Context(domains=[domain], cache=False) as context,
+    ):
+        for at in itertools.count():
+            with context.register(array[1000:2000]):
+                handles = domain.pin_many(twice)
+                reached, raised = interrupt_at(at, cycle, in_the_package_or_nixl, kind)
+                assert raised == reached, at
+                assert knows(array[1000:2000]), at
+            assert not any(map(knows, [array[:9], array[1000:2000], array[-9:], apart])), at
+            if not reached:
+                break
+    assert at > 50
+
+
+def test_an_interrupted_release_is_finished(domain, agent, monkeypatch):
     def interrupt(*_):
         monkeypatch.undo()
         raise KeyboardInterrupt
@@ -383,8 +426,7 @@ def test_an_interrupted_release_is_finished_by_the_next_call(domain, agent, monk
         monkeypatch.setitem(vars(agent), "get_reg_descs", interrupt)
         with pytest.raises(KeyboardInterrupt):
             reg.close()
-        with context.register(noise()):
-            assert agent.entries == 1
+        assert agent.entries == 0
 
 
 def test_a_forked_child_leaves_the_agent_alone(domain, agent):
