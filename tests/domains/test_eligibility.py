@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import mmap
 import random
@@ -18,6 +19,7 @@ from cuda.bindings import driver as cu
 import ucx_md
 from doubles import sim_cuda, sim_gdrapi
 from support.driver import CHUNK, with_gpu
+from support.interrupts import interrupt_at
 from support.pages import PAGE, Pages, address_of, anonymous, host
 from support.plugins import install
 from support.processes import in_subprocess
@@ -264,6 +266,20 @@ def test_the_buffer_is_not_kept():
         assert alive() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.sim_gpu
+def test_an_interrupt_is_never_taken_for_an_answer(gpu, monkeypatch):
+    def in_the_checks(frame, event):
+        caller = frame.f_back if event == "call" else frame
+        return caller.f_globals["__name__"].endswith(("_cache.eligibility", "_bar1"))
+
+    monkeypatch.setattr(_bar1, "_LIBRARY", str(sim_gdrapi.build()))
+    ask, at = functools.partial(ucx_md.domains, Span(gpu.alloc(CHUNK), PAGE)), 0
+    while (outcome := interrupt_at(at, ask, in_the_checks, TimeoutError)).reached:
+        assert outcome.raised, at
+        at += 1
+    assert at > 20
 
 
 def test_bad_arguments_raise():

@@ -11,6 +11,7 @@ import ucx_md
 from doubles import sim_cuda, sim_gdrapi
 from support.driver import CHUNK, ok, read, write
 from support.gdr import PAGE, EveryLibrary
+from support.interrupts import interrupt_at
 from support.processes import in_fork
 from ucx_md import Span
 from ucx_md._bench import gdr as bench
@@ -71,6 +72,23 @@ class TestEveryLibrary(WithContext):
             registration.write(0, DATA)
             assert registration.read(0, len(DATA)) == DATA == read(address, len(DATA))
         assert ok(cu.cuCtxGetFlags()) == flags
+
+    @pytest.mark.sim_gpu
+    def test_no_interrupt_is_lost_or_leaves_a_pin(self, gpu, domain, variant):
+        def cycle():
+            context.register(span).close()
+
+        def in_the_packages(frame, event):
+            # The core repeats a hook that a signal stopped before its first line.
+            caller = frame.f_back if event == "call" else frame
+            return caller.f_globals["__name__"].startswith(("ucx_md_gdr_copy", "pygdrcopy"))
+
+        span, before, at = Span(gpu.vmmalloc(2 * CHUNK) + CHUNK - 4, 8), variant.pinned_bytes(), 0
+        with ucx_md.Context(domains=[domain], cache=False) as context:
+            while (outcome := interrupt_at(at, cycle, in_the_packages, TimeoutError)).reached:
+                assert outcome.raised and variant.pinned_bytes() == before, at
+                at += 1
+        assert at > 20
 
     def test_a_freed_allocation_is_never_touched_or_reused(self, gpu, context):
         address = gpu.alloc(CHUNK)

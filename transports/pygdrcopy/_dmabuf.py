@@ -13,7 +13,9 @@ CANNOT_MAP = "no GPU here can map a dma-buf for the CPU (DMA_BUF_MMAP_SUPPORTED 
 def _load(name: str) -> ctypes.CDLL | None:
     try:
         return ctypes.CDLL(name)
-    except OSError:
+    except OSError as error:
+        if type(error) is not OSError:  # not the loader's, such as a signal handler's TimeoutError
+            raise
         return None
 
 

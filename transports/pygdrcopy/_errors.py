@@ -58,6 +58,8 @@ def _no_module(library: str) -> UnavailableError:
             f"writable (chmod a+rw), and in a container allow it (--device {_NODE})",
         )
     except OSError as error:
+        if error.errno is None:  # not the system's, such as a signal handler's TimeoutError
+            raise
         if error.errno not in (errno.ENOENT, errno.ENXIO, errno.ENODEV):
             return UnavailableError(error.errno, f"cannot open {_NODE}: {error.strerror}")
         if os.path.exists(_MODULE):

@@ -283,6 +283,8 @@ def _out_of_descriptors() -> bool:
     try:
         os.close(os.open(os.devnull, os.O_RDONLY))
     except OSError as error:
+        if error.errno is None:  # not the system's, such as a signal handler's TimeoutError
+            raise
         return error.errno == errno.EMFILE
     return False
 

@@ -9,7 +9,7 @@ import ucx_md
 from ucx_md import Access, MdFlag, MemoryType, options
 from ucx_md_ib import _devices, _regions
 from ucx_md_ib._devices import ProtectionDomain
-from ucx_md_ib._regions import MemoryRegion
+from ucx_md_ib._regions import MemoryRegion, RefusalError
 from ucx_md_ib._verbs import ffi, lib
 
 __all__ = ["IbDomain"]
@@ -187,7 +187,7 @@ class IbDomain(ucx_md.MemoryDomain):
             if span.mem_type is MemoryType.HOST:
                 return _regions.register(pd, span, access, relaxed=self._relaxed)
             return self._pin_gpu(pd, span, access)
-        except OSError as error:
+        except RefusalError as error:
             raise _regions.failure(self._operation(span), span, access, error) from error
 
     def _operation(self, span: ucx_md.Span) -> str:
@@ -211,12 +211,12 @@ class IbDomain(ucx_md.MemoryDomain):
                 return _regions.register(
                     pd, span, access, self._export(span), relaxed=self._relaxed
                 )
-            except (ucx_md.UnsupportedError, ucx_md.DriverError, OSError) as error:
+            except (ucx_md.UnsupportedError, ucx_md.DriverError, RefusalError) as error:
                 dmabuf = _refusal(error)
         if self._peermem:
             try:
                 return _regions.register(pd, span, access, relaxed=self._relaxed)
-            except OSError as error:
+            except RefusalError as error:
                 peermem = _refusal(error)
         raise ucx_md.UnsupportedError(
             f"{self._operation(span)} failed: {self._no_gpu_path(dmabuf, peermem)}"
@@ -252,7 +252,7 @@ def _refusal(error: Exception) -> str:
 
     ENOMEM is raised instead, because a lack of room would stop the other way too.
     """
-    if not isinstance(error, OSError):
+    if not isinstance(error, RefusalError):
         return str(error)
     if error.errno == errno.ENOMEM:
         raise error

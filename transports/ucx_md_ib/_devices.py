@@ -170,7 +170,9 @@ class ProtectionDomain:
         """
         try:
             wanted = os.fstat(cmd_fd).st_rdev
-        except OSError:
+        except OSError as error:
+            if error.errno != errno.EBADF:
+                raise
             return False
         with _devices() as devices:
             for name, device in devices.items():

@@ -21,6 +21,10 @@ _FLAGS = {
 _CAP_IPC_LOCK = 14
 
 
+class RefusalError(OSError):
+    """The device's "no". A signal handler may raise another `OSError`, such as `TimeoutError`."""
+
+
 @dataclass(frozen=True, slots=True)
 class MemoryRegion:
     """A region's handle. Work requests name its bytes by their ordinary addresses."""
@@ -40,8 +44,8 @@ def register(
 ) -> MemoryRegion:
     """Register a span by its address, or by `dmabuf`, which is a descriptor and an offset in it.
 
-    The descriptor is closed in every case. A refusal is an `OSError`. C stores the new region in
-    `mr` before it returns, so an interrupt cannot come between the call and its record.
+    The descriptor is closed in every case. A refusal is a `RefusalError`. C stores the new region
+    in `mr` before it returns, so an interrupt cannot come between the call and its record.
     """
     mr = None
     try:
@@ -61,7 +65,7 @@ def register(
             if dmabuf is not None and dmabuf[0] >= 0:
                 os.close(dmabuf[0])
         if status:
-            raise OSError(status, os.strerror(status))
+            raise RefusalError(status, os.strerror(status))
         return MemoryRegion(mr[0].lkey, mr[0].rkey, mr[0])
     except BaseException:
         if mr and mr[0]:
@@ -101,7 +105,7 @@ def _probe(pd: ProtectionDomain, *, dmabuf: bool) -> int | None:
     source = (-1, span.address % mmap.PAGESIZE) if dmabuf else None
     try:
         deregister(register(pd, span, Access.WRITE, source))
-    except OSError as error:
+    except RefusalError as error:
         return error.errno
     return None
 
@@ -136,6 +140,8 @@ def _may_lock_freely() -> bool:
         with open("/proc/self/status") as status, open("/proc/self/uid_map") as users:
             rights = next(line.split()[1] for line in status if line.startswith("CapEff:"))
             initial = users.read().split() == ["0", "0", str(2**32 - 1)]
-    except OSError:
+    except OSError as error:
+        if error.errno is None:  # not the system's, such as a signal handler's TimeoutError
+            raise
         return False
     return initial and bool(int(rights, 16) >> _CAP_IPC_LOCK & 1)

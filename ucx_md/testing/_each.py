@@ -9,6 +9,7 @@ import pytest
 
 import ucx_md
 from ucx_md import MdFlag, MemoryDomain, MemoryType
+from ucx_md._base.interrupts import reraise_interrupt
 from ucx_md._domains import discovery
 from ucx_md.testing._base import open_or_skip, require
 
@@ -72,7 +73,8 @@ def _names() -> list[str]:
     for name in discovery.entry_points():
         try:
             devices = plugins[name].instances()
-        except Exception:
+        except Exception as error:
+            reraise_interrupt(error)
             devices = ()  # opening the domain by its bare name reports the reason
         names += [f"{name}:{device}" for device in devices] or [name]
     return names

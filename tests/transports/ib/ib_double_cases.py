@@ -279,8 +279,9 @@ def in_ib_package(frame, event):
     return "ucx_md_ib" in caller.f_code.co_filename
 
 
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError])
 @pytest.mark.parametrize("on_gpu", [False, True])
-def test_no_interrupt_leaves_a_key_working(verbs, vram, on_gpu):
+def test_no_interrupt_is_lost_or_leaves_a_key_working(verbs, peermem, vram, on_gpu, kind):
     def cycle():
         with ucx_md.register(vram if on_gpu else bytearray(100), domains=[ib], access=remote):
             pass
@@ -289,8 +290,8 @@ def test_no_interrupt_leaves_a_key_working(verbs, vram, on_gpu):
     with ucx_md.open_domain("ib") as ib:
         cycle()
         at = 0
-        while interrupt_at(at, cycle, in_ib_package).raised:
-            assert verbs.mrs == 0
+        while (outcome := interrupt_at(at, cycle, in_ib_package, kind)).reached:
+            assert outcome.raised and verbs.mrs == 0
             at += 1
         assert at
 
