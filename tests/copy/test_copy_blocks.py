@@ -238,11 +238,13 @@ def test_threads_share_the_kernels_lists(gpu):
 
 @pytest.mark.real_gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_the_kernel_stays_within_its_blocks_under_compute_sanitizer():
+def test_the_kernels_stay_within_their_blocks_under_compute_sanitizer():
     # The first and last blocks end with their allocations, where the tool sees any overrun.
     program = """
+import struct, pytest, ucx_md
 from support.copies import Memory, shuffle
-from support.driver import Gpu
+from support.driver import Gpu, write
+from support.layouts import GpuArray, Layout
 with Gpu() as gpu:
     for size in (1, 3, 9, 17, 4096, 4101, 12290):
         for kind in ("device", "pinned"):
@@ -251,6 +253,15 @@ with Gpu() as gpu:
                 src = Memory(gpu, kind, 4 * size + of, 2)
                 assert shuffle([dst], [src], 4, size, offsets=(to, of), seed=2).path == "kernel"
                 dst.check()
+    # A list of ranges, and then short rows that are reversed, with indices on the GPU.
+    dst, src = Memory(gpu, "device", 50_000, 1), Memory(gpu, "device", 50_001, 2)
+    parts = ([m.part(n * 5000 + i, 5000) for n in range(10)] for i, m in enumerate((dst, src)))
+    assert ucx_md.copy(*parts).path == "kernel"
+    write(indices := gpu.alloc(12), struct.pack("3i", 9, 10, 0))
+    to, of = Layout(0, (10, 2500), (5000, 2), 2), Layout(4999, (10, 2500), (5000, -2), 2)
+    with ucx_md.CopyPlan(to.view(dst), of.view(src), dim=0) as plan:
+        with pytest.raises(ucx_md.InvalidParamError, match="out of range"):
+            plan.run(dst_blocks=GpuArray(indices, (3,), "<i4"))
 """
     sanitizer = ("compute-sanitizer", "--report-api-errors=no")
     output = command.run(*sanitizer, sys.executable, "-c", program, path=TESTS).stdout

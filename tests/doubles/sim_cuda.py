@@ -93,6 +93,12 @@ def device_bytes_used(device: int = 0) -> int:
     return used.value
 
 
+def newest_stream() -> int:
+    """Return the handle of the stream that this process created last."""
+    _driver().sim_newest_stream(ctypes.byref(stream := ctypes.c_uint64()))
+    return stream.value
+
+
 def stall(stream: SupportsInt, seconds: float) -> None:
     """Queue a sleep on a stream. This works on the real driver too.
 

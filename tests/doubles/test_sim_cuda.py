@@ -221,7 +221,7 @@ def test_the_kernel_copies_blocks(gpu):
 
 @with_gpu
 def launch_on_pageable_memory(gpu):
-    return launch((gpu.alloc(1), gpu.pages(16), 1)), status(cu.cuMemAlloc(8))
+    return launch((int(ok(cu.cuMemAlloc(1))), gpu.pages(16), 1)), status(cu.cuMemAlloc(8))
 
 
 def test_a_kernel_fault_is_sticky():

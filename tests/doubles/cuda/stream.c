@@ -41,11 +41,20 @@ int stream_find(struct stream **stream, void *handle)
     return OK;
 }
 
+static struct stream *newest;
+
+/* Lets a test reach a stream that the code under test made for itself. */
+EXPORT sim_newest_stream(struct stream **stream)
+{
+    *stream = newest;
+    return OK;
+}
+
 EXPORT cuStreamCreate(struct stream **stream, unsigned flags)
 {
     ENTER(NEED_CONTEXT);
     REQUIRE(stream && flags <= STREAM_NON_BLOCKING, INVALID_VALUE);
-    *stream = stream_new(current(), flags);
+    *stream = newest = stream_new(current(), flags);
     return OK;
 }
 
