@@ -9,13 +9,12 @@ from typing import Any
 import ucx_md
 from ucx_md import cuda
 from ucx_md._bench import peers
-from ucx_md._bench.measure import Row, Work, check, compare, gb_per_s
+from ucx_md._bench.link import LINK, WAYS, and_wait, bare_copy, batch_copy, ends
+from ucx_md._bench.measure import Row, Work, check, compare, rate_row
 from ucx_md.limits import format_size
 
 _MIB, _GIB = 1 << 20, 1 << 30
 _BLOCKS = 4096
-_WAYS = ("upload", "download")
-_LINK = "cuMemcpyAsync from cuMemHostAlloc"
 
 
 @dataclass
@@ -33,19 +32,14 @@ class _Rig:
         return self.torch.from_dlpack(part) if self.torch else part
 
     def link(self, way: str, size: int) -> Work:
-        driver = cuda.driver()
-        ends = _ends(way, self.device.address, self.pinned.ctypes.data)
-        return lambda: check(
-            not driver.cuMemcpyAsync(*ends, size, 0)[0] and not driver.cuStreamSynchronize(0)[0],
-            "cuMemcpyAsync",
-        )
+        return bare_copy(way, self.device.address, self.pinned.ctypes.data, size)
 
     def ours(self, way: str, host: Any) -> Work:
-        dst, src = _ends(way, self.on_device(len(host)), host)
+        dst, src = ends(way, self.on_device(len(host)), host)
         return lambda: ucx_md.copy(dst, src)
 
     def by_torch(self, way: str, host: Any) -> Work:
-        dst, src = _ends(way, self.on_device(len(host)), self.torch.from_numpy(host))
+        dst, src = ends(way, self.on_device(len(host)), self.torch.from_numpy(host))
 
         def work() -> None:
             dst.copy_(src)
@@ -63,23 +57,6 @@ class _Rig:
         host[:] = 0
         self.ours("download", host)()
         check(self.numpy.array_equal(witness, host), "a download")
-
-
-def _ends(way: str, device: Any, host: Any) -> tuple[Any, Any]:
-    return (device, host) if way == "upload" else (host, device)
-
-
-def _rate(name: str, size: int, ours: float, peer: str, theirs: float, /, **more: Any) -> Row:
-    """Return a row that gives, as rates, our seconds and the peer's for `size` bytes."""
-    return Row(
-        name,
-        gb_per_s(size, ours),
-        "GB/s",
-        peer=peer,
-        peer_value=gb_per_s(size, theirs),
-        higher_is_better=True,
-        **more,
-    )
 
 
 def rows(quick: bool) -> Iterator[Row]:
@@ -111,61 +88,34 @@ def _on_host(numpy: Any, source: Any) -> Row:
     ucx_md.copy(into, source)
     check(numpy.array_equal(into, source), "a host copy")
     ours, theirs = compare(lambda: ucx_md.copy(into, source), lambda: numpy.copyto(into, source))
-    return _rate(f"host to host {format_size(len(into))}", len(into), ours, "NumPy", theirs)
+    return rate_row(f"host to host {format_size(len(into))}", len(into), ours, "NumPy", theirs)
 
 
 def _registered(rig: _Rig, size: int, quick: bool) -> Iterator[Row]:
     array, unpinned = rig.pageable[:size].copy(), rig.pageable[:size]
     with ucx_md.register(array):
         rig.verify(array)
-        for way in _WAYS:
+        for way in WAYS:
             name = f"registered {format_size(size)} {way}"
             ours, link = compare(rig.ours(way, array), rig.link(way, size), rounds=61)
-            yield _rate(name, size, ours, _LINK, link, target_ratio=None if quick else 0.97)
+            yield rate_row(name, size, ours, LINK, link, target_ratio=None if quick else 0.97)
         if rig.torch:
             ours, theirs = compare(rig.ours("upload", array), rig.by_torch("upload", unpinned))
             name = f"registered {format_size(size)} upload"
-            yield _rate(name, size, ours, "torch, pageable", theirs, target_ratio=4)
+            yield rate_row(name, size, ours, "torch, pageable", theirs, target_ratio=4)
 
 
 def _pageable(rig: _Rig, targets: dict[int, float | None]) -> Iterator[Row]:
     for size, target in targets.items():
         host = rig.pageable[:size]
         rig.verify(host)
-        for way in _WAYS:
+        for way in WAYS:
             name = f"pageable {format_size(size)} {way}"
             ours, link = compare(rig.ours(way, host), rig.link(way, size), rounds=15)
-            yield _rate(name, size, ours, _LINK, link, target_ratio=target)
+            yield rate_row(name, size, ours, LINK, link, target_ratio=target)
             if rig.torch and size == _GIB and way == "upload":
                 ours, theirs = compare(rig.ours(way, host), rig.by_torch(way, host), rounds=5)
-                yield _rate(name, size, ours, "torch", theirs, target_ratio=4)
-
-
-def _batch(dsts: Any, srcs: Any, sizes: Any, stream: int) -> Work | None:
-    """Return work that makes the driver's batch call, or None if the driver lacks it.
-
-    It goes through ctypes on ready arrays, so that the peer's time includes no conversion of lists.
-    """
-    function = getattr(ctypes.CDLL("libcuda.so.1"), "cuMemcpyBatchAsync_v2", None)
-    if function is None:
-        return None
-    # The six integers are one CUmemcpyAttributes, whose first field is the access order.
-    # It is set to CU_MEMCPY_SRC_ACCESS_ORDER_STREAM, a name that older bindings lack.
-    in_stream_order, first = (ctypes.c_int * 6)(1), ctypes.c_size_t(0)
-    arguments = (
-        *(each.ctypes.data_as(ctypes.c_void_p) for each in (dsts, srcs, sizes)),
-        ctypes.c_size_t(len(sizes)),
-        in_stream_order,
-        ctypes.byref(first),
-        ctypes.c_size_t(1),
-        ctypes.c_void_p(stream),
-    )
-
-    def work() -> None:
-        cuda.check("cuMemcpyBatchAsync", function(*arguments))
-        cuda.call("cuStreamSynchronize", stream)
-
-    return work
+                yield rate_row(name, size, ours, "torch", theirs, target_ratio=4)
 
 
 def _scattered(rig: _Rig, block: int, target: float) -> Iterator[Row]:
@@ -176,8 +126,8 @@ def _scattered(rig: _Rig, block: int, target: float) -> Iterator[Row]:
     stream = cuda.call("cuStreamCreate", cuda.driver().CUstream_flags.CU_STREAM_NON_BLOCKING)
 
     def ours(way: str) -> Work:
-        dst, src = _ends(way, rig.device, rig.pinned)
-        dst_blocks, src_blocks = _ends(way, on_device, on_host)
+        dst, src = ends(way, rig.device, rig.pinned)
+        dst_blocks, src_blocks = ends(way, on_device, on_host)
         return lambda: ucx_md.copy_blocks(
             dst, src, dst_blocks=dst_blocks, src_blocks=src_blocks, block_bytes=block
         )
@@ -191,16 +141,17 @@ def _scattered(rig: _Rig, block: int, target: float) -> Iterator[Row]:
     ours("download")()
     check(numpy.array_equal(host_rows[on_host], sent), "a scattered download")
     addresses = rig.device.address + on_device * block, rig.pinned.ctypes.data + on_host * block
-    for way in _WAYS:
+    for way in WAYS:
         name = f"{_BLOCKS:,} scattered blocks of {format_size(block)} {way}"
-        batch = _batch(*_ends(way, *addresses), numpy.full(_BLOCKS, block), int(stream))
+        queue = batch_copy(*ends(way, *addresses), numpy.full(_BLOCKS, block), int(stream))
+        batch = queue and and_wait(queue, int(stream))
         # Take the link's rate from a long copy, whose start-up cost is negligible.
         long = max(size, min(len(rig.pinned), 256 * _MIB))
         calls = max(256 * _MIB // size, 2)
         times = compare(ours(way), rig.link(way, long), *filter(None, [batch]), calls=calls)
-        yield _rate(name, size, times[0], _LINK, times[1] * size / long, target_ratio=target)
+        yield rate_row(name, size, times[0], LINK, times[1] * size / long, target_ratio=target)
         if batch:
-            yield _rate(name, size, times[0], "cuMemcpyBatchAsync", times[2], target_ratio=1)
+            yield rate_row(name, size, times[0], "cuMemcpyBatchAsync", times[2], target_ratio=1)
     cuda.call("cuStreamDestroy", stream)
 
 
@@ -215,10 +166,10 @@ def _sizes(rig: _Rig) -> Iterator[Row]:
             if size <= 16 * _MIB:  # the rows above have checked the larger sizes
                 rig.verify(host)
             calls, rounds = max(min(32 * _MIB // size, 200), 1), 7 if size < _GIB else 3
-            for way in _WAYS:
+            for way in WAYS:
                 works = rig.ours(way, host), rig.by_torch(way, host)
                 ours, theirs = compare(*works, calls=calls, rounds=rounds)
-                yield _rate(
+                yield rate_row(
                     f"{kind} {format_size(size)} {way}",
                     size,
                     ours,

@@ -69,6 +69,19 @@ def time_row(name: str, unit: str, ours: float, peer: str, theirs: float, **more
     return Row(name, ours * scale, unit, peer=peer, peer_value=theirs * scale, **more)
 
 
+def rate_row(name: str, size: int, ours: float, peer: str, theirs: float, /, **more: Any) -> Row:
+    """Return a row that gives, as rates, our seconds and the peer's for `size` bytes."""
+    return Row(
+        name,
+        gb_per_s(size, ours),
+        "GB/s",
+        peer=peer,
+        peer_value=gb_per_s(size, theirs),
+        higher_is_better=True,
+        **more,
+    )
+
+
 def timed(work: Work, calls: int = 1) -> float:
     """Return the seconds that one of `calls` calls took. The collector is off, as in `timeit`."""
     collecting = gc.isenabled()

@@ -23,3 +23,10 @@ def cuda_torch() -> Any:
     except ImportError:
         return None
     return torch if torch.cuda.is_available() else None
+
+
+def sleep_on_gpu(torch: Any, seconds: float) -> None:
+    """Queue a kernel that keeps torch's current stream busy for about this long."""
+    clock = cuda.driver().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLOCK_RATE
+    kilohertz = cuda.call("cuDeviceGetAttribute", clock, torch.cuda.current_device())
+    torch.cuda._sleep(int(seconds * kilohertz * 1000))
