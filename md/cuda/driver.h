@@ -100,3 +100,14 @@ void md_cuda_leave(md_scope *scope);
 
 /* Marks CUDA as unusable in a forked child whose parent had started it. */
 void md_cuda_after_fork(void);
+
+/* The buffer id that an address had when its memory was made. Zeros stand for other memory. */
+typedef struct {
+    uintptr_t address;
+    uint64_t id;
+} md_cuda_stamp;
+
+static inline bool md_cuda_stamp_holds(md_cuda_stamp stamp)
+{
+    return !stamp.id || md_cuda_buffer_id(stamp.address) == stamp.id;
+}

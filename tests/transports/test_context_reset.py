@@ -5,6 +5,7 @@ Each case has a process of its own, and runs only on the simulated driver.
 
 import ctypes
 
+import numpy as np
 import pytest
 from cuda.bindings import driver as cu
 
@@ -139,6 +140,29 @@ def use_old_buffers(ending, mem_type):
 @pytest.mark.parametrize("mem_type", ["cuda", "cuda-managed"])
 def test_an_old_buffer_is_refused_and_does_not_reach_the_next_owner(ending, mem_type):
     assert not in_subprocess(use_old_buffers, ending, mem_type).stderr
+
+
+def use_what_is_over_an_old_buffer(ending):
+    end = begin(ending)
+    buffer = ucx_md.alloc(4 * MIB, mem_type="cuda-managed")
+    arrays = np.asarray(buffer)[:4], memoryview(buffer)[:4]
+    held = [ucx_md.register(each, domains=()) for each in (buffer, *arrays)]
+    end()
+    successor = ucx_md.alloc(4 * MIB, mem_type="cuda-managed")
+    assert successor.address == buffer.address
+    write(successor.address, b"kept")
+    for array in arrays:
+        with pytest.raises(ucx_md.StaleError, match="reset or destroyed"):
+            ucx_md.copy(array, b"lost")
+    for registration in held:
+        with pytest.raises(ucx_md.StaleError):
+            registration.write(0, b"lost")
+    assert read(successor.address, 4) == b"kept"
+
+
+@each_ending
+def test_an_array_or_a_registration_over_an_old_buffer_is_refused_too(ending):
+    assert not in_subprocess(use_what_is_over_an_old_buffer, ending).stderr
 
 
 def close_events(ending):

@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import as_strided, sliding_window_view
 import ucx_md
 from support.fake_domain import Fake, Rig
 from support.pages import PAGE, Pages, address_of
+from support.processes import in_fork
 from support.watcher import need_watcher
 from ucx_md import Span
 
@@ -86,3 +87,23 @@ def test_a_set_outlives_a_strangers_page_that_a_wide_alignment_took_in():
         assert held.valid
         pages.replace(2, 3)
         assert not held.valid
+
+
+def test_an_array_that_keeps_only_the_buffer_outlives_its_close():
+    buffer = ucx_md.alloc(PAGE, domains=())
+    array = np.ndarray(4, np.uint8, buffer)
+    with ucx_md.register(array, domains="host") as held:
+        buffer.close()
+        ucx_md.copy(array, b"kept")
+        assert held.valid and held.read(0, 4) == b"kept"
+
+
+def test_an_array_over_memory_that_stayed_in_the_parent_is_refused():
+    array = np.asarray(ucx_md.alloc(PAGE, domains=(), inherit=False))
+
+    def use():
+        for dst, src in (array, bytes(PAGE)), (bytearray(PAGE), array.data):
+            with pytest.raises(ucx_md.StaleError, match="stayed in the parent"):
+                ucx_md.copy(dst, src)
+
+    in_fork(use)

@@ -1,8 +1,6 @@
 /* The lifetime of a block of memory, and making the Buffers that lie over one. */
 #include "buffer.h"
 
-#include "cuda/cuda_api.h"
-
 PyTypeObject *md_block_type, *md_buffer_type;
 
 md_block *md_block_new(void) { return (md_block *)PyType_GenericAlloc(md_block_type, 0); }
@@ -67,23 +65,28 @@ void md_buffer_cover(md_buffer *self, md_block *block)
     self->bits = 8;
 }
 
-int md_buffer_check(md_buffer *self)
+int md_buffer_check_memory(const md_buffer *self)
 {
-    if (self->closed || !self->block)
-        return MD_FAIL(md_python.InvalidParamError, "the Buffer of %zu bytes at %p is closed",
-                       (size_t)self->length, (void *)self->address);
     const struct md_block_state *memory = &self->block->state;
     if (!memory->inherited && memory->generation != md_generation)
         return MD_FAIL(md_python.StaleError,
                        "the Buffer of %zu bytes at %p stayed in the parent process: a forked child "
                        "gets neither device memory nor what was allocated with inherit=False",
                        (size_t)self->length, (void *)self->address);
-    if (memory->id && md_cuda_buffer_id(memory->id_address) != memory->id)
+    if (!md_cuda_stamp_holds(memory->stamp))
         return MD_FAIL(md_python.StaleError,
                        "the Buffer of %zu bytes at %p has lost its memory: its CUDA context was "
                        "reset or destroyed, or has had a fault; allocate or attach it again",
                        (size_t)self->length, (void *)self->address);
     return 0;
+}
+
+int md_buffer_check(md_buffer *self)
+{
+    if (self->closed || !self->block)
+        return MD_FAIL(md_python.InvalidParamError, "the Buffer of %zu bytes at %p is closed",
+                       (size_t)self->length, (void *)self->address);
+    return md_buffer_check_memory(self);
 }
 
 md_buffer *md_buffer_sibling(md_buffer *self, int ndim)

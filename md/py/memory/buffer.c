@@ -1,8 +1,6 @@
 /* The base of `Buffer`: the methods and attributes of a layout over a block of memory. */
 #include "buffer.h"
 
-#include "cuda/cuda_api.h"
-
 static PyObject *buffer_over(PyObject *type, PyObject *args)
 {
     struct md_block_state state = {.generation = md_generation};
@@ -20,7 +18,7 @@ static PyObject *buffer_over(PyObject *type, PyObject *args)
     state.inherited = inherited;
     bool is_cuda = state.mem_type == MD_CUDA || state.mem_type == MD_CUDA_MANAGED;
     if (is_cuda && state.length && md_cuda_running())
-        state.id = md_cuda_buffer_id(state.id_address = state.address);
+        state.stamp = (md_cuda_stamp){state.address, md_cuda_buffer_id(state.address)};
     block->state = state;
     md_buffer_cover(self, block);
     self->readonly = readonly;

@@ -2,6 +2,7 @@
  * share. */
 #pragma once
 
+#include "cuda/driver.h"
 #include "py/base/layout.h"
 
 /* The memory that a Buffer, its views and its exports share; it goes with the last of them.
@@ -18,9 +19,7 @@ typedef struct md_block {
         size_t piece; /* which part of the Pool it came from */
         int mem_type, device;
         unsigned generation;
-        /* For CUDA memory, the allocation's first byte and the buffer id there; else zeros. */
-        uintptr_t id_address;
-        uint64_t id;
+        md_cuda_stamp stamp;
         bool inherited; /* whether a forked child has this memory too */
     } state;
     /* If this is set, it is called when the block dies, with a new block that keeps the memory. If
@@ -56,8 +55,10 @@ md_buffer *md_buffer_sibling(md_buffer *self, int ndim);
 /* Returns a Buffer with the same memory and layout. */
 md_buffer *md_buffer_twin(md_buffer *self);
 
-/* Returns -1 with an error if the Buffer is closed, or its memory is the parent's or has ended with
- * its CUDA context; else 0. */
+/* Returns -1 with an error if the memory of a Buffer that has a block is the parent's, or has ended
+ * with its CUDA context; else 0. */
+int md_buffer_check_memory(const md_buffer *self);
+/* The same for any Buffer, and also fails if it is closed. */
 int md_buffer_check(md_buffer *self);
 
 /* Whether the elements lie without gaps in C order or, with `fortran`, in Fortran order. */

@@ -9,6 +9,7 @@ static int read_buffer(md_view *view, md_buffer *buffer)
         return -1;
     const struct md_block_state *memory = &buffer->block->state;
     view->owner = Py_NewRef(memory->give_back ? (PyObject *)buffer->block : memory->owner);
+    view->stamp = memory->stamp;
     view->first = buffer->first;
     view->mem_type = buffer->mem_type;
     view->device = buffer->device;

@@ -13,9 +13,13 @@ bool md_lies_in(const md_view *view, uintptr_t base, uintptr_t length)
 
 int md_raise_dangling(const md_view *view)
 {
-    return MD_FAIL(md_python.StaleError,
-                   "this %S no longer has its memory: what it views was resized, freed or closed",
-                   (PyObject *)Py_TYPE(view->object));
+    PyObject *name = PyType_GetName(Py_TYPE(view->object));
+    if (name)
+        PyErr_Format(md_python.StaleError,
+                     "this %U no longer has its memory: what it views was resized, freed or closed",
+                     name);
+    Py_XDECREF(name);
+    return -1;
 }
 
 int md_call_for_size(PyObject *object, PyObject *method, uintptr_t *value)
@@ -73,7 +77,7 @@ bool md_view_is_current(const md_view *view)
     Py_buffer export;
     switch (view->length ? view->owner_check : MD_CHECK_NOTHING) {
     case MD_CHECK_NOTHING:
-        return true;
+        return md_cuda_stamp_holds(view->stamp);
     case MD_CHECK_SPAN:
         if (view->parent)
             return md_view_is_current((md_view *)view->parent);

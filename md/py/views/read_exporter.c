@@ -101,6 +101,27 @@ static int own_by_root(md_view *view, PyObject *root, kind root_kind, const md_v
     return 0;
 }
 
+/* Makes a Buffer of ours the owner. It tells what the buffer protocol does not: that its memory is
+ * managed, or gone. A Buffer that has lent its memory keeps it, even if it is closed. */
+static int own_by_buffer(md_view *view, md_buffer *root)
+{
+    if (!root->block)
+        return md_raise_dangling(view);
+    if (md_buffer_check_memory(root))
+        return -1;
+    root->lent = true;
+    view->mem_type = root->mem_type;
+    view->device = root->device;
+    view->stamp = root->block->state.stamp;
+    if (md_lies_in(view, root->address, root->length)) {
+        view->base = root->address;
+        view->base_length = root->length;
+    }
+    view->owner = Py_NewRef((PyObject *)root);
+    PyBuffer_Release(&view->export);
+    return 0;
+}
+
 /* Whether a format of the struct module has an object. A field's name stands between colons. */
 static bool format_has_object(const char *format)
 {
@@ -139,12 +160,9 @@ int md_read_exporter(md_view *view, known_type type, const md_view *previous)
         PyErr_SetString(PyExc_TypeError, "an array of Python objects is no buffer of bytes");
     PyObject *root = objects ? NULL : find_root(view, &type, previous);
     int status = root ? 0 : -1;
-    /* The buffer protocol does not say that memory is managed, but our own Buffer does. */
-    if (root && type.kind == EXPORTER && PyObject_TypeCheck(root, md_buffer_type)) {
-        view->mem_type = ((md_buffer *)root)->mem_type;
-        view->device = ((md_buffer *)root)->device;
-    }
-    if (root && root != view->object)
+    if (root && type.kind == EXPORTER && PyObject_TypeCheck(root, md_buffer_type))
+        status = own_by_buffer(view, (md_buffer *)root);
+    else if (root && root != view->object)
         status = own_by_root(view, root, type.kind, previous);
     Py_XDECREF(root);
     if (!status && !view->owner) {

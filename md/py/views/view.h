@@ -1,7 +1,7 @@
 /* A View is any buffer, reduced to addresses and kept alive. */
 #pragma once
 
-#include "cuda/cuda_api.h"
+#include "cuda/driver.h"
 #include "py/base/dlpack.h"
 #include "py/base/layout.h"
 
@@ -43,6 +43,7 @@ typedef struct {
     uintptr_t base, base_length; /* the owner's whole range */
     char contiguous, has_stream;
     md_owner_check owner_check;
+    md_cuda_stamp stamp; /* of the memory of our own Buffer */
     int traits, dtype_code, dtype_bits;
     int64_t itemsize;
     uintptr_t stream;
