@@ -24,7 +24,7 @@ LAYERS = [
     ["py/views"],
     ["py/cache"],
     ["py/copy"],
-    ["py", ".", "gdr", "host_pin", "verbs"],
+    ["py", ".", "gdr", "host_pin", "ipc", "verbs"],
 ]
 HEIGHTS = {MD / folder: height for height, layer in enumerate(LAYERS) for folder in layer}
 

@@ -19,6 +19,8 @@ typedef struct {
 
 /* Loads the driver without starting it. Returns NULL, or why it cannot. */
 const char *md_cuda_load(void);
+/* Starts the loaded driver, and counts its GPUs. */
+int md_cuda_start(int *count);
 /* Whether anyone has started the driver in this process. */
 bool md_cuda_running(void);
 /* Returns the driver's name for a status, or NULL. */

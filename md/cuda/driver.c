@@ -56,6 +56,8 @@ static const char *load(int flags)
 
 const char *md_cuda_load(void) { return load(0); }
 
+int md_cuda_start(int *count) { return md_cuda.start(0) ?: md_cuda.device_count(count); }
+
 static int count_loads(struct dl_phdr_info *info, size_t size, void *loads)
 {
     (void)size;

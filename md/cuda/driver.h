@@ -40,6 +40,7 @@ typedef struct {
 /* Each row has the member of `md_cuda`, the driver's symbol, and the parameters. */
 #define MD_CUDA_FUNCTIONS(F)                                                                   \
     F(error_name, "cuGetErrorName", int, const char **)                                        \
+    F(start, "cuInit", unsigned)                                                               \
     F(device_count, "cuDeviceGetCount", int *)                                                 \
     F(primary_state, "cuDevicePrimaryCtxGetState", int, unsigned *, int *)                     \
     F(primary_retain, "cuDevicePrimaryCtxRetain", md_handle *, int)                            \

@@ -3,11 +3,13 @@
 import ctypes
 import gc
 import os
+import sys
 
 import pytest
 
 import ucx_md
 from doubles import sim_cuda
+from support import command
 from support.sharing import CHUNK, FABRIC, MIB, Malloc, Vmm, is_mapped, read, register, write
 from support.waiting import eventually
 from ucx_md import cuda
@@ -356,3 +358,36 @@ def test_buffers_across_adjacent_chunks_are_one_segment_that_goes_stale_with_any
         memory._map(memory.address + 2 * CHUNK)
         with pytest.raises(ucx_md.StaleError):
             peer("ucx_md.attach_many(key)", key=key)
+
+
+WITHOUT_BINDINGS = """
+import ctypes, multiprocessing, sys, time, ucx_md
+
+sys.modules["cuda"] = None  # importing cuda-python now fails
+driver = ctypes.CDLL("libcuda.so.1")
+
+def receive(key):
+    with ucx_md.attach(key) as view, ucx_md.cuda.context(view.device):
+        data = ctypes.create_string_buffer(4)
+        assert not driver.cuMemcpyDtoH_v2(data, ctypes.c_uint64(view.address), ctypes.c_size_t(4))
+    time.sleep(0.1)
+    ucx_md.flush()
+    print(data.raw.decode())
+
+if __name__ == "__main__":
+    address = ctypes.c_uint64()
+    with ucx_md.cuda.context(0):
+        assert not driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(4))
+        assert not driver.cuMemcpyHtoD_v2(address, b"ping", ctypes.c_size_t(4))
+    span = ucx_md.Span(address.value, 4, mem_type="cuda", device=0)
+    with ucx_md.register(span, domains=()) as held:
+        child = multiprocessing.get_context("spawn").Process(target=receive, args=[held.export()])
+        child.start()
+        child.join()
+"""
+
+
+def test_sharing_cudamalloc_memory_does_not_pay_for_loading_cuda_python(tmp_path):
+    (program := tmp_path / "program.py").write_text(WITHOUT_BINDINGS)
+    result = command.run(sys.executable, program)
+    assert (result.stdout, result.stderr) == ("ping\n", "")

@@ -13,6 +13,7 @@ from ucx_md import (
     options,
 )
 from ucx_md_cuda_ipc import _driver, _exporter, _importer, _key, _vmm
+from ucx_md_cuda_ipc._shim import lib
 
 __all__ = ["CudaIpcDomain"]
 
@@ -37,16 +38,12 @@ class CudaIpcDomain(MemoryDomain):
     def __init__(self, fabric: bool | str | None = None) -> None:
         self._fabric = options.resolve("fabric", fabric, _parse_fabric, None, domain=self.name)
         self.crosses_machines = self._fabric is not False
-        cuda.driver()
+        cuda.device_count()
 
     def describe(self) -> MdAttr:
         gpu = frozenset({MemoryType.CUDA})
         flags = MdFlag.REG | MdFlag.NEED_RKEY | MdFlag.RKEY_PTR
-        sizes = [
-            int(cuda.call("cuDeviceTotalMem", device))
-            for device in range(cuda.device_count())
-            if cuda.attribute("HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED", device)
-        ]
+        sizes = [each.memory for each in _driver.gpus() if each.shares_by_descriptor]
         return MdAttr(
             flags=flags | MdFlag.ALLOC if sizes else flags,
             reg_mem_types=gpu,
@@ -89,7 +86,7 @@ class CudaIpcDomain(MemoryDomain):
 
     def synchronize(self, span: Span) -> None:
         with cuda.context(span.device, address=span.address):
-            cuda.call("cuCtxSynchronize")
+            cuda.check("cuCtxSynchronize", lib.md_ipc_synchronize())
 
     def drain(self, span: Span) -> None:
         _driver.drain(span.device, span.address)

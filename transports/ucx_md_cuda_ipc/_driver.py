@@ -1,66 +1,54 @@
 """Provide the driver calls that legacy and VMM handles share, and the undoing of them."""
 
 import contextlib
-import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from ucx_md import Error, OutOfMemoryError, UndoStack, cuda
+from ucx_md import Error, UndoStack, cuda
+from ucx_md_cuda_ipc._shim import ffi, lib
 
 HANDLE_BYTES = 64
 
 
-def attribute(address: int, name: str) -> int:
-    """Read `CU_POINTER_ATTRIBUTE_<name>`. It is 0 for an address that is not mapped."""
-    read, key = _reader(name)
-    status, value = read(key, address)
-    return attributes(address, name)[0] if status else int(value)
-
-
-@functools.cache
-def _reader(name: str) -> tuple[Any, Any]:
-    # Through the bindings, the call for one attribute is much faster than that for several. But it
-    # fails for an address that is not mapped.
-    driver = cuda.driver()
-    key = getattr(driver.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
-    return driver.cuPointerGetAttribute, key
+buffer_id: Callable[[int], int] = lib.md_ipc_buffer_id
 
 
 def attributes(address: int, *names: str) -> list[int]:
-    """Like `attribute`, for several."""
-    keys = [_reader(name)[1] for name in names]
+    """Read each `CU_POINTER_ATTRIBUTE_<name>`. They are 0 for an address that is not mapped."""
+    keys = list(map(_attribute_key, names))
     return [int(value) for value in cuda.call("cuPointerGetAttributes", len(keys), keys, address)]
 
 
-def buffer_id(address: int) -> int:
-    return attribute(address, "BUFFER_ID")
+@functools.cache
+def _attribute_key(name: str) -> Any:
+    return getattr(cuda.driver().CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
 
 
-def to_bytes(handle: Any, size: int = HANDLE_BYTES) -> bytes:
+def to_bytes(handle: Any) -> bytes:
     # Read the structure's memory directly. The bindings' accessors differ between releases, and
     # some stop at a zero byte.
-    return ctypes.string_at(handle.getPtr(), size)
+    return bytes(ffi.buffer(ffi.cast("char *", handle.getPtr()), HANDLE_BYTES))
+
+
+@functools.cache
+def gpus() -> list[Any]:
+    """List the visible GPUs by ordinal, each as an `md_ipc_gpu`."""
+    found = [lib.md_ipc_describe_gpu(device) for device in range(cuda.device_count())]
+    for device, gpu in enumerate(found):
+        cuda.check(f"describing GPU {device}", gpu.status)
+    return found
 
 
 @functools.cache
 def uuids() -> list[bytes]:
-    """List the visible GPUs' UUIDs, by ordinal."""
-    return [to_bytes(cuda.call("cuDeviceGetUuid", each), 16) for each in range(cuda.device_count())]
+    return [ffi.unpack(gpu.uuid, len(gpu.uuid)) for gpu in gpus()]
 
 
 def drain(device: int | None, address: int) -> None:
-    """Wait for every stream, without breaking a graph capture as `cuCtxSynchronize` would.
-
-    `cuMemFree` waits for the whole context, and is the only such wait that a capture allows.
-    """
+    """Wait for every stream, without breaking a graph capture as `cuCtxSynchronize` would."""
     with cuda.context(device, address=address):
-        try:
-            scratch = cuda.call("cuMemAlloc", 1)
-        except OutOfMemoryError:
-            cuda.call("cuCtxSynchronize")
-        else:
-            cuda.call("cuMemFree", scratch)
+        cuda.check("waiting for the GPU", lib.md_ipc_drain())
 
 
 def create(steps: UndoStack, function: str, *args: object, undo: Callable[[Any], object]) -> Any:
@@ -81,14 +69,10 @@ class Owned:
 
     def __init__(self, device: int) -> None:
         self.steps = steps = UndoStack()
-        # A legacy mapping must be closed in the context that opened it, which is found by the
-        # mapping's address. The address is in a list so that the step need not refer to `self`,
-        # which would keep it alive.
-        self.mapped_at = mapped = [0]
 
         def close_in_context() -> None:
             # After a fault every call fails, and there is nothing left to undo.
-            with contextlib.suppress(Error), cuda.context(device, address=mapped[0]):
+            with contextlib.suppress(Error), cuda.context(device):
                 steps.close()
 
         self.undo = UndoStack()

@@ -3,7 +3,10 @@
 from ucx_md import DriverError, InvalidParamError, Span, StaleError, UnsupportedError, cuda, peers
 from ucx_md_cuda_ipc import _driver, _importer, _key, _vmm
 from ucx_md_cuda_ipc._key import Chunk, Key
+from ucx_md_cuda_ipc._shim import ffi, lib
 
+_INVALID_VALUE = 1  # CUDA_ERROR_INVALID_VALUE
+_HANDLE = ffi.typeof(f"char[{_driver.HANDLE_BYTES}]")
 _REMEDY = "copy it into ucx_md.alloc(mem_type='cuda', shared=True)"
 _FOREIGN = (
     "is not this process's own from cudaMalloc (torch.multiprocessing, for one, may have mapped "
@@ -31,8 +34,7 @@ class Pin:
             return data
         with cuda.context(span.device, address=span.address) as current:
             device = current if span.device is None else span.device
-            legacy = _driver.attribute(span.address, "IS_LEGACY_CUDA_IPC_CAPABLE")
-            chunks = _chunks(span)
+            chunks, legacy = _chunks(span)
             if _importer.is_imported(span.address):
                 raise _refusal(span, "was attached from another process; pass on that one's key")
             if not legacy and _driver.attributes(span.address, "MEMPOOL_HANDLE")[0]:
@@ -50,14 +52,14 @@ class Pin:
                     f"cuda_ipc cannot share {span.length} bytes at {span.address:#x}: they lie "
                     f"in {len(chunks)} cudaMalloc allocations; share each by itself"
                 )
-            try:
-                handle = _driver.to_bytes(cuda.call("cuIpcGetMemHandle", chunks[0].address))
-            except DriverError as error:
-                if error.code == cuda.driver().CUresult.CUDA_ERROR_INVALID_VALUE:
-                    raise _refusal(span, _FOREIGN) from error
-                raise
-        key = Key(_key.LEGACY, peers.origin(), _driver.uuids()[device], chunks, (handle,))
-        self._legacy = chunks[0].address, chunks[0].end, (data := _key.pack(key))
+            (chunk,), handle = chunks, ffi.new(_HANDLE)
+            if status := lib.md_ipc_get_handle(chunk.address, handle):
+                if status == _INVALID_VALUE:
+                    raise _refusal(span, _FOREIGN)
+                cuda.check("cuIpcGetMemHandle", status)
+        handles = (ffi.unpack(handle, _driver.HANDLE_BYTES),)
+        data = _key.pack(Key(_key.LEGACY, peers.origin(), _driver.uuids()[device], chunks, handles))
+        self._legacy = chunk.address, chunk.address + chunk.size, data
         return data
 
     def _vmm_key(
@@ -100,17 +102,21 @@ class Pin:
         return offer.ticket
 
 
-def _chunks(span: Span) -> tuple[Chunk, ...]:
+def _chunks(span: Span) -> tuple[tuple[Chunk, ...], bool]:
+    """Return the allocations under a span, and whether the first can have a legacy handle."""
     chunks: list[Chunk] = []
-    address = span.address
-    while address < span.address + span.length:
-        try:
-            base, size = cuda.call("cuMemGetAddressRange", address)
-        except DriverError as error:
-            raise StaleError(f"there is no GPU memory at {address:#x} ({error})") from error
-        chunks.append(Chunk(int(base), int(size), _driver.buffer_id(address)))
-        address = chunks[-1].end
-    return tuple(chunks)
+    address, end, legacy = span.address, span.address + span.length, False
+    while address < end:
+        found = lib.md_ipc_find(address)
+        if found.status:
+            try:
+                cuda.check("cuMemGetAddressRange", found.status)
+            except DriverError as error:
+                raise StaleError(f"there is no GPU memory at {address:#x} ({error})") from error
+        legacy = legacy if chunks else found.legacy
+        chunks.append(Chunk(found.address, found.size, found.id))
+        address = found.address + found.size
+    return tuple(chunks), legacy
 
 
 def _refusal(span: Span, why: str) -> UnsupportedError:

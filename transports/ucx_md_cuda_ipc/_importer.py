@@ -9,7 +9,7 @@ import functools
 import os
 import weakref
 from collections.abc import Generator
-from typing import Any, SupportsInt
+from typing import Any
 
 from ucx_md import (
     DriverError,
@@ -24,10 +24,10 @@ from ucx_md import (
 from ucx_md_cuda_ipc import _driver, _key, _vmm
 from ucx_md_cuda_ipc._driver import Owned
 from ucx_md_cuda_ipc._key import Chunk, Key
+from ucx_md_cuda_ipc._shim import lib
 from ucx_md_cuda_ipc._tables import WeakTable, new_lock
 
 _IMPORT = "cuMemImportFromShareableHandle"
-_LAZY_PEER_ACCESS = 1  # CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
 
 
 class Import:
@@ -43,38 +43,29 @@ class Import:
 _imported: "WeakTable[int, _Opened | _Window]" = WeakTable()
 
 
-class _Opened(Owned):
-    """A cudaMalloc allocation of another process."""
+class _Opened:
+    """A cudaMalloc allocation of another process, mapped in the current context."""
 
-    def __init__(self, key: Key, device: int) -> None:
-        handle = cuda.driver().CUipcMemHandle()
-        ctypes.memmove(handle.getPtr(), key.handles[0], _driver.HANDLE_BYTES)
-        super().__init__(device)
-        # The ids are in a dictionary so that the undo step need not refer to `self`, which would
-        # keep it alive.
-        self._ids: dict[int, int] = {}
-        close = functools.partial(_close_legacy, self._ids)
-        pointer = self.create("cuIpcOpenMemHandle", handle, _LAZY_PEER_ACCESS, undo=close)
-        self.address = self.mapped_at[0] = int(pointer)
-        self._ids[self.address] = _driver.buffer_id(self.address)
-        self.size = key.chunks[0].size
-        _imported[id(self)] = self
-        base, size = cuda.call("cuMemGetAddressRange", self.address)
-        if self.address + self.size > int(base) + size:
-            raise UnreachableError(f"the key was altered: its allocation has only {size} bytes")
+    __slots__ = ("__weakref__", "_mapping", "_undo", "address", "size")
+
+    def __init__(self, handle: bytes, size: int) -> None:
+        with UndoStack() as self._undo:
+            self._mapping = mapping = self._undo.call(
+                lib.md_ipc_open, handle, undo=lib.md_ipc_close
+            )
+            if mapping.status:
+                cuda.check("cuIpcOpenMemHandle", mapping.status)
+            if size > mapping.size:
+                raise UnreachableError(
+                    f"the key was altered: its allocation has only {mapping.size} bytes"
+                )
+            self.address: int = mapping.address
+            self.size = size
+            _imported[id(self)] = self
 
     def has_ended(self) -> bool:
-        return _has_ended(self._ids, self.address)
-
-
-def _has_ended(ids: dict[int, int], address: int) -> bool:
-    """Tell whether a legacy mapping went with its context. Its address may be another's by now."""
-    return address in ids and _driver.buffer_id(address) != ids[address]
-
-
-def _close_legacy(ids: dict[int, int], pointer: SupportsInt) -> None:
-    if not _has_ended(ids, int(pointer)):
-        cuda.driver().cuIpcCloseMemHandle(pointer)
+        """Tell whether the mapping went with its context."""
+        return bool(lib.md_ipc_has_ended(self._mapping))
 
 
 class _Window(_vmm.Reservation):
@@ -135,6 +126,9 @@ class _Window(_vmm.Reservation):
         self._chunks.update(zip(chunks, map(weakref.ref, mapped), strict=True))
         return mapped
 
+    def has_ended(self) -> bool:
+        return False  # VMM mappings belong to no context
+
     def _forget(self, chunk: Chunk) -> None:
         self._chunks.pop(chunk, None)
 
@@ -156,8 +150,10 @@ _peers_lock = new_lock()
 
 
 def is_imported(address: int) -> bool:
-    around = (each for each in _imported.values() if 0 <= address - each.address < each.size)
-    return any(not (isinstance(each, _Opened) and each.has_ended()) for each in around)
+    for each in _imported.values():
+        if 0 <= address - each.address < each.size and not each.has_ended():
+            return True
+    return False
 
 
 def open_key(key: Key, device: int | None, fabric: bool | None) -> Import:
@@ -220,7 +216,7 @@ def _open_legacy(peer: _Peer, key: Key, device: int) -> Import:
     (chunk,) = key.chunks
     opened = peer.opened.get(chunk)
     if opened is None or opened.has_ended():
-        opened = peer.opened[chunk] = _Opened(key, device)
+        opened = peer.opened[chunk] = _Opened(key.handles[0], chunk.size)
     return Import(device, opened.address - chunk.address, (peer, opened))
 
 

@@ -1,7 +1,6 @@
 """The CUDA driver: loading it, checked calls, contexts and pointer queries."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,46 +28,62 @@ _FORKED = (
 # remember a failed start for good.
 _DESCRIPTORS = 16
 
-_started: dict[int, Any] = {}  # the bindings, by the generation of the process that started them
+_counts: dict[int, int] = {}  # of the GPUs, by the generation of the process that started CUDA
 _failure: str | None = None
+_bindings: Any = None
 
 
-def driver() -> Any:
-    """Return `cuda.bindings.driver`, initialised, or raise `NoDeviceError` with the reason.
+def device_count() -> int:
+    """Start the driver and count its GPUs, or raise `NoDeviceError` with the reason.
 
     A lack of file descriptors may pass, so it raises `OutOfMemoryError`, and is not remembered.
     """
     global _failure
     generation = core.generation()
-    if generation not in _started:
-        if _started or _failure:
+    if generation not in _counts:
+        if _counts or _failure:
             raise NoDeviceError(_failure or _FORKED)
         try:
-            _started[generation] = loading.load(_start)
+            _counts[generation] = loading.load(_start)
         except NoDeviceError as error:
             limits.require_descriptors("starting CUDA", 1)
             _failure = str(error)
             raise
-    return _started[generation]
+    return _counts[generation]
 
 
-def _start() -> Any:
-    # Look for the driver before importing the bindings, which take a tenth of a second.
+def _start() -> int:
     problem = lib.md_cuda_load()
     if problem:
         raise NoDeviceError(f"no usable NVIDIA driver: {ffi.string(problem).decode()}")
     core.fill_standard_descriptors()
     limits.require_descriptors("starting CUDA", 2 if lib.md_cuda_running() else _DESCRIPTORS)
-    try:
-        bindings = loading.import_module("cuda.bindings.driver")
-        status = int(bindings.cuInit(0)[0])
-    except (ImportError, RuntimeError) as error:
-        reraise_interrupt(error)
-        raise NoDeviceError(f"cuda-python does not load: {error}") from error
+    count = ffi.new("int *")
+    status = lib.md_cuda_start(count)
     if status == constants.NOT_INITIALIZED:
         raise NoDeviceError(_FORKED)
     if status:
         raise NoDeviceError(f"the NVIDIA driver finds no GPU: cuInit gave {_status_name(status)}")
+    return int(count[0])
+
+
+def driver() -> Any:
+    """Return `cuda.bindings.driver`, initialised, or raise as `device_count` does."""
+    global _bindings
+    if core.generation() not in _counts or _bindings is None:
+        _bindings = loading.load(_load_bindings)
+    return _bindings
+
+
+def _load_bindings() -> Any:
+    device_count()  # first, because importing the bindings takes tens of milliseconds
+    limits.require_descriptors("loading cuda-python", 2)
+    try:
+        bindings = loading.import_module("cuda.bindings.driver")
+        bindings.cuInit(0)  # their first call looks up the driver's functions
+    except (ImportError, RuntimeError) as error:
+        reraise_interrupt(error)
+        raise NoDeviceError(f"cuda-python does not load: {error}") from error
     return bindings
 
 
@@ -98,16 +113,6 @@ def call(function: str, *args: object) -> Any:
     status, *values = getattr(driver(), function)(*args)
     check(function, int(status))
     return values[0] if len(values) == 1 else tuple(values) or None
-
-
-@functools.cache
-def _device_count() -> int:
-    return int(call("cuDeviceGetCount"))
-
-
-def device_count() -> int:
-    driver()
-    return _device_count()
 
 
 def attribute(name: str, device: int) -> int:

@@ -44,6 +44,8 @@ class View:
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes
     dtype: DType
+    dtype_code: int  # DLPack's, or -1 if the buffer came by another protocol
+    dtype_bits: int
     stream: int | None  # where the producer's work is queued, if it said
     masked: bool  # a masked array of NumPy's
 

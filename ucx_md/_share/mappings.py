@@ -48,7 +48,8 @@ class Mapping:
             handle = self._undo.call(domain.unpack, segment.data, span, undo=domain.release)
             self.address = domain.pointer(handle, segment.address)
             found = domain.device_of(handle)
-            self.device = next((d for d in (found, device, segment.device) if d is not None), None)
+            found = device if found is None else found
+            self.device = segment.device if found is None else found
             self._id = cuda.buffer_id(self.address) if self.mem_type in CUDA_TYPES else 0
 
     def has_ended(self) -> bool:

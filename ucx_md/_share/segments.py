@@ -1,6 +1,7 @@
 """Describing the buffers of an export: the segments around them, and their places in those."""
 
 import bisect
+import collections
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -39,26 +40,27 @@ class Segmenter:
         """
         segments: list[Segment] = []
         placed = [0] * len(views)
-        by_type: dict[MemoryType, list[tuple[int, int, int]]] = {}
+        by_type: dict[MemoryType, list[tuple[int, int, int]]] = collections.defaultdict(list)
         for index, view in enumerate(views):
             if length := view.length:
-                by_type.setdefault(view.mem_type, []).append((view.address, length, index))
+                by_type[view.mem_type].append((view.address, length, index))
             else:
                 placed[index] = len(segments)
                 segments.append(Segment(0, 0, view.device, view.mem_type, "", b""))
         for mem_type, ranges in by_type.items():
             ranges.sort()
             find = self._finder([views[index] for _, _, index in ranges], len(by_type) == 1)
-            at = 0
-            while at < len(ranges):
+            at, count = 0, len(ranges)
+            while at < count:
                 start, _, index = ranges[at]
                 domain, region = find(views[index])
                 device, end, limit = views[index].device, start, region.address + region.length
-                while at < len(ranges):
+                number = len(segments)
+                while at < count:
                     address, length, index = ranges[at]
                     if (reach := address + length) > limit or address - end > _WIDEST_GAP:
                         break
-                    placed[index] = len(segments)
+                    placed[index] = number
                     end = reach if reach > end else end
                     at += 1
                 span = Span(start, end - start, mem_type=mem_type, device=device)
@@ -79,10 +81,11 @@ class Segmenter:
         """
         regions: list[Region] = []
         pinned_by: MemoryDomain | None = None
+        allocated = handles.shareable()
 
         def find(view: core.View) -> tuple[MemoryDomain, Region]:
             nonlocal pinned_by
-            if memory := handles.shareable().around(view.mem_type, view.address, view.length):
+            if memory := allocated.around(view.mem_type, view.address, view.length):
                 self.allocations.append(memory)
                 return memory._domain, Region(memory.address, memory.length, memory.handle)
             if pinned_by is None:
@@ -151,9 +154,11 @@ def _rows(views: list[core.View]) -> Sequence[core.View | Span]:
 def _around(ordered: Sequence[Any], view: core.View) -> Any:
     """Return the range that contains a view, from ranges in address order, or else None."""
     end = view.address + view.length
-    for index in reversed(range(bisect.bisect_right(ordered, view.address, key=_address))):
-        if end <= ordered[index].address + ordered[index].length:
-            return ordered[index]
+    index = bisect.bisect_right(ordered, view.address, key=_address)
+    while index:
+        index -= 1
+        if end <= (found := ordered[index]).address + found.length:
+            return found
     return None
 
 
@@ -179,19 +184,29 @@ def items(
 ) -> tuple[list[Layout], bytes]:
     """Return the distinct layouts of the views, and a key's packed record for each view."""
     known: dict[Layout, int] = {}
+    numbers: dict[object, int] = {}  # by traits, which are quicker to read than a layout
     items, pack = [], keys.ITEM.pack
     starts = [segment.address for segment in segments]
-    for view, segment in zip(views, placed, strict=True):
-        if view.masked:
-            usage.warn_of_mask("export", view)
-        name, code, bits, _ = view.dtype
-        if not bits:
-            raise UnsupportedError(
-                f"cannot export {view.length} bytes at {view.address:#x}: they are elements of "
-                f"type {name}, which a Buffer cannot have; export a uint8 view of them"
-            )
-        layout = known.setdefault(
-            (view.shape, view.strides, (code, bits), readonly or view.readonly), len(known)
-        )
-        items.append(pack(segment, layout, starts[segment] and view.first - starts[segment]))
+    for view, traits, segment in zip(views, map(_traits, views), placed, strict=True):
+        if (layout := numbers.get(traits)) is None:
+            layout = known.setdefault(_layout(view, readonly), len(known))
+            if view.dtype_code >= 0:  # otherwise the traits do not tell the type
+                numbers[traits] = layout
+        start = starts[segment]
+        items.append(pack(segment, layout, start and view.first - start))
     return list(known), b"".join(items)
+
+
+_traits = operator.attrgetter("shape", "strides", "dtype_code", "dtype_bits", "readonly", "masked")
+
+
+def _layout(view: core.View, readonly: bool) -> Layout:
+    if view.masked:
+        usage.warn_of_mask("export", view)
+    name, code, bits, _ = view.dtype
+    if not bits:
+        raise UnsupportedError(
+            f"cannot export {view.length} bytes at {view.address:#x}: they are elements of "
+            f"type {name}, which a Buffer cannot have; export a uint8 view of them"
+        )
+    return view.shape, view.strides, (code, bits), readonly or view.readonly

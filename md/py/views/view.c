@@ -95,10 +95,19 @@ static PyMethodDef methods[] = {
 #define MEMBER(name, kind) {#name, kind, offsetof(md_view, name), READONLY, NULL}
 
 static PyMemberDef members[] = {
-    MEMBER(object, T_OBJECT), MEMBER(owner, T_OBJECT),     MEMBER(address, T_ULONG),
-    MEMBER(length, T_ULONG),  MEMBER(first, T_ULONG),      MEMBER(base, T_ULONG),
-    MEMBER(readonly, T_BOOL), MEMBER(base_length, T_ULONG), MEMBER(contiguous, T_BOOL),
-    MEMBER(itemsize, T_LONGLONG), {0},
+    MEMBER(object, T_OBJECT),
+    MEMBER(owner, T_OBJECT),
+    MEMBER(address, T_ULONG),
+    MEMBER(length, T_ULONG),
+    MEMBER(first, T_ULONG),
+    MEMBER(base, T_ULONG),
+    MEMBER(readonly, T_BOOL),
+    MEMBER(base_length, T_ULONG),
+    MEMBER(contiguous, T_BOOL),
+    MEMBER(itemsize, T_LONGLONG),
+    MEMBER(dtype_code, T_INT),
+    MEMBER(dtype_bits, T_INT),
+    {0},
 };
 
 static PyGetSetDef properties[] = {
