@@ -11,6 +11,7 @@ import resource
 import pytest
 
 import ucx_md
+from support.descriptors import only_free
 from support.interrupts import interrupt_at
 from support.pages import PAGE, Pages, anonymous, libc
 from support.processes import in_fork, in_subprocess
@@ -99,6 +100,17 @@ def test_random_locks_among_the_programs_own(either_kernel, count):
             part = sorted(choose.sample(range(count + 1), 2))
             held.append((range(*part), lock(pages, *part)))
         assert locked(pages) == theirs.union(*(part for part, _ in held))
+
+
+def test_the_programs_own_lock_is_found_and_kept_with_no_descriptor_free():
+    pages = Pages(200)
+    lock(pages).close()
+    libc("mlock", pages.at(7), PAGE)
+    context = ucx_md.Context(domains="host")
+    with only_free(0):
+        with context.register(pages.span(0, 200)):
+            assert locked(pages) == set(range(200))
+        assert locked(pages) == {7}
 
 
 def test_a_longer_prefix_locks_only_what_is_new_or_replaced(monkeypatch):

@@ -60,19 +60,34 @@ def query_mappings(start: int, end: int) -> list[tuple[int, int]] | None:
                 if low < end:
                     parts.append((max(low, start), min(high, end)))
                 start = high
-    except OSError:
+    except OSError as error:
+        _reraise_interrupt(error)
         return None
     return parts
+
+
+def _read_mappings(start: int, end: int) -> list[tuple[int, int]] | None:
+    """The same, from the list of all mappings. Return None if that cannot be opened."""
+    try:
+        with open("/proc/self/maps", "rb") as maps:
+            lines = maps.readlines()
+    except OSError as error:
+        _reraise_interrupt(error)
+        return None
+    edges = ([int(edge, 16) for edge in line.split()[0].split(b"-")] for line in lines)
+    return [(max(low, start), min(high, end)) for low, high in edges if low < end and start < high]
+
+
+def _reraise_interrupt(error: OSError) -> None:
+    """Raise an error that has a frame below the caller's: a signal handler's, not the kernel's."""
+    if error.__traceback__ and error.__traceback__.tb_next:
+        raise error
 
 
 def uniform_parts(start: int, end: int) -> list[tuple[int, int]]:
     """Cut a range so that no part crosses the edge of a mapping. Holes may be left out."""
     if end - start > mmap.PAGESIZE and (parts := query_mappings(start, end)) is not None:
         return parts
-    if end - start <= FEW_PAGES:
-        return [(page, page + mmap.PAGESIZE) for page in range(start, end, mmap.PAGESIZE)]
-    with open("/proc/self/maps", "rb") as maps:
-        edges = ([int(edge, 16) for edge in line.split()[0].split(b"-")] for line in maps)
-        return [
-            (max(low, start), min(high, end)) for low, high in edges if low < end and start < high
-        ]
+    if end - start > FEW_PAGES and (parts := _read_mappings(start, end)) is not None:
+        return parts
+    return [(page, page + mmap.PAGESIZE) for page in range(start, end, mmap.PAGESIZE)]
