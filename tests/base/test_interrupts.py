@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import random
 import signal
@@ -10,14 +11,18 @@ import sys
 import threading
 import time
 import warnings
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import ucx_md
+from support.interrupts import interrupt_at
 from support.processes import in_subprocess
 from ucx_md import cuda, peers
 from ucx_md._base import loading, procfs, threads
 from ucx_md._views import torch_fields
+from ucx_md_host import _kernel
 
 
 def raising(signum, frame):
@@ -147,6 +152,33 @@ def test_an_interrupt_is_not_taken_for_a_missing_file_or_an_unusual_torch(monkey
                 work()
     finally:
         signal.signal(signal.SIGUSR1, previous)
+
+
+class StopError(TimeoutError, ValueError, RuntimeError):
+    """What a handler might raise, and what a library raises when a probe fails."""
+
+
+def reading(name):
+    array = np.zeros(8, np.float32)
+    if name == "dlpack":
+        return ucx_md.query, SimpleNamespace(__dlpack__=lambda **given: array.__dlpack__(**given))
+    if name == "cuda interface":
+        return ucx_md.query, SimpleNamespace(__cuda_array_interface__=array.__array_interface__)
+    if name == "mappings":
+        return _kernel.uniform_parts, 0, 1 << 20
+    return ucx_md.alloc_like, [array]
+
+
+@pytest.mark.parametrize("name", ["dlpack", "cuda interface", "mappings", "alloc_like"])
+def test_an_interrupt_at_any_point_is_not_taken_for_a_failed_probe(name):
+    work = functools.partial(*reading(name))
+    work()
+    for point in itertools.count():
+        outcome = interrupt_at(point, work, kind=StopError)
+        if not outcome.reached:
+            break
+        assert outcome.raised, point
+    assert point > 3
 
 
 def interrupt_a_lock():

@@ -55,6 +55,7 @@ def test_a_tensor_whose_bytes_are_not_its_values_is_refused(torch, call):
         (conjugated.imag[0].detach(), "resolve_neg"),
         (torch.ones(4, dtype=torch.complex64).conj().imag.as_strided([4], [1]), "resolve_neg"),
         (torch.quantize_per_tensor(torch.ones(4), 0.1, 0, torch.qint8), "int_repr"),
+        (torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged), "unbind"),
     ]:
         with pytest.raises(ucx_md.UnsupportedError, match=advice):
             call(tensor)
@@ -99,6 +100,12 @@ def test_python_objects_are_refused_in_every_protocol(call):
 
 def test_a_field_may_be_named_o():
     assert ucx_md.query(memoryview(np.zeros(2, [("O", "i8"), ("Oh", "i8")]))).length == 32
+
+
+def test_the_cuda_interface_may_give_its_address_as_a_numpy_integer():
+    memory = np.zeros(2, np.uint8)
+    data = np.uint64(memory.ctypes.data), False
+    assert ucx_md.query(Interface(memory, typestr="|u1", data=data)).address == data[0]
 
 
 def test_text_in_the_cuda_interface_has_four_bytes_a_character():

@@ -112,6 +112,7 @@ class CudaCopyDomain(MemoryDomain):
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 raise limits.descriptors_exceeded("exporting a dma-buf") from None
+            raise
         with cuda.context(address=info.address):
             fd = cuda.call("cuMemGetHandleForAddressRange", start, length, kind, 0)
         return int(fd), info.address - start

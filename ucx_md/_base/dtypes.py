@@ -4,6 +4,7 @@ import sys
 from typing import Any, NamedTuple
 
 from ucx_md._base.errors import InvalidParamError
+from ucx_md._base.interrupts import reraise_interrupt
 
 
 class DType(NamedTuple):
@@ -50,7 +51,8 @@ def describe(dtype: Any) -> DType:
     """
     try:
         return _KNOWN[dtype if isinstance(dtype, str | tuple) else _name(dtype)]
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError) as error:
+        reraise_interrupt(error)
         return DType(str(dtype), -1, 0, "V")
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ucx_md._base.errors import UnsupportedError
+from ucx_md._base.interrupts import reraise_interrupt
 from ucx_md._base.ranges import dense_strides
 from ucx_md._base.types import CUDA_TYPES, MemoryType
 from ucx_md._memory.allocation import MIN_ALIGNMENT, checked_alignment, round_up
@@ -20,6 +21,7 @@ def alloc_like(alloc: Callable[..., Buffer], tree: object, options: dict[str, An
     leaves, outline = trees.flatten("alloc_like", trees.listed(tree))
 
     def name_leaf(error: Exception, number: int) -> None:
+        reraise_interrupt(error)
         place = outline.place(number)
         trees.name_leaf(error, f"leaf {place} of alloc_like" if place else "alloc_like")
 

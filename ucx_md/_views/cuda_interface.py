@@ -37,13 +37,14 @@ def view_of(buffer: Any, interface: dict[str, Any]) -> core.View:
         raise TypeError("an array of Python objects is no buffer of bytes")
     try:
         (address, readonly), shape = interface["data"], tuple(map(int, interface["shape"]))
-        itemsize = _itemsize(interface["typestr"])
+        address, itemsize = int(address or 0), _itemsize(interface["typestr"])
         strides = interface.get("strides")
         if strides is None:
             strides = dense_strides(shape, itemsize)
         if len(strides) != len(shape) or not (address or 0 in shape):
             raise ValueError("its address, shape and strides do not agree")
     except (KeyError, TypeError, ValueError) as error:
+        reraise_interrupt(error)
         raise InvalidParamError(f"a malformed __cuda_array_interface__: {error}") from None
     if interface.get("mask") is not None:
         raise UnsupportedError("a masked array is no range of bytes; pass its data")
@@ -53,5 +54,5 @@ def view_of(buffer: Any, interface: dict[str, Any]) -> core.View:
             f"this {type(buffer).__name__} has no memory at {address:#x}, on a GPU or on the "
             "host: it was freed or unmapped; if its engine sleeps, wake it first"
         )
-    layout, stream = (address or 0, shape, tuple(strides), itemsize), interface.get("stream")
+    layout, stream = (address, shape, tuple(strides), itemsize), interface.get("stream")
     return core.view_of_fields(buffer, buffer, "none", layout, mem_type, device, readonly, stream)

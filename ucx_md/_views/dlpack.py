@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from ucx_md._base.interrupts import reraise_interrupt
 from ucx_md._base.types import TYPE_CODES, MemoryType, defined_for_dlpack, type_hooks
 from ucx_md._native import core
 
@@ -19,7 +20,8 @@ def view_of(buffer: Any, interface: dict[str, Any] | None) -> core.View:
     request = {} if stream is None else {"stream": -1}
     try:
         capsule = buffer.__dlpack__(max_version=(1, 0), copy=False, **request)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError) as error:
+        reraise_interrupt(error)
         capsule = buffer.__dlpack__(**request)
     readonly = immutable or bool(interface and interface["data"][1])
     return core.view_of_capsule(buffer, capsule, readonly, stream)

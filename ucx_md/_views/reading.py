@@ -7,6 +7,7 @@ from typing import Any
 
 from ucx_md._base import dtypes
 from ucx_md._base.errors import InvalidParamError, UnsupportedError
+from ucx_md._base.interrupts import reraise_interrupt
 from ucx_md._base.types import MemInfo, MemoryType, Span
 from ucx_md._domains import detection
 from ucx_md._native import core
@@ -100,6 +101,7 @@ def inspect_slowly(buffer: Any) -> core.View:
             "DLPack or the CUDA array interface, or a ucx_md.Span"
         ) from None
     except ValueError as error:
+        reraise_interrupt(error)
         raise InvalidParamError(f"this {type(buffer).__name__} is unusable: {error}") from None
     raise UnsupportedError(f"this {type(buffer).__name__} reaches its items through pointers")
 

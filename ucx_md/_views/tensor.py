@@ -21,7 +21,9 @@ def view_of(tensor: Any) -> core.View:
             f"a {type(tensor).__name__} has no memory of its own, as its values are spread over "
             "the ranks; pass its to_local()"
         )
-    if tensor.layout != torch.strided or tensor.is_nested or place not in ("cpu", "cuda"):
+    if tensor.is_nested:
+        raise UnsupportedError("a nested tensor is no range of bytes; pass its unbind()")
+    if tensor.layout != torch.strided or place not in ("cpu", "cuda"):
         raise UnsupportedError(
             f"a {tensor.layout} tensor on {tensor.device} is no range of bytes; "
             "pass a dense CPU or CUDA tensor"
