@@ -170,6 +170,10 @@ def close_events(ending):
     old = ucx_md.SharedEvent()
     end()
     new = ucx_md.SharedEvent()
+    for use in old.record, old.wait, old.synchronize, old.export:
+        with pytest.raises(ucx_md.StaleError, match="reset or destroyed"):
+            use()
+    new.record()
     old.close()
     assert sim_cuda.calls("cuEventDestroy") == 0
     new.close()
@@ -177,7 +181,7 @@ def close_events(ending):
 
 
 @each_ending
-def test_an_event_is_destroyed_only_while_its_context_lives(ending):
+def test_an_event_is_used_and_destroyed_only_while_its_context_lives(ending):
     assert not in_subprocess(close_events, ending).stderr
 
 

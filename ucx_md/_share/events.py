@@ -27,6 +27,7 @@ class _Native:
             self._undo.push(lease.release)
         events = cuda.undo_stack(self._undo, device)
         self.event = cuda.create(events, function, argument, undo=cuda.driver().cuEventDestroy)
+        self.is_gone = cuda.watch_context(int(cuda.call("cuCtxGetCurrent")))
 
 
 class SharedEvent:
@@ -52,6 +53,11 @@ class SharedEvent:
             raise InvalidParamError("the SharedEvent is closed")
         if native.generation != core.generation():
             raise StaleError("the SharedEvent belongs to the parent process")
+        if native.is_gone():
+            raise StaleError(
+                "the SharedEvent ended when its CUDA context was reset or destroyed; "
+                "make or attach it again"
+            )
         return native
 
     def export(self) -> bytes:
