@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from ucx_md._base.errors import InvalidParamError
 from ucx_md._base.interrupts import reraise_interrupt
-from ucx_md._base.interrupts import reraise_interrupt
 from ucx_md._base.ranges import SIZE_MAX
 from ucx_md._base.types import Access, DomainInfo, MdFlag, MemoryType, RegionInfo, Span
 from ucx_md._cache import context, host_pins, refusals
@@ -60,7 +59,6 @@ def _judge(
     try:
         _check(domain, view, access, [each for each in regions if each.domain == domain.name])
     except Exception as error:  # a plugin's `explain` may raise anything
-        reraise_interrupt(error)
         reraise_interrupt(error)
         return replace(info, available=False, reason=discovery.explain_error(error))
     return info
