@@ -7,7 +7,7 @@ from ucx_md._base.types import Access, MemoryType, RegionInfo, Stats
 from ucx_md._cache import forks
 from ucx_md._cache.context import Extent, default, made
 from ucx_md._cache.registration import Registration, RegistrationSet
-from ucx_md._context import flush_mappings, share_layer
+from ucx_md._context import Context, flush_mappings, share_layer
 from ucx_md._copy import buffers
 from ucx_md._domains.selection import Domains
 from ucx_md._memory import allocation, like
@@ -104,7 +104,7 @@ def export(source: object) -> bytes:
 
 def reduce(buffer: Buffer) -> object:
     """Implement `Buffer.__reduce__`."""
-    return share_layer.reduce(buffer)
+    return Context._receive, share_layer.send(buffer)
 
 
 def unexport(key: bytes) -> None:

@@ -85,6 +85,15 @@ class Context(ContextBase):
         """See `ucx_md.attach_many`."""
         return share_layer.attach_many(self, key, device, domains)
 
+    @classmethod
+    def _receive(cls, *message: bytes) -> Buffer:
+        """Unpickle a Buffer, in the default context.
+
+        As a method, this makes the pickle name a public class, and finding that loads the package.
+        Importing only a private module would leave the table of callbacks empty.
+        """
+        return share_layer.receive(*message)
+
     def share(self, buffer: object, group: object) -> "share_layer.GroupViews":
         """See `ucx_md.share`."""
         return share_layer.share(self, buffer, group)

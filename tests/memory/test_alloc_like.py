@@ -202,3 +202,10 @@ def test_the_options_are_checked_by_alloc():
         ucx_md.alloc_like([b"x"], pinned=True)
     with pytest.raises(ucx_md.InvalidParamError, match="alignment"):
         ucx_md.alloc_like([b"x"], alignment=3)
+
+
+def test_a_view_that_dlpack_cannot_tell_from_its_base_keeps_its_own_dtype():
+    torch = pytest.importorskip("torch")
+    base = torch.zeros(4, dtype=torch.uint8)
+    made = ucx_md.alloc_like([base, base.view(torch.uint4)], domains=())
+    assert [each.dtype for each in made] == [torch.uint8, torch.uint4]

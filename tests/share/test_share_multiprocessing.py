@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import multiprocessing
 import os
 import pickle
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 import ucx_md
+from support import command
 from support.sharing import contents, write
 from support.waiting import eventually, stays
 
@@ -129,6 +131,45 @@ def test_a_forked_child_keeps_only_its_arguments_and_only_until_it_dies(pool):
     assert child.exitcode == -signal.SIGKILL
 
 
+def as_tensor(buffer):
+    return pytest.importorskip("torch").from_dlpack(buffer)
+
+
+def as_attached_array(buffer):
+    return np.asarray(pickle.loads(message_of(buffer)))
+
+
+def reporter(holder, pipe):
+    def report():
+        pipe.recv()
+        pipe.send(bytes(np.asarray(holder["rows"][0])))
+
+    return report
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize(
+    "wrap", [lambda b: b, np.asarray, memoryview, as_tensor, as_attached_array]
+)
+def test_a_pool_does_not_reuse_a_block_under_a_forked_childs_closure_or_array(pool, wrap):
+    (ours, theirs), buffer = multiprocessing.Pipe(), pool.alloc(8)
+    memoryview(buffer)[:] = b"original"
+    holder = {"rows": (wrap(buffer),), "no bytes": np.array([None])}
+    gc.collect()  # which stops tracking a container that has only arrays
+    child = multiprocessing.get_context("fork").Process(target=reporter(holder, theirs))
+    child.start()
+    try:
+        del buffer, holder
+        assert stays(lambda: blocks(pool) == 1)
+        memoryview(pool.alloc(8))[:] = b"reused!!"
+        ours.send(None)
+        assert ours.recv() == b"original"
+    finally:
+        child.kill()
+        child.join()
+    assert eventually(lambda: not blocks(pool))
+
+
 @pytest.mark.parametrize("ending", ["done", "dead"])
 def test_the_memory_stays_until_the_receiver_is_done_or_dead(pool, spawn, ending):
     receiver = spawn()
@@ -201,6 +242,12 @@ def test_an_empty_view_arrives(pool):
     arrived = pickle.loads(message_of(pool.alloc(8).view((0, 3), "int16")))
     assert (arrived.shape, arrived.dtype) == ((0, 3), "int16")
     assert eventually(lambda: not blocks(pool))
+
+
+def test_an_empty_view_arrives_in_a_process_that_has_not_used_the_package(pool):
+    message = message_of(pool.alloc(8).view((0, 3), "int16"))
+    program = f"import pickle; print(pickle.loads({message!r}).mem_type)"
+    assert command.python(program).stdout == "host\n"
 
 
 def test_a_private_or_closed_buffer_is_refused():

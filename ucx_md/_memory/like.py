@@ -40,7 +40,8 @@ def alloc_like(alloc: Callable[..., Buffer], tree: object, options: dict[str, An
             for leaf, view, offset in zip(leaves, views, offsets, strict=True):
                 # Tied leaves become one object, since torch.save tells a tie by its storage.
                 make = _maker(leaf, whole.mem_type)
-                first = firsts.setdefault((make, offset), len(made)) if view.length else len(made)
+                place = make, offset, getattr(leaf, "dtype", None)  # DLPack calls uint4 uint8
+                first = firsts.setdefault(place, len(made)) if view.length else len(made)
                 made.append(made[first] if first < len(made) else make(view, whole, offset))
             return outline.fill(made)
         except Exception as error:

@@ -5,7 +5,7 @@ from ucx_md._share.attaching import attach, attach_many
 from ucx_md._share.events import SharedEvent
 from ucx_md._share.exporting import export, unexport
 from ucx_md._share.groups import GroupViews, share
-from ucx_md._share.pickling import reduce
+from ucx_md._share.pickling import receive, send
 
 __all__ = [
     "GroupViews",
@@ -14,7 +14,8 @@ __all__ = [
     "attach_many",
     "export",
     "flush",
-    "reduce",
+    "receive",
+    "send",
     "share",
     "unexport",
 ]

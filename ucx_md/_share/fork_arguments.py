@@ -2,22 +2,28 @@
 
 The fork method pickles nothing, and the parent drops the arguments as the child starts. A Pool
 would then hand their blocks out again under the child. So the parent keeps each until the child has
-ended, and gives the child a key with which to send it on.
+ended, and gives the child a key with which to send it on. It keeps arrays and tensors over shared
+memory too.
 """
 
+import bisect
 import collections
 import functools
 import gc
+import itertools
+import operator
 import os
 import sys
 import types
 import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ucx_md._base.errors import Error
 from ucx_md._base.interrupts import reraise_interrupt
 from ucx_md._base.types import MemoryType
 from ucx_md._cache import progress
+from ucx_md._domains import handles
 from ucx_md._memory.buffer import Buffer
 from ucx_md._native import core
 from ucx_md._share import exporting, mappings
@@ -27,7 +33,8 @@ _KEYS = "_ucx_md_keys"  # an attribute of the Process: the start, end and key of
 # kernel copy its pages, as reference counts change.
 _LONGEST_CONTAINER, _MOST_OBJECTS = 10_000, 100_000
 _CONTAINERS = (tuple, list, dict, set, frozenset, collections.deque)
-_CODE = (type, types.ModuleType, types.FunctionType, types.FrameType, types.GeneratorType)
+_CODE = (type, types.ModuleType, types.FrameType, types.GeneratorType)
+_ATOMS = frozenset({int, float, bool, str, bytes, types.NoneType})
 
 
 def inherited_key(buffer: Buffer) -> tuple[bytes, int] | None:
@@ -48,23 +55,54 @@ def _is_pickled_with_its_contents(kind: type) -> bool:
     return plain and not issubclass(kind, _CODE)
 
 
-def _buffers_in(root: object) -> list[Buffer]:
-    """List the Buffers that pickling an object would meet, nearest first."""
-    met, seen, is_plain = [root], {id(root)}, functools.cache(_is_pickled_with_its_contents)
+def _reader_for(kind: type) -> Callable[[Any], Iterable[object]]:
+    """Return a function that lists what to follow from an object of this type."""
+    if kind is types.FunctionType:
+        return operator.attrgetter("__closure__", "__defaults__", "__kwdefaults__")
+    if base := next((base for base in _CONTAINERS if issubclass(kind, base)), None):
+        length: Any = base.__len__
+        return lambda each: gc.get_referents(each) if length(each) <= _LONGEST_CONTAINER else ()
+    return gc.get_referents if _is_pickled_with_its_contents(kind) else lambda _: ()
+
+
+def _objects_in(root: object) -> list[object]:
+    """List the objects that pickling one would meet, and those of closures, nearest first."""
+    met, seen, reader_for = [root], {id(root)}, functools.cache(_reader_for)
     for each in met:
         kind: Any = type(each)
-        if base := next((base for base in _CONTAINERS if issubclass(kind, base)), None):
-            follow = base.__len__(each) <= _LONGEST_CONTAINER  # type: ignore[arg-type]
-        else:
-            follow = is_plain(kind)
-        for inner in gc.get_referents(each) if follow else ():
-            # The collector does not track numbers and strings.
-            if gc.is_tracked(inner) and id(inner) not in seen:
+        for inner in reader_for(kind)(each):
+            if type(inner) not in _ATOMS and id(inner) not in seen:
                 seen.add(id(inner))
                 met.append(inner)
         if len(met) > _MOST_OBJECTS:
             break
-    return [each for each in met if type(each) is Buffer]
+    return met
+
+
+def _views_of_shared_memory(objects: list[object]) -> list[core.View]:
+    """Return views of those arrays and tensors that lie in shared host memory, ours or a peer's."""
+    kinds = (
+        memoryview,
+        getattr(sys.modules.get("numpy"), "ndarray", ()),
+        getattr(sys.modules.get("torch"), "Tensor", ()),
+    )
+    cache = mappings.current.existing
+    mapped = cache.mappings.copy().values() if cache else ()
+    attached = sorted((each.address, each.address + each.length) for each in mapped)
+    reach = [0, *itertools.accumulate((end for _, end in attached), max)]  # of the first n
+    views = []
+    for each in (each for each in objects if issubclass(type(each), kinds)):
+        try:
+            view = core.inspect(each)
+        except Exception as error:  # it has no plain bytes, as a sparse tensor or an object array
+            reraise_interrupt(error)
+            continue
+        if view.mem_type is MemoryType.HOST and (
+            handles.shareable().around(MemoryType.HOST, view.address, view.length)
+            or view.address < reach[bisect.bisect_left(attached, (view.address + 1,))]
+        ):
+            views.append(view)
+    return views
 
 
 def _is_shared_with_children(buffer: Buffer) -> bool:
@@ -100,10 +138,11 @@ def _before_fork() -> None:
     if caller is None or caller.f_globals.get("__name__") != "multiprocessing.popen_fork":
         return
     child, process = caller.f_locals["self"], caller.f_locals["process_obj"]
-    buffers = list(filter(_is_shared_with_children, _buffers_in(vars(process))))
-    if not buffers:
+    objects = _objects_in(vars(process))
+    buffers = [each for each in objects if type(each) is Buffer and _is_shared_with_children(each)]
+    kept: list[Any] = [*map(exporting.twin, buffers), *_views_of_shared_memory(objects)]
+    if not kept:
         return
-    kept: list[Any] = list(map(exporting.twin, buffers))
     progress.start()
     progress.defer(functools.partial(_release_once_ended, weakref.ref(child), kept))
     keys = vars(process)[_KEYS] = []

@@ -6,7 +6,6 @@ then has its lease from the memory's owner, and does not depend on the process i
 """
 
 import functools
-from collections.abc import Callable
 
 from ucx_md._base import loading
 from ucx_md._base.errors import StaleError, UnreachableError
@@ -19,8 +18,8 @@ from ucx_md._share.links import ExportLease
 from ucx_md._share.tickets import Ticket
 
 
-def reduce(buffer: Buffer) -> tuple[Callable[..., Buffer], tuple[bytes, ...]]:
-    """Implement `Buffer.__reduce__`."""
+def send(buffer: Buffer) -> tuple[bytes, ...]:
+    """Offer a Buffer as it is pickled, and return the arguments for `receive`."""
     buffer._check()
     claim = buffer._allocation
     if isinstance(claim, mappings.Claim) and claim.received_by:
@@ -32,13 +31,13 @@ def reduce(buffer: Buffer) -> tuple[Callable[..., Buffer], tuple[bytes, ...]]:
         # This offer keeps a view, and with it the owner's export, until the receiver has attached.
         relay = offers.Entry(kept=exporting.twin(buffer))
         _end_with_receiver(relay)
-        return rebuild, (key, relay.ticket.pack())
+        return key, relay.ticket.pack()
     export = exporting.Export(buffer)
     try:
         export.synchronize()
         assert export._entry is not None
         _end_with_receiver(export._entry)
-        return rebuild, (export.key,)
+        return (export.key,)
     except BaseException:
         export.close()
         raise
@@ -66,7 +65,7 @@ def _end_if_unleased(ticket: Ticket) -> None:
         entry.end_if_unleased()
 
 
-def rebuild(key: bytes, relay: bytes = b"") -> Buffer:
+def receive(key: bytes, relay: bytes = b"") -> Buffer:
     """Attach a Buffer as it is unpickled. `relay` is the ticket of a process that sent it on."""
     try:
         buffer = attaching.attach(context.default(), key, None, ())
