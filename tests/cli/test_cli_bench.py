@@ -5,8 +5,9 @@ import json
 
 import pytest
 
+import ucx_md
 from support import command
-from ucx_md._bench import measure
+from ucx_md._bench import growth, measure
 from ucx_md._bench.measure import Row
 
 STAND_INS = """
@@ -144,3 +145,17 @@ def test_mpi_gets_its_arguments_and_gives_the_status(bench):
 def test_the_import_is_measured():
     row, _ = json.loads(command.ucx_md("bench", "startup", "--quick", "--json").stdout)["rows"]
     assert row["value"] > 0 and row["peer_value"] > 0 and row["target_value"] == 30
+
+
+@pytest.mark.parametrize(("name", "_", "case"), growth._cases, ids=[c[0] for c in growth._cases])
+def test_each_growth_case_gives_a_row_at_two_sizes(name, _, case):
+    row = growth._measure(name, 2, case)
+    assert (row.name, row.peer) == (f"{name}, each of 20", "each of 2")
+    assert row.value > 0 and row.peer_value > 0
+
+
+def test_a_copy_to_a_list_that_leaves_one_out_gives_no_figure(monkeypatch):
+    copy = ucx_md.copy
+    monkeypatch.setattr(ucx_md, "copy", lambda dst, src: copy(dst[:-1], src[:-1]))
+    with pytest.raises(RuntimeError, match="wrong bytes"):
+        growth._one_source(3)

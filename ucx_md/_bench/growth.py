@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 import ucx_md
 from ucx_md._bench import growth_cache
-from ucx_md._bench.measure import Row, medians, time_row, timed
+from ucx_md._bench.measure import Row, check, medians, time_row, timed
 
 Case = Callable[[int], float]
 
@@ -75,3 +75,12 @@ def _aligned_blocks(count: int) -> float:
         blocks = [pool.alloc(size * unit) for _ in range(count) for size in (1, 2, 1)]
         del blocks[1::3]
         return timed(lambda: [pool.alloc(2 * unit, alignment=2 * unit) for _ in range(count)], 1)
+
+
+@case("one source copied to a list", 2000)
+def _one_source(count: int) -> float:
+    source = bytes(range(64))
+    destinations = [bytearray(len(source)) for _ in range(count)]
+    seconds = timed(lambda: ucx_md.copy(destinations, [source] * count))
+    check(all(each == source for each in destinations), "a copy to a list")
+    return seconds
