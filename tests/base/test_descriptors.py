@@ -6,6 +6,7 @@ import os
 import pytest
 
 import ucx_md
+from doubles import sim_cuda
 from support.descriptors import only_free
 from support.processes import in_subprocess
 from ucx_md import cuda, peers
@@ -58,3 +59,36 @@ def register_first_without_descriptors(free, prepared):
 def test_a_lack_of_descriptors_at_the_first_call_does_not_lose_the_gpu(free, prepared):
     outcome = in_subprocess(register_first_without_descriptors, free, prepared).value
     assert outcome == ("descriptors", ["cuda_copy"], True)
+
+
+def start_cuda_with(free, status=0):
+    """Return how a start with few descriptors ends, and the default domain afterwards."""
+    register, outcome = ucx_md.register, "started"
+    if status:
+        sim_cuda.fail("cuInit", status)
+    with only_free(free):
+        try:
+            cuda.driver()
+        except ucx_md.Error as error:
+            outcome = getattr(error, "limit", "no device")
+    with register(bytearray(8)) as registration:
+        return outcome, *registration.domains
+
+
+def test_the_fewest_descriptors_with_which_cuda_is_tried_do_not_lose_the_gpu():
+    assert in_subprocess(start_cuda_with, 15).value == ("descriptors", "cuda_copy")
+    assert in_subprocess(start_cuda_with, 16).value[1] == "cuda_copy"
+
+
+@pytest.mark.sim_gpu
+@pytest.mark.parametrize(
+    ("free", "status", "expected"),
+    [
+        (40, 304, ("descriptors", "cuda_copy")),
+        (300, 304, ("no device", "host")),
+        (40, 100, ("no device", "host")),
+    ],
+    ids=["vague and short", "vague with plenty", "no device"],
+)
+def test_a_vague_failure_with_few_descriptors_is_not_remembered(free, status, expected):
+    assert in_subprocess(start_cuda_with, free, status).value == expected

@@ -24,9 +24,10 @@ _FORKED = (
     "start processes with the spawn or forkserver method"
 )
 
-# The descriptors that must be free before the driver starts. It opens several, and may itself
-# remember a failed start for good.
-_DESCRIPTORS = 16
+# The driver opens descriptors as it starts, more with each GPU, and documents neither how many nor
+# a status for their lack. It may remember a failed start for good, so with fewer than `_TOO_FEW`
+# free it is not tried. With fewer than `_PLENTY`, a vague failure is put down to their lack.
+_TOO_FEW, _PLENTY = 16, 256
 
 _counts: dict[int, int] = {}  # of the GPUs, by the generation of the process that started CUDA
 _failure: str | None = None
@@ -57,11 +58,13 @@ def _start() -> int:
     if problem:
         raise NoDeviceError(f"no usable NVIDIA driver: {ffi.string(problem).decode()}")
     core.fill_standard_descriptors()
-    limits.require_descriptors("starting CUDA", 2 if lib.md_cuda_running() else _DESCRIPTORS)
+    limits.require_descriptors("starting CUDA", 2 if lib.md_cuda_running() else _TOO_FEW)
     count = ffi.new("int *")
     status = lib.md_cuda_start(count)
     if status == constants.NOT_INITIALIZED:
         raise NoDeviceError(_FORKED)
+    if status in (constants.OUT_OF_MEMORY, constants.OPERATING_SYSTEM, constants.UNKNOWN):
+        limits.require_descriptors(f"starting CUDA ({_status_name(status)})", _PLENTY)
     if status:
         raise NoDeviceError(f"the NVIDIA driver finds no GPU: cuInit gave {_status_name(status)}")
     return int(count[0])
