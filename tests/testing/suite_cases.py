@@ -184,6 +184,14 @@ class ReturnsTheOwnersAddress(NpuDomain):
         return address
 
 
+class PinsOnlyHostMemory(NpuDomain):
+    def describe(self):
+        return dataclasses.replace(super().describe(), reg_mem_types={NPU, "host"})
+
+    def pin(self, span, access):
+        return super().pin(span, access) if span.mem_type == "host" else None
+
+
 class Witnessed(ucx_md.testing.DomainTests):
     def live_handles(self, domain):
         return len(domain.driver.pins) + len(domain.driver.mappings)
@@ -226,6 +234,14 @@ class TestUnwitnessed(Overriding, ucx_md.testing.DomainTests):
         return super().read_back(domain, registration)
 
 
+class TestHalfWitnessed(Overriding, Witnessed):
+    domains = ("PinsOnlyHostMemory",)
+
+    def read_back(self, domain, registration):
+        witness = Witnessed if registration.mem_type == "host" else ucx_md.testing.DomainTests
+        return witness.read_back(self, domain, registration)
+
+
 def pytest_collection_modifyitems(items):
     """To be quick, run only the cases that must catch each plugin."""
 
@@ -233,7 +249,7 @@ def pytest_collection_modifyitems(items):
         name = item.callspec.params["domain_name"]
         if name == "npu":
             return True
-        if item.cls is TestUnwitnessed:
+        if item.cls in (TestUnwitnessed, TestHalfWitnessed):
             return any(part in item.name for part in ("driver", "afresh", "outlive"))
         return BROKEN.get(name, (None, "test_rkey_ptr"))[1] in item.name
 

@@ -74,3 +74,11 @@ def test_without_a_witness_the_cases_say_what_is_unverified(outcomes, plugin):
     reasons = "".join(reason for _, _, reason in found)
     for missing in ("pins and unpins .*live_handles", "frees .*live_handles", "bytes; .*read_back"):
         assert re.search(f"unverified: that .*{missing}", reasons)
+
+
+def test_a_witness_of_host_memory_does_not_vouch_for_a_devices(outcomes):
+    found = of(outcomes, "TestHalfWitnessed", "PinsOnlyHostMemory")
+    reading = [each for each in found if re.search("afresh|outlive", each[0])]
+    assert len(reading) == 3
+    for _, outcome, reason in reading:
+        assert outcome == "SKIPPED" and "unverified: that the pins of npu memory" in reason

@@ -10,7 +10,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import pytest
 
@@ -80,20 +80,39 @@ def open_or_skip(open_domain: Callable[[str], MemoryDomain], name: str) -> Memor
         pytest.skip(f"{name} is unavailable: {error}")
 
 
+def skip_for_lack_of_a_peer(domain: MemoryDomain) -> NoReturn:
+    pytest.skip(
+        f"unverified: that a peer can map the keys of {domain.name}; another process "
+        "can open only an installed domain, with no override of open_domain"
+    )
+
+
 class _Unpinned(bytes):
     """Bytes that were read from a buffer itself, and so say nothing about its pin."""
 
 
+def may_need_no_pin(domain: MemoryDomain, mem_type: MemoryType) -> bool:
+    """Tell whether a pin may take nothing: device memory is resident, and no handle is used."""
+    uses_handle = MdFlag.NEED_MEMH in domain.attr.flags or domain._md_defines("cpu_read")
+    return mem_type is not MemoryType.HOST and not uses_handle
+
+
 def reads_back(case: Callable[..., None]) -> Callable[..., None]:
-    """Make a case end in a skip, not a pass, if none of its bytes were read through a pin."""
+    """Make a case end in a skip, not a pass, if the bytes of some type were not read through a pin.
+
+    A type that may need no pin counts only if no other was verified.
+    """
 
     @functools.wraps(case)
     def run(self: "Base", **fixtures: Any) -> None:
         case(self, **fixtures)
-        if not self._read_through_a_pin:
+        domain, missed = fixtures["domain"], sorted(self._not_read_through_a_pin)
+        if self._read_through_a_pin:
+            missed = [each for each in missed if not may_need_no_pin(domain, each)]
+        if missed or not self._read_through_a_pin:
             pytest.skip(
-                f"unverified: that the pins of {fixtures['domain'].name} reach the buffer's "
-                "bytes; override read_back"
+                f"unverified: that the pins of {' and '.join(missed)} memory in {domain.name} "
+                "reach the buffer's bytes; override read_back"
             )
 
     return run
@@ -104,6 +123,7 @@ class Base:
     """The names of the domains to test."""
 
     _read_through_a_pin = False
+    _not_read_through_a_pin: frozenset[MemoryType] = frozenset()
 
     def open_domain(self, name: str) -> MemoryDomain:
         """Return a new instance, which the suite closes. Each case gets its own."""
@@ -132,9 +152,15 @@ class Base:
     def _check_bytes(self, domain: MemoryDomain, registration: ucx_md.Registration) -> None:
         """Check that the driver sees what the buffer holds. The case needs `reads_back`."""
         seen = self.read_back(domain, registration)
-        if not isinstance(seen, _Unpinned):
+        if isinstance(seen, _Unpinned):
+            self._not_read_through_a_pin |= {registration.mem_type}
+        else:
             assert seen == read(domain, span_of(registration, registration.mem_type))
             self._read_through_a_pin = True
+
+    def _a_peer_can_open(self) -> bool:
+        """Tell whether another process can open the domain. It cannot repeat an override."""
+        return type(self).open_domain is Base.open_domain
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if isinstance(self.domains, str) or not self.domains:

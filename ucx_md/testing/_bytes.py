@@ -8,8 +8,8 @@ import pytest
 
 import ucx_md
 from ucx_md import MdFlag, MemoryDomain, MemoryType, Span
-from ucx_md.testing._base import Base, fill, page_of, reg_types, require
-from ucx_md.testing._buffers import Memory, handles, part, read, span_of
+from ucx_md.testing._base import Base, fill, page_of, reg_types, require, skip_for_lack_of_a_peer
+from ucx_md.testing._buffers import Memory, handles, part, read, read_as_peer, span_of
 
 
 def _odd_parts(page: int) -> list[tuple[int, int]]:
@@ -67,24 +67,28 @@ class ByteCases(Base):
         info = domain.identify(memory.allocate(mmap.PAGESIZE).address, 1)
         assert info is None or info.mem_type is MemoryType.HOST, "host memory taken for a device's"
 
-    def test_a_key_to_a_part_maps_that_part(self, domain: MemoryDomain, memory: Memory) -> None:
+    def test_a_key_to_a_part_maps_that_part(
+        self, domain: MemoryDomain, domain_name: str, memory: Memory
+    ) -> None:
         require(domain, MdFlag.RKEY_PTR)
-        mapped = False
+        verified = True
         for memh, mem_type, release in handles(domain, memory, 3 * page_of(domain)):
             ours = span_of(memh, mem_type)
             offset, length = ours.length // 2 + 3, ours.length // 4
-            rkey = domain.rkey_unpack(domain.mkey_pack(memh, ours.address + offset, length))
+            expected = fill(domain, ours)[offset : offset + length]
+            key = domain.mkey_pack(memh, ours.address + offset, length)
+            rkey = domain.rkey_unpack(key)
             theirs = Span(domain.rkey_ptr(rkey), length, mem_type=mem_type)
             if theirs.address != rkey.address:
-                assert fill(domain, ours)[offset : offset + length] == read(domain, theirs)
-                mapped = True
+                assert read(domain, theirs) == expected
+            elif self._a_peer_can_open():
+                assert read_as_peer(domain_name, key) == expected
+            else:
+                verified = False
             domain.rkey_release(rkey)
             release(memh)
-        if not mapped:
-            pytest.skip(
-                f"unverified: that {domain.name} maps a key to a part of a region, as it gives "
-                "the owner its own address back"
-            )
+        if not verified:
+            skip_for_lack_of_a_peer(domain)
 
     def test_a_reused_address_gets_a_new_key(self, domain: MemoryDomain, memory: Memory) -> None:
         require(domain, MdFlag.RKEY_PTR)

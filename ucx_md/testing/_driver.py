@@ -8,7 +8,7 @@ import pytest
 
 import ucx_md
 from ucx_md import MdFlag, MemoryDomain, MemoryType, Span
-from ucx_md.testing._base import Base, page_of, reg_types, require
+from ucx_md.testing._base import Base, may_need_no_pin, page_of, reg_types, require
 from ucx_md.testing._buffers import Memory, handles, part
 
 _PLACES = pytest.mark.parametrize("place", ["host", "device"])
@@ -26,12 +26,6 @@ def _with_retries(check: Callable[..., None], *args: object) -> None:
         except AssertionError:
             gc.collect()
     return check(*args)
-
-
-def _may_need_no_pin(domain: MemoryDomain, mem_type: MemoryType) -> bool:
-    """Tell whether a pin may take nothing: device memory is resident, and no handle is used."""
-    uses_handle = MdFlag.NEED_MEMH in domain.attr.flags or domain._md_defines("cpu_read")
-    return mem_type is not MemoryType.HOST and not uses_handle
 
 
 class DriverCases(Base):
@@ -59,7 +53,7 @@ class DriverCases(Base):
             span = memory.allocate(3 * page_of(domain), mem_type)
             before = count()
             with ucx_md.Context(domains=[domain], cache=False) as context, context.register(span):
-                if count() > before or not _may_need_no_pin(domain, mem_type):
+                if count() > before or not may_need_no_pin(domain, mem_type):
                     spans.append(span)
         if not spans:
             pytest.skip(

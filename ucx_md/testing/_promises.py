@@ -258,11 +258,13 @@ class Promises(Base):
     def test_open_registrations_outlive_the_domain(
         self, domain: MemoryDomain, ledger: Ledger, memory: Memory
     ) -> None:
-        span = next(_filled(domain, memory, 1))
-        with ucx_md.register(span, domains=[domain]) as registration:
+        spans = list(_filled(domain, memory, 1))
+        with contextlib.ExitStack() as stack:
+            opened = [stack.enter_context(ucx_md.register(s, domains=[domain])) for s in spans]
             domain.close()
             domain.close()
             with pytest.raises(ucx_md.InvalidParamError, match="closed"):
-                ucx_md.register(span, domains=[domain])
-            self._check(domain, ledger, registration)
+                ucx_md.register(spans[0], domains=[domain])
+            for registration in opened:
+                self._check(domain, ledger, registration)
         assert not ledger.live

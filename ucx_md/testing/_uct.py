@@ -15,7 +15,16 @@ import pytest
 
 import ucx_md
 from ucx_md import Access, MdFlag, MemoryDomain, MemoryType, Span
-from ucx_md.testing._base import Base, fill, in_child, reads_back, reg_types, require, rounds
+from ucx_md.testing._base import (
+    Base,
+    fill,
+    in_child,
+    reads_back,
+    reg_types,
+    require,
+    rounds,
+    skip_for_lack_of_a_peer,
+)
 from ucx_md.testing._buffers import (
     ALL_RIGHTS,
     Memory,
@@ -49,7 +58,7 @@ class UctCases(Base):
             if theirs.address != ours.address:
                 assert fill(domain, ours) == read(domain, theirs)
                 assert fill(domain, theirs) == read(domain, ours)
-            elif type(self).open_domain is Base.open_domain:
+            elif self._a_peer_can_open():
                 # The owner gets its own address back, so only another process can test the key.
                 assert fill(domain, ours) == read_as_peer(domain_name, domain.mkey_pack(memh))
             else:
@@ -59,10 +68,7 @@ class UctCases(Base):
         for rkey in keys:
             domain.rkey_release(rkey)
         if not verified:
-            pytest.skip(
-                f"unverified: that a peer can map the keys of {domain.name}; another process "
-                "can open only an installed domain, with no override of open_domain"
-            )
+            skip_for_lack_of_a_peer(domain)
 
     def test_alloc(self, domain: MemoryDomain) -> None:
         require(domain, MdFlag.ALLOC)
