@@ -58,12 +58,14 @@ class _Range:
         """Tell whether this registration is known to have the pin's present pages.
 
         Its bounds do not show that, as the memory of a released pin may have been replaced since.
-        Another pin of the same domain does, because the core first releases a domain's stale pins.
+        Other pins of the same domain do, because the core first releases a domain's stale pins.
         """
-        return self._registered and any(
-            each.domain_id == pin.domain_id and each.start <= pin.start and pin.end <= each.end
-            for each in self.pins
-        )
+        near = (each for each in self.pins if each.start < pin.end and pin.start < each.end)
+        covered = pin.start
+        for each in sorted(near, key=_start):
+            if each.domain_id == pin.domain_id and each.start <= covered:
+                covered = max(covered, each.end)
+        return self._registered and covered >= pin.end
 
 
 class _Lock(_thread.RLock):  # type: ignore[misc]

@@ -180,6 +180,22 @@ def test_a_range_that_is_in_use_is_left_alone_unless_it_must_grow(domain, engine
         assert (engine.calls, engine.ranges) == (3, {array.ctypes.data: 2000})
 
 
+def test_a_buffer_that_open_ones_cover_between_them_changes_nothing(domain, engine):
+    array = noise()
+    with (
+        ucx_md.register(array[:1000], domains=[domain]),
+        ucx_md.register(array[900:2000], domains=[domain]) as middle,
+        ucx_md.register(array[1900:3000], domains=[domain]),
+    ):
+        calls = engine.calls
+        with ucx_md.register(array[500:2500], domains=[domain]):
+            assert readable(array[500:2500]) and engine.calls == calls
+        # No open buffer vouches for the middle's pages now.
+        middle.close()
+        with ucx_md.register(array[500:2500], domains=[domain]):
+            assert readable(array[500:2500]) and engine.calls > calls
+
+
 def test_with_the_owners_extent_no_view_makes_a_range_grow(domain, engine):
     array = noise()
     with (
