@@ -31,13 +31,25 @@ bool md_view_borrows(const md_view *view)
                                                  : view->traits & MD_BORROWS;
 }
 
+/* torch's shared memory has no allocator either, but unlike borrowed memory it is resizable. */
+static bool is_resizable(const md_view *view)
+{
+    uintptr_t resizable = 0;
+    if (view->owner_check != MD_CHECK_STORAGE ||
+        !md_call_for_size(view->owner, md_names.resizable, &resizable))
+        return resizable;
+    if (!md_postpone_interrupt(false))
+        PyErr_Clear();
+    return false;
+}
+
 static bool is_writable(const md_view *view)
 {
     if (view->readonly)
         return false;
     if (view->parent)
         return is_writable((md_view *)view->parent);
-    return view->mem_type != MD_HOST || !md_view_borrows(view) ||
+    return view->mem_type != MD_HOST || !md_view_borrows(view) || is_resizable(view) ||
            cpu_can_reach(view->address, true);
 }
 

@@ -27,12 +27,7 @@ bool md_torch_allocated(PyObject *storage)
     /* A tensor's subclass may give any object as its storage. */
     if ((PyObject *)Py_TYPE(storage) != storage_type)
         return false;
-    if (peek(storage, allocator) || (deleter.bits && peek(storage, deleter) == deleter.bits))
-        return true;
-    /* That leaves shared memory, which unlike borrowed memory is resizable. */
-    uintptr_t resizable;
-    return md_call_for_size(storage, md_names.resizable, &resizable) ? (PyErr_Clear(), false)
-                                                                     : resizable;
+    return peek(storage, allocator) || (deleter.bits && peek(storage, deleter) == deleter.bits);
 }
 
 int md_classify(PyObject *object, known_type *found)

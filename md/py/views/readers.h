@@ -20,7 +20,7 @@ int md_own_by_storage(md_view *view, PyObject *tensor, const md_view *previous);
 bool md_torch_is_lazy(const PyObject *tensor);
 /* Whether a storage is known to have its memory from one of torch's allocators. */
 bool md_torch_allocated(PyObject *storage);
-/* Whether a view's object only borrows its memory, so that its type and rights are in doubt. */
+/* Whether a view's object may only borrow its memory, so that its type and rights are in doubt. */
 bool md_view_borrows(const md_view *view);
 /* Implements `core.is_readable`. */
 PyObject *md_is_readable(PyObject *module, PyObject *address);
