@@ -7,21 +7,20 @@ from ucx_md._native import core
 from ucx_md._native.api import lib
 
 
-def _is_reserved(span: Span) -> bool:
-    """Tell whether a span may be where the CUDA driver keeps addresses free for GPU memory."""
+def _refuse_reserved(span: Span) -> None:
+    """Raise if a span may be where the CUDA driver keeps addresses free for GPU memory."""
     possible = span.length and lib.md_cuda_running()
-    return bool(possible and not core.is_readable(span.address) and lib.md_maps_exist(span.address))
+    if possible and not core.is_readable(span.address) and lib.md_maps_exist(span.address):
+        raise StaleError(
+            f"a Span at {span.address:#x} is in a reserved range with no memory, as after GPU "
+            'memory was freed or unmapped; if it is host memory, pass mem_type="host"'
+        )
 
 
 def view_of(span: Span) -> core.View:
     mem_type, device = span.mem_type, span.device
     if mem_type is None or (mem_type is not MemoryType.HOST and device is None):
         found, device = detection.locate(span.address, span.length)
-        if mem_type is None and found is MemoryType.HOST and _is_reserved(span):
-            raise StaleError(
-                f"a Span at {span.address:#x} is in a reserved range with no memory, as after GPU "
-                'memory was freed or unmapped; if it is host memory, pass mem_type="host"'
-            )
         mem_type = mem_type or found
     if span.length >= 2**63:
         raise InvalidParamError(f"a Span of {span.length} bytes cannot be real memory")
@@ -38,6 +37,10 @@ def view_of(span: Span) -> core.View:
                 owner, readonly = parent, parent.readonly
             elif parent.device == device:
                 stream = parent.stream
+    # Memory that is merely unknown to the driver counts as the host's, unless it is reserved.
+    in_host_buffer = isinstance(owner, core.View) and owner.mem_type is MemoryType.HOST
+    if span.mem_type is None and mem_type is MemoryType.HOST and not in_host_buffer:
+        _refuse_reserved(span)
     device = None if mem_type is MemoryType.HOST else device
     layout = span.address, (span.length,), (1,), 1
     return core.view_of_fields(span, owner, "span", layout, mem_type, device, readonly, stream)
