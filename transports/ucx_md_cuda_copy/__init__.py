@@ -69,16 +69,7 @@ class CudaCopyDomain(MemoryDomain):
                     "they do not lie within one live CUDA allocation"
                 )
             return None
-        # Use `try` here, not `with`. An interrupt just after a `with` block would leave the pin
-        # alive for as long as the traceback, and a pin that the cache does not know of can go stale
-        # unseen.
-        undo, writable = UndoStack(), access is _READ_WRITE or Access.WRITE in access
-        try:
-            _pins.cover(undo, span.address, span.address + span.length, writable)
-        except BaseException:
-            undo.close()
-            raise
-        return undo
+        return _pins.pin(span.address, span.length, access is _READ_WRITE or Access.WRITE in access)
 
     def _md_needs_pin(self, mem_type: MemoryType) -> bool:
         return mem_type is _HOST

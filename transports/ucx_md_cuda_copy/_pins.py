@@ -6,16 +6,18 @@ from ucx_md import Error, InvalidParamError, UndoStack, cuda, limits
 from ucx_md_cuda_copy._shim import lib
 
 _PORTABLE_AND_MAPPED, _READ_ONLY = 1 | 2, 8  # CU_MEMHOSTREGISTER_*
+_FOR_READING = _PORTABLE_AND_MAPPED | _READ_ONLY
+_make, _unmake = lib.md_host_pin_make, lib.md_host_pin_release
 
 
 def _register(undo: UndoStack, start: int, end: int, flags: int) -> int:
     """Pin a range in the current context, and return the driver's status."""
-    status: int = undo.call(lib.md_host_pin_make, start, end - start, flags, undo=_release).status
+    status: int = undo.call(_make, start, end - start, flags, undo=_release).status
     return status
 
 
 def _release(pin: Any) -> None:
-    if status := lib.md_host_pin_release(pin):
+    if status := _unmake(pin):
         cuda.check("cuMemHostUnregister", status)
 
 
@@ -36,18 +38,33 @@ def _first_pinned_byte(start: int, end: int, flags: int) -> int:
     return start
 
 
-def cover(undo: UndoStack, start: int, end: int, writable: bool) -> None:
+def pin(start: int, length: int, writable: bool) -> UndoStack:
     """Pin every part of a range that no other library has pinned.
 
-    Closing `undo` unpins those parts, even if the memory has been unmapped since.
+    Closing the result unpins those parts, even if the memory has been unmapped since.
     """
-    limits.check_pinnable("pinning memory for CUDA", start, end - start)
-    flags = _PORTABLE_AND_MAPPED if writable else _PORTABLE_AND_MAPPED | _READ_ONLY
-    driver = cuda.driver()
-    # Most threads have a context, and most ranges have no pin yet, so try the plain call first.
-    if not (status := _register(undo, start, end, flags)):
-        return
-    operation, result = f"pinning {end - start} bytes at {start:#x} for CUDA", driver.CUresult
+    limits.check_pinnable("pinning memory for CUDA", start, length)
+    undo, flags = UndoStack(), _PORTABLE_AND_MAPPED if writable else _FOR_READING
+    # Use `try` here, not `with`. An interrupt just after a `with` block would leave the pin alive
+    # for as long as the traceback, and a pin that the cache does not know of can go stale unseen.
+    try:
+        # Most threads have a context, and most ranges have no pin yet, so try the plain call first.
+        # This is `_register`, written out, as each Python call shows in the cost of a small pin.
+        if status := undo.call(_make, start, length, flags, undo=_release).status:
+            _recover(undo, status, start, start + length, flags)
+    except BaseException:
+        undo.close()
+        raise
+    return undo
+
+
+def _recover(undo: UndoStack, status: int, start: int, end: int, flags: int) -> None:
+    """Pin a range after the plain call has failed with `status`, or raise the reason."""
+    writable = not flags & _READ_ONLY
+    operation, result = (
+        f"pinning {end - start} bytes at {start:#x} for CUDA",
+        cuda.driver().CUresult,
+    )
     with cuda.context():
         if status in (result.CUDA_ERROR_INVALID_CONTEXT, result.CUDA_ERROR_CONTEXT_IS_DESTROYED):
             status = _register(undo, start, end, flags)
