@@ -119,6 +119,4 @@ callbacks.install(
 )
 fork_hooks.protect_with(core.fork_hook)
 types.type_hooks.load_plugins = lambda: list(discovery.plugins())
-types.type_hooks.tell_core = lambda: callbacks.install(
-    callbacks.table._replace(memory_types=tuple(types.MEMORY_TYPES))
-)
+types.type_hooks.tell_core = lambda: callbacks.set_memory_types(tuple(types.MEMORY_TYPES))

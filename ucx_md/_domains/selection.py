@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from ucx_md._base.errors import InvalidParamError, NoDeviceError, UnsupportedError
@@ -13,12 +12,16 @@ from ucx_md._domains.uct import MemoryDomain
 Domains: TypeAlias = str | MemoryDomain | Iterable[str | MemoryDomain]
 
 
-@dataclass(frozen=True)
 class Selection:
     """The domains in `chosen`, or if that is None the defaults that are not in `excluded`."""
 
-    chosen: tuple[str | MemoryDomain, ...] | None = None
-    excluded: frozenset[str] = frozenset()
+    def __init__(
+        self,
+        chosen: tuple[str | MemoryDomain, ...] | None = None,
+        excluded: frozenset[str] = frozenset(),
+    ) -> None:
+        self.chosen = chosen
+        self.excluded = excluded
 
     def open(self, mem_type: MemoryType) -> tuple[MemoryDomain, ...]:
         if self.chosen is None:

@@ -1,13 +1,21 @@
 """The one table through which lower layers, in C or in Python, reach the layers above them."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from types import SimpleNamespace
+from typing import Any, NoReturn, dataclass_transform
 
 from ucx_md._base.per_process import PerProcess
 from ucx_md._native import core
 
 
-class Callbacks(NamedTuple):
+@dataclass_transform(kw_only_default=True)
+class _Table(SimpleNamespace):
+    """A record whose fields only type checkers know. A named tuple this long is slow to define."""
+
+
+class Callbacks(_Table):
     """The entries, which `ucx_md._api` fills in.
 
     MD_CALLBACKS in md/py/base/runtime.h lists those that C reads.
@@ -71,3 +79,8 @@ def install(callbacks: Callbacks) -> None:
     global table
     table = callbacks
     core.set_callbacks(callbacks)
+
+
+def set_memory_types(memory_types: tuple[Any, ...]) -> None:
+    table.memory_types = memory_types
+    core.set_callbacks(table)
