@@ -59,8 +59,15 @@ typedef struct {
 /* `kernels` is PTX. Returns false without memory. */
 bool md_copy_configure(const char *kernels, unsigned threads);
 
-/* Asks the driver about one side of a pair, and sets `located`. */
-void md_locate(md_pair *pair, bool dst);
+/* What the driver last said of a range, and whether kernels see that range where the CPU does.
+ * Neighbours in a list often lie in one allocation, which then needs no second question. */
+typedef struct {
+    md_pointer found;
+    bool mapped;
+} md_answer;
+
+/* Asks the driver about one side of a pair, and sets `located`. `last` starts as zeros. */
+void md_locate(md_pair *pair, bool dst, md_answer *last);
 /* Loads the kernels for the GPU at an address, so that a later copy need not. */
 void md_copy_prepare(uintptr_t device_address);
 

@@ -8,14 +8,7 @@ enum {
     MOST_ASIDE = MD_SLOT_BYTES / 2, /* of the pageable sources that a queued copy reads at once */
 };
 
-/* What the driver last said of a range, and whether kernels see that range where the CPU does.
- * Neighbours in a list often lie in one allocation, which then needs no second question. */
-typedef struct {
-    md_pointer found;
-    bool mapped;
-} answer;
-
-static const answer *look_up(answer *last, uintptr_t address)
+static const md_answer *look_up(md_answer *last, uintptr_t address)
 {
     if (address < last->found.start || address >= last->found.end) {
         md_cuda_pointer(address, &last->found);
@@ -24,7 +17,7 @@ static const answer *look_up(answer *last, uintptr_t address)
     return last;
 }
 
-static void locate(md_pair *pair, bool dst, answer *last)
+void md_locate(md_pair *pair, bool dst, md_answer *last)
 {
     md_side *side = dst ? &pair->dst : &pair->src;
     uintptr_t start, end;
@@ -41,8 +34,6 @@ static void locate(md_pair *pair, bool dst, answer *last)
         side->mapped &= side->known && (side->device < 0 || side->device == found->device);
     }
 }
-
-void md_locate(md_pair *pair, bool dst) { locate(pair, dst, &(answer){0}); }
 
 static bool kernel_reaches(const md_copier *self, const md_side *side)
 {
@@ -98,7 +89,7 @@ static md_pair *append(md_copy_request *request, uint64_t *room, const md_pair *
 
 /* Appends a pair that involves a GPU. The driver refuses a copy that starts in a pin and runs past
  * its end, so one row is cut at the edges of its pins. */
-static int append_located(md_copy_request *request, uint64_t *room, md_pair rest, answer last[2])
+static int append_located(md_copy_request *request, uint64_t *room, md_pair rest, md_answer last[2])
 {
     bool download = rest.dst.host;
     for (md_pair *pair; rest.length;) {
@@ -113,7 +104,7 @@ static int append_located(md_copy_request *request, uint64_t *room, md_pair rest
         }
         for (int dst = 0; dst < 2; dst++)
             if (!md_side_of(pair, dst)->located)
-                locate(pair, dst, &last[dst]);
+                md_locate(pair, dst, &last[dst]);
         rest.dst.base += pair->length;
         rest.src.base += pair->length;
         rest.length -= pair->length;
@@ -159,7 +150,7 @@ static void route_pageable(md_copier *self)
 int md_route(md_copier *self, const md_pair *pairs, uint64_t count)
 {
     md_copy_request *request = self->request;
-    answer last[2] = {0};
+    md_answer last[2] = {0};
     uint64_t room = count;
     if (!(request->routed = malloc(room * sizeof *pairs)))
         return MD_NO_MEMORY;
@@ -168,7 +159,7 @@ int md_route(md_copier *self, const md_pair *pairs, uint64_t count)
             md_pair *on_host = append(request, &room, pair);
             on_host->path = MD_MEMMOVE;
             for (int dst = 0; request->queued && dst < 2; dst++)
-                locate(on_host, dst, &last[dst]);
+                md_locate(on_host, dst, &last[dst]);
         }
     request->host_count = request->routed_count;
     for (const md_pair *pair = pairs; pair < pairs + count; pair++)

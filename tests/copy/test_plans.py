@@ -107,6 +107,7 @@ def test_a_plan_keeps_its_buffers_until_it_is_closed():
         lambda t: t.resize_(1 << 20),
         lambda t: setattr(t, "data", t.clone()),
         lambda t: t.set_(t.clone()),
+        lambda t: t.as_strided_((8,), (1,), 8),
     ],
 )
 def test_a_tensor_whose_memory_was_replaced_is_stale(replace, device):
@@ -117,6 +118,19 @@ def test_a_tensor_whose_memory_was_replaced_is_stale(replace, device):
     with pytest.raises(ucx_md.StaleError, match=r'source.*\["b"\]'):
         plan.run()
     assert not dst["a"].any()
+
+
+def test_a_tensor_that_is_copied_on_write_never_changes_its_twin():
+    torch = pytest.importorskip("torch")
+    first = torch.ones(4)
+    second = torch._lazy_clone(first)
+    ucx_md.copy(second, torch.zeros(4))
+    assert first.all() and not second.any()
+    plan = ucx_md.CopyPlan(first, second)
+    third = torch._lazy_clone(first)
+    with pytest.raises(ucx_md.StaleError):
+        plan.run()
+    assert third.all()
 
 
 def test_gpu_memory_that_was_freed_and_allocated_again_is_stale(gpu):

@@ -45,7 +45,7 @@ def kind_of(kind: type) -> tuple[object, ...]:
     if _is(kind, "torch", "Tensor"):
         exchange = getattr(kind, "__dlpack_c_exchange_api__", None)
         storage = getattr(sys.modules["torch"], "UntypedStorage", None)
-        return _Kind.TENSOR, 0, exchange, storage, *torch_fields.find()
+        return _Kind.TENSOR, 0, exchange, storage, torch_fields.find()
     if kind.__name__ == "DummyArray" and kind.__module__.startswith("numpy."):
         return _Kind.STAND_IN, 0
     traits = _traits(kind)

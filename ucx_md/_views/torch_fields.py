@@ -1,12 +1,14 @@
-"""Finding three fields of torch's C++ objects, which md/py/views then reads in place.
+"""Finding some fields of torch's C++ objects, which md/py/views then reads in place.
 
 torch's methods will not do. `Tensor.is_neg` releases the GIL, so beside a busy thread each call
-can take milliseconds; and no method tells whether torch allocated a storage. No layout is assumed:
-a field is found by looking for its known value in objects that are made for the purpose.
+can take milliseconds; no method tells whether torch allocated a storage; and a plan's run has no
+time to call methods of hundreds of tensors. No layout is assumed: a field is found by looking for
+its known value in objects that are made for the purpose.
 """
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ucx_md._base.interrupts import reraise_interrupt
@@ -71,11 +73,41 @@ def _deleter(torch: Any) -> Field:
     return field._replace(bits=usual)
 
 
+def _only_word(samples: list[Any], value_of: Callable[[Any], int], searched: int) -> Field:
+    (word,) = (
+        index
+        for index in range(searched)
+        if all(_word(each._cdata, index) == value_of(each) for each in samples)
+    )
+    return Field(_pointer_index(samples[0]), word, 2**64 - 1)
+
+
+def _of_tensors(value_of: Callable[[Any], int], torch: Any) -> Field:
+    samples = [torch.empty(size, device="cpu")[size // 3 :] for size in (33, 57)]
+    return _only_word(samples, value_of, _SEARCHED_TENSOR_WORDS)
+
+
+def _of_storages(value_of: Callable[[Any], int], torch: Any) -> Field:
+    # A storage of torch's own would have its address twice: once more as what to free.
+    arrays = (torch.frombuffer(bytearray(size), dtype=torch.uint8) for size in (33, 57))
+    samples = [each.untyped_storage() for each in arrays]
+    return _only_word(samples, value_of, _SEARCHED_STORAGE_WORDS)
+
+
 @functools.cache
 def find() -> tuple[Field, ...]:
-    """Return a tensor's lazy bits, and a storage's allocator and deleter."""
+    """Return the fields in the order in which md/py/views/kinds.c numbers them."""
+    searches: tuple[Callable[[Any], Field], ...] = (
+        _lazy_bits,
+        functools.partial(_of_tensors, lambda tensor: tensor.untyped_storage()._cdata),
+        functools.partial(_of_tensors, lambda tensor: tensor.storage_offset()),
+        _allocator,
+        _deleter,
+        functools.partial(_of_storages, lambda storage: storage.data_ptr()),
+        functools.partial(_of_storages, lambda storage: storage.nbytes()),
+    )
     fields = []
-    for search in (_lazy_bits, _allocator, _deleter):
+    for search in searches:
         try:
             fields.append(search(sys.modules["torch"]))
         except Exception as error:  # this torch differs, and its tensors take a slower route

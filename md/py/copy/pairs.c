@@ -273,6 +273,7 @@ static int read_leaves(md_pairs *self, PyObject *const *buffers[2], Py_ssize_t c
     const char *operation = PyUnicode_AsUTF8AndSize(self->operation, NULL);
     md_view *previous[2] = {NULL, NULL};
     md_pointer last[2] = {0};
+    md_answer located[2] = {0};
     size_t axis_count = 0;
     if (!(self->views = PyTuple_New(2 * count)))
         return -1;
@@ -284,11 +285,20 @@ static int read_leaves(md_pairs *self, PyObject *const *buffers[2], Py_ssize_t c
         for (int dst = 1; dst >= 0; dst--)
             if (!(views[dst] = md_inspect(buffers[dst][i], previous[dst])) ||
                 PyTuple_SetItem(self->views, 2 * i + !dst, (PyObject *)views[dst]) ||
-                (dst && md_view_check_writable(views[dst], operation)) ||
-                md_view_check_mapped(views[dst], operation, &last[dst]))
+                (dst && md_view_check_writable(views[dst], operation)))
                 return md_blame(self, (uint64_t)i);
+        uint64_t before = self->count;
         if (add_pair(self, (uint32_t)i, views, previous, blocks, same_shapes, &axis_count))
             return md_blame(self, (uint64_t)i);
+        for (int dst = 1; dst >= 0 && self->count > before; dst--) {
+            md_pair *pair = &self->pairs[before];
+            /* One question to the driver shows that the memory is there, and serves the route. */
+            if (views[dst]->mem_type == MD_CUDA && !blocks && md_is_flat(pair) && md_cuda_running())
+                md_locate(pair, dst, &located[dst]);
+            if (!md_side_of(pair, dst)->known &&
+                md_view_check_mapped(views[dst], operation, &last[dst]))
+                return md_blame(self, (uint64_t)i);
+        }
         memcpy(previous, views, sizeof previous);
     }
     axis_count = 0;

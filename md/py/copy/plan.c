@@ -8,7 +8,7 @@ static void locate_whole(md_pair *pair, bool dst)
     md_pair whole = *pair;
     if (!(whole.count = md_side_of(pair, dst)->limit))
         return;
-    md_locate(&whole, dst);
+    md_locate(&whole, dst, &(md_answer){0});
     md_side *side = dst ? &pair->dst : &pair->src;
     *side = *md_side_of(&whole, dst);
     /* Host memory may be pinned and unpinned between runs. One id can vouch for only one pin. */
@@ -49,6 +49,7 @@ int md_verify_plan(md_pairs *self)
     known_type type = {0};
     const md_view *last[2] = {NULL, NULL};
     uint64_t good_ids[2] = {0, 0};
+    uintptr_t good_context = 0;
     for (md_pair *pair = self->pairs; pair < self->pairs + self->count; pair++)
         for (int dst = 0; dst < 2; dst++) {
             const md_view *view = md_leaf_view(self, pair->leaf, dst);
@@ -56,15 +57,22 @@ int md_verify_plan(md_pairs *self)
             bool same_owner = last[dst] && view->owner && view->owner == last[dst]->owner &&
                               view->base == last[dst]->base &&
                               view->base_length == last[dst]->base_length;
-            bool current = still_views(view, &type) && (same_owner || md_view_is_current(view));
+            bool untouched = md_tensor_is_untouched(view);
+            bool current =
+                untouched || (still_views(view, &type) && (same_owner || md_view_is_current(view)));
             last[dst] = view;
-            if (current && side->located && side->id != good_ids[dst]) {
-                if (md_cuda_buffer_id(view->address) == side->id)
+            /* What torch allocated in a context, and still has, can go only with that context. */
+            bool vouched = untouched && good_context && side->context == good_context &&
+                           !md_view_borrows(view);
+            if (current && side->located && !vouched && side->id != good_ids[dst]) {
+                if (md_cuda_buffer_id(view->address) == side->id) {
                     good_ids[dst] = side->id;
-                else if (side->host) /* the pin has changed, and each run now asks the driver */
+                    good_context = side->context ? side->context : good_context;
+                } else if (side->host) { /* the pin has changed, and each run now asks the driver */
                     side->located = false;
-                else
+                } else {
                     current = false;
+                }
             }
             if (current)
                 continue;

@@ -188,7 +188,7 @@ static md_pair *choose_blocks(const md_pairs *self, const md_indices sides[2], b
             md_side *side = dst ? &pair->dst : &pair->src;
             md_pair whole = self->pairs[i];
             if (!side->located && (whole.count = side->limit)) {
-                md_locate(&whole, dst);
+                md_locate(&whole, dst, &(md_answer){0});
                 *side = *md_side_of(&whole, dst);
                 side->blocks = sides[dst].values;
             }

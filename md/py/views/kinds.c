@@ -9,25 +9,59 @@ typedef struct {
     int pointer, word;
     unsigned long long bits;
 } torch_field;
-static torch_field lazy_bits, allocator, deleter;
+enum { LAZY_BITS, STORAGE, OFFSET, ALLOCATOR, DELETER, DATA, NBYTES, FIELDS };
+static torch_field fields[FIELDS];
+static bool all_found;
 static PyObject *storage_type;
 
-#define PARTS(field) &field.pointer, &field.word, &field.bits
-
 /* Returns 0 for a field that was not found. */
-static uint64_t peek(const PyObject *object, torch_field field)
+static uint64_t peek(const PyObject *object, int which)
 {
+    torch_field field = fields[which];
     return field.bits ? ((const uint64_t *const *)object)[field.pointer][field.word] : 0;
 }
 
-bool md_torch_is_lazy(const PyObject *tensor) { return peek(tensor, lazy_bits) & lazy_bits.bits; }
+static bool read_fields(PyObject *found)
+{
+    all_found = true;
+    for (torch_field *field = fields; field < fields + FIELDS; field++) {
+        PyObject *parts = PyTuple_GetItem(found, field - fields);
+        if (!parts || !PyArg_ParseTuple(parts, "iiK", &field->pointer, &field->word, &field->bits))
+            return all_found = false;
+        all_found &= field->bits != 0;
+    }
+    return true;
+}
+
+bool md_torch_is_lazy(const PyObject *tensor)
+{
+    return peek(tensor, LAZY_BITS) & fields[LAZY_BITS].bits;
+}
+
+bool md_torch_place_of(const md_view *view, md_torch_place *place)
+{
+    if (!all_found || (PyObject *)Py_TYPE(view->owner) != storage_type)
+        return false;
+    *place = (md_torch_place){peek(view->object, STORAGE), peek(view->object, OFFSET),
+                              peek(view->owner, DATA), peek(view->owner, NBYTES),
+                              peek(view->owner, DELETER)};
+    return true;
+}
+
+bool md_tensor_is_untouched(const md_view *view)
+{
+    md_torch_place now;
+    return view->place.storage && md_torch_place_of(view, &now) &&
+           !memcmp(&now, &view->place, sizeof now);
+}
 
 bool md_torch_allocated(PyObject *storage)
 {
     /* A tensor's subclass may give any object as its storage. */
     if ((PyObject *)Py_TYPE(storage) != storage_type)
         return false;
-    return peek(storage, allocator) || (deleter.bits && peek(storage, deleter) == deleter.bits);
+    return peek(storage, ALLOCATOR) ||
+           (fields[DELETER].bits && peek(storage, DELETER) == fields[DELETER].bits);
 }
 
 int md_classify(PyObject *object, known_type *found)
@@ -40,11 +74,11 @@ int md_classify(PyObject *object, known_type *found)
             return 0;
         }
     PyObject *answer = PyObject_CallFunction(md_python.kind_of, "(O)", type), *capsule = NULL;
-    PyObject *storage = NULL;
+    PyObject *storage = NULL, *torch_fields = NULL;
     int number, traits;
-    if (!answer || !PyArg_ParseTuple(answer, "ii|OO(iiK)(iiK)(iiK)", &number, &traits, &capsule,
-                                     &storage, PARTS(lazy_bits), PARTS(allocator),
-                                     PARTS(deleter))) {
+    if (!answer ||
+        !PyArg_ParseTuple(answer, "ii|OOO", &number, &traits, &capsule, &storage, &torch_fields) ||
+        (torch_fields && !read_fields(torch_fields))) {
         Py_XDECREF(answer);
         return -1;
     }
@@ -54,8 +88,9 @@ int md_classify(PyObject *object, known_type *found)
     if (PyCapsule_IsValid(capsule, "dlpack_exchange_api"))
         found->exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
     Py_DECREF(answer);
-    if (number == TENSOR && !(lazy_bits.bits && found->exchange && found->exchange->major == 1 &&
-                              found->exchange->borrow && found->exchange->current_stream))
+    if (number == TENSOR &&
+        !(fields[LAZY_BITS].bits && found->exchange && found->exchange->major == 1 &&
+          found->exchange->borrow && found->exchange->current_stream))
         found->kind = OTHER;
     if (number == OTHER && PyObject_CheckBuffer(object))
         found->kind = EXPORTER;

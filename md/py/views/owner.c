@@ -55,10 +55,17 @@ bool md_inherit_owner(md_view *view, const md_view *previous, const PyObject *ow
 int md_own_by_storage(md_view *view, PyObject *tensor, const md_view *previous)
 {
     view->owner = PyObject_CallMethodObjArgs(tensor, md_names.untyped_storage, NULL);
-    if (md_inherit_owner(view, previous, view->owner, MD_CHECK_STORAGE))
-        return 0;
-    if (!view->owner || storage_range(view->owner, &view->base, &view->base_length))
+    if (!view->owner)
         return -1;
+    /* Reading the tensor's own address has ended any copy-on-write, which would move the memory. */
+    if (view->traits & MD_IS_TENSOR && md_torch_place_of(view, &view->place)) {
+        view->base = view->place.data;
+        view->base_length = view->place.nbytes;
+    } else if (md_inherit_owner(view, previous, view->owner, MD_CHECK_STORAGE)) {
+        return 0;
+    } else if (storage_range(view->owner, &view->base, &view->base_length)) {
+        return -1;
+    }
     view->owner_check = MD_CHECK_STORAGE;
     return md_lies_in(view, view->base, view->base_length) ? 0 : md_raise_dangling(view);
 }
@@ -76,8 +83,7 @@ bool md_view_is_current(const md_view *view)
     uintptr_t base = 0, length = 0, page = (uintptr_t)getpagesize();
     Py_buffer export;
     switch (view->length ? view->owner_check : MD_CHECK_NOTHING) {
-    case MD_CHECK_NOTHING:
-        return md_cuda_stamp_holds(view->stamp);
+    case MD_CHECK_NOTHING: return md_cuda_stamp_holds(view->stamp);
     case MD_CHECK_SPAN:
         if (view->parent)
             return md_view_is_current((md_view *)view->parent);
@@ -86,6 +92,8 @@ bool md_view_is_current(const md_view *view)
                !msync((void *)base, view->address + view->length - base, MS_ASYNC) ||
                errno != ENOMEM;
     case MD_CHECK_STORAGE:
+        if (md_tensor_is_untouched(view))
+            return true;
         if (storage_range(view->owner, &base, &length))
             length = 0;
         break;

@@ -54,5 +54,6 @@ int md_read_tensor(md_view *view, const dl_exchange *exchange, const md_view *pr
     /* Leave a tensor whose bytes are not its values to Python, which says what to do. */
     if (md_torch_is_lazy(view->object) || (view->length && !tensor.data))
         return 1;
+    view->traits |= MD_IS_TENSOR;
     return md_own_by_storage(view, view->object, previous) ? md_defer_to_python() : 0;
 }

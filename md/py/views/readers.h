@@ -20,8 +20,9 @@ int md_own_by_storage(md_view *view, PyObject *tensor, const md_view *previous);
 bool md_torch_is_lazy(const PyObject *tensor);
 /* Whether a storage is known to have its memory from one of torch's allocators. */
 bool md_torch_allocated(PyObject *storage);
-/* Whether a view's object may only borrow its memory, so that its type and rights are in doubt. */
-bool md_view_borrows(const md_view *view);
+/* Reads the place of a view of a tensor whose owner is set. Returns false if that cannot be done.
+ */
+bool md_torch_place_of(const md_view *view, md_torch_place *place);
 /* Implements `core.is_readable`. */
 PyObject *md_is_readable(PyObject *module, PyObject *address);
 

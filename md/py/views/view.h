@@ -15,6 +15,7 @@ enum {
     MD_IS_MASKED = 4,
     MD_IS_NDARRAY = 8,
     MD_IS_BYTES = 16,
+    MD_IS_TENSOR = 32, /* only of a view, which C has read from a torch tensor */
 };
 
 typedef struct {
@@ -35,15 +36,21 @@ typedef enum {
     MD_CHECK_SPAN,
 } md_owner_check;
 
+/* Where a torch tensor's memory is, as the fields of the tensor and of its storage have it. */
+typedef struct {
+    uint64_t storage, offset, data, nbytes, deleter;
+} md_torch_place;
+
 typedef struct {
     MD_LAYOUT_HEAD;
     PyObject *object, *owner;
-    PyObject *parent;  /* for a Span: a View of its owner, if that is a buffer */
-    PyObject *capsule; /* for DLPack: what keeps the export open */
+    PyObject *parent;            /* for a Span: a View of its owner, if that is a buffer */
+    PyObject *capsule;           /* for DLPack: what keeps the export open */
     uintptr_t base, base_length; /* the owner's whole range */
     char contiguous, has_stream;
     md_owner_check owner_check;
-    md_cuda_stamp stamp; /* of the memory of our own Buffer */
+    md_cuda_stamp stamp;  /* of the memory of our own Buffer */
+    md_torch_place place; /* zeros unless the object is a tensor whose fields could be read */
     int traits, dtype_code, dtype_bits;
     int64_t itemsize;
     uintptr_t stream;
@@ -63,6 +70,10 @@ int md_view_measure(md_view *view);
 md_view *md_inspect(PyObject *object, const md_view *previous);
 /* Returns false if the owner has given up the view's memory. It sets no error. */
 bool md_view_is_current(const md_view *view);
+/* Whether a view is of a torch tensor that plainly still has the same memory. It calls nothing. */
+bool md_tensor_is_untouched(const md_view *view);
+/* Whether a view's object may only borrow its memory, so that its type and rights are in doubt. */
+bool md_view_borrows(const md_view *view);
 
 /* Finds the stream on which the producer of a view, or of a Span's owner, queues its work. Returns
  * 1 if there is one, 0 with `*stream` zero if there is none, or -1 with an error. It may run Python
