@@ -2,13 +2,18 @@
 
 import copy
 import re
+import sysconfig
 from pathlib import Path
 
 from cffi import FFI
 from setuptools import Extension
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 FLAGS = ["-std=gnu11", "-O2", "-D_GNU_SOURCE", "-pthread", "-fvisibility=hidden"]
+
+# Free-threaded Python does not have 3.11's stable ABI, so a build for it serves only that version.
+STABLE_ABI = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 def declarations(header: Path) -> str:
@@ -38,7 +43,19 @@ def emit(name: str, header: Path, folder: Path) -> list[Path]:
     ]
 
 
+class BuildWheel(bdist_wheel):
+    def initialize_options(self) -> None:
+        super().initialize_options()
+        if STABLE_ABI:
+            self.py_limited_api = "cp311"
+
+
 class BuildExt(build_ext):
+    def finalize_options(self) -> None:
+        for ext in self.distribution.ext_modules or ():
+            ext.py_limited_api = STABLE_ABI
+        super().finalize_options()
+
     def build_extension(self, ext: Extension) -> None:
         header = Path(*ext.sources)
         # A copy, because the sdist and the editable install go on reading the declared sources.

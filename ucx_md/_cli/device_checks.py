@@ -41,7 +41,7 @@ def _driver() -> Iterator[Finding]:
     detail = f"CUDA {driver}, cuda-bindings {bindings}; {names}"
     major = int(driver.partition(".")[0])
     if bindings and int(bindings.partition(".")[0]) > major:
-        advice = f"update the driver, or match it: pip install 'cuda-python=={major}.*'"
+        advice = f"update the driver, or match it: pip install 'cuda-bindings=={major}.*'"
         yield Finding("cuda", "warn", f"{detail}; the bindings are newer than the driver", advice)
     else:
         yield Finding("cuda", "ok", detail)

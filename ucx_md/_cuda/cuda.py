@@ -86,7 +86,7 @@ def _load_bindings() -> Any:
         bindings.cuInit(0)  # their first call looks up the driver's functions
     except (ImportError, RuntimeError) as error:
         reraise_interrupt(error)
-        raise NoDeviceError(f"cuda-python does not load: {error}") from error
+        raise NoDeviceError(f"cuda-bindings does not load: {error}") from error
     return bindings
 
 

@@ -3,6 +3,10 @@
 import sys
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 
+# Free-threaded Python turns the GIL on as the native module loads, unless it is told not to.
+if getattr(sys.flags, "gil", None) == 0:
+    raise ImportError("ucx_md needs the GIL; start Python without PYTHON_GIL=0 or -X gil=0")
+
 try:
     import ucx_md._native.api as _api
 except ModuleNotFoundError as error:

@@ -1,7 +1,11 @@
 /* What all of the CPython glue shares. Everything in md/py runs with the GIL held. */
 #pragma once
 
+#include <pyconfig.h>
+#ifndef Py_GIL_DISABLED /* free-threaded Python does not have this limited API */
 #define Py_LIMITED_API 0x030b0000
+#endif
+
 #include <Python.h>
 #include <stdbool.h>
 #include <stddef.h>
