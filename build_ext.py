@@ -53,6 +53,7 @@ class BuildWheel(bdist_wheel):
 class BuildExt(build_ext):
     def finalize_options(self) -> None:
         for ext in self.distribution.ext_modules or ():
+            assert isinstance(ext, Extension)
             ext.py_limited_api = STABLE_ABI
         super().finalize_options()
 
