@@ -6,11 +6,9 @@
 enum {
     SHORTEST_TILED_ROW = 256,
     /* Thread blocks of MD_MOST_THREADS threads. These few keep the link nearly full, and the other
-     * multiprocessors stay with the program. A download must not fill it: writes that queue up
-     * for the link hold up every other kernel's accesses to memory. */
-    BLOCKS_UP = 4,
-    BLOCKS_DOWN = 2,
-    BLOCKS_SPARING = 4,
+     * multiprocessors stay with the program. */
+    BLOCKS_OVER_LINK = 3,
+    BLOCKS_SPARING = 8,
     MOST_BLOCKS_OVER_LINK = 32,
     /* Within the GPU a copy is over soonest on all of it. */
     THREADS_WITHIN_GPU = 256,
@@ -29,7 +27,7 @@ typedef struct {
 
 static int budget_of(const md_pair *pair, bool sparing)
 {
-    return pair->src.host ? BLOCKS_UP : pair->dst.host ? BLOCKS_DOWN : sparing ? BLOCKS_SPARING : 0;
+    return pair->src.host || pair->dst.host ? BLOCKS_OVER_LINK : sparing ? BLOCKS_SPARING : 0;
 }
 
 static int launch(const md_copier *self, draft *next)
@@ -122,6 +120,7 @@ int md_launch_group(const md_copier *self, const md_pair *group, unsigned count,
     made->row_pieces = (made->length + made->piece - 1) / made->piece;
     made->buffers = count;
     made->axis_count = ordered->axis_count;
+    made->paced = group->dst.host;
     made->pad = request->pad;
     made->has_pad = request->has_pad;
     made->fault = (uintptr_t)request->fault;
@@ -160,10 +159,12 @@ static int add_to_list(const md_copier *self, draft *list, const md_pair *pair)
 {
     md_launch *made = &list->launch;
     bool full = 3 * made->buffers + 3 > MD_LAUNCH_WORDS;
-    int status = full || list->blocks != budget_of(pair, false) ? flush_list(self, list) : 0;
+    bool alike = list->blocks == budget_of(pair, false) && made->paced == pair->dst.host;
+    int status = full || !alike ? flush_list(self, list) : 0;
     if (!made->buffers) {
         memset(made, 0, offsetof(md_launch, words));
         made->piece = MD_TILE;
+        made->paced = pair->dst.host;
         list->bytes = list->skew = 0;
         list->blocks = budget_of(pair, false);
     }
@@ -187,7 +188,7 @@ int md_queue(const md_copier *self, const md_pair *pairs, uint64_t count, md_rel
 {
     bool indexed_on_gpu = self->request->gpu_dst.kind || self->request->gpu_src.kind;
     draft list;
-    list.launch.buffers = 0;
+    list.launch.buffers = list.launch.paced = 0;
     list.blocks = 0;
     int status = 0;
     for (const md_pair *pair = pairs, *end = pairs + count; pair < end && !status; pair++) {

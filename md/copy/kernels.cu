@@ -99,6 +99,8 @@ extern "C" __global__ __launch_bounds__(MD_MOST_THREADS) void md_copy_tiles(cons
             share.gather(scratch, tile.src % VECTOR, written, lane);
         }
         share.store((char *)tile.dst, written, lane);
+        if (launch.paced)
+            __threadfence();
     }
 }
 
@@ -120,5 +122,7 @@ extern "C" __global__ __launch_bounds__(MD_MOST_THREADS) void md_copy_units(cons
         case 8: move<uint2>(unit); break;
         case 16: move<uint4>(unit); break;
         }
+        if (launch.paced)
+            __threadfence();
     }
 }

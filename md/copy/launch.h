@@ -50,7 +50,10 @@ typedef struct {
     uint64_t row_pieces, pieces; /* in a row, and in all */
     uint32_t buffers, axis_count;
     int64_t pad; /* an index on the GPU that means "no block", if `has_pad` */
-    uint64_t has_pad;
+    uint32_t has_pad;
+    /* Each thread lets its stores land before it goes on. Stores that queue up for the link hold up
+     * every other kernel's accesses to memory, and this bounds them whatever the link's rate. */
+    uint32_t paced;
     uint64_t fault; /* the address of a word that is set when an index is out of range */
     md_launch_side dst, src;
     /* First each axis as an md_axis, innermost first. Then each buffer's destination and source,

@@ -1,26 +1,28 @@
 /* Scattered blocks whose host side joins into long runs, as an engine's host pages do.
  *
  * A copy engine takes the runs across the link, to or from scratch memory on the GPU, and a small
- * kernel scatters or gathers them there. The two work on alternate halves of the scratch at the
- * same time. That is faster than a kernel across the link, and disturbs other kernels less. */
+ * kernel scatters or gathers them there. Two streams each have half of the scratch, so one keeps
+ * the link busy while the other's kernel runs, and in the gaps between its runs. That is faster
+ * than a kernel across the link, and disturbs other kernels less. */
 #include "engine.h"
 
 enum {
-    HALF = 8 << 20,
+    HALF = 16 << 20,
     MOST_LANES = 4,
     SHORTEST_RUN = 1 << 20, /* on average */
     /* A relay makes several calls for each half, where a kernel across the link makes one launch
      * in all. Up to this size the caller's thread is worth more than the link's time. */
     FLOOR = 64 << 20,
 };
-/* For each half: the event that says that it is free, and the one that says that it is full. */
-enum { FREE = 0, FULL = 2 };
+/* A lane's events: the program's earlier work has run, the lane's own has, and all of it has. */
+enum { BEGUN, JOINED, ENDED };
 
 typedef struct {
     const md_copier *copier;
     md_lane *lane;
     bool upload;
-    uint64_t block_bytes, halves; /* `halves` counts those that have been used */
+    uint64_t block_bytes, total;
+    uint64_t parts, moved; /* how many parts have been queued, and their bytes */
 } relay;
 
 /* Whether a block is one run of bytes on the host. */
@@ -102,28 +104,33 @@ static int rearrange(const relay *work, md_handle stream, const md_pair *group, 
     return md_launch_group(&on_stream, parts, count, true);
 }
 
-/* The lane's stream fills a half, and the program's stream empties it. */
 static int relay_group(relay *work, const md_pair *group, unsigned count)
 {
-    md_handle filler = work->lane->stream, emptier = work->copier->stream,
-              *events = work->lane->events;
     int status = 0;
     for (uint64_t first = 0, blocks; first < group->count && !status; first += blocks) {
-        /* Nothing overlaps the first half's filling, so that one is kept short. */
-        uint64_t fit = (work->halves ? HALF : HALF / 4) / (count * work->block_bytes);
-        uint64_t half = work->halves++ % 2;
+        /* The link idles during a download's first kernel and an upload's last, so the parts are
+         * short at both ends. That also keeps the two streams out of step. */
+        uint64_t each = count * work->block_bytes;
+        uint64_t bytes =
+            md_min(HALF, md_max(md_min(work->moved, (work->total - work->moved) / 2), HALF / 8));
+        uint64_t half = work->parts++ % 2;
+        md_handle stream = half ? work->lane->stream : work->copier->stream;
         uintptr_t scratch = work->lane->scratch + half * HALF;
-        blocks = md_min(md_max(fit, 1), group->count - first);
-        (void)((status = md_cuda.stream_wait(filler, events[FREE + half], 0)) ||
-               (status = (work->upload ? cross_link : rearrange)(work, filler, group, count, first,
+        blocks = md_min(md_max(bytes / each, 1), group->count - first);
+        work->moved += blocks * each;
+        (void)((status = (work->upload ? cross_link : rearrange)(work, stream, group, count, first,
                                                                  blocks, scratch)) ||
-               (status = md_cuda.event_record(events[FULL + half], filler)) ||
-               (status = md_cuda.stream_wait(emptier, events[FULL + half], 0)) ||
-               (status = (work->upload ? rearrange : cross_link)(work, emptier, group, count, first,
-                                                                 blocks, scratch)) ||
-               (status = md_cuda.event_record(events[FREE + half], emptier)));
+               (status = (work->upload ? rearrange : cross_link)(work, stream, group, count, first,
+                                                                 blocks, scratch)));
     }
     return status;
+}
+
+/* Makes one stream wait for what is queued on another. */
+static int follow(md_handle follower, md_handle leader, md_handle event)
+{
+    int status = md_cuda.event_record(event, leader);
+    return status ? status : md_cuda.stream_wait(follower, event, 0);
 }
 
 /* Takes a lane whose scratch this stream can use without waiting for another stream. */
@@ -134,8 +141,7 @@ static md_lane *take_lane(const md_copier *self)
     pthread_mutex_lock(&md_state_lock);
     for (md_lane **link = &state->relay_lanes; *link; link = &(*link)->next)
         if (!(*link)->scratch || (*link)->last_stream == (uintptr_t)self->stream ||
-            (!md_cuda.event_query((*link)->events[FREE]) &&
-             !md_cuda.event_query((*link)->events[FREE + 1]))) {
+            !md_cuda.event_query((*link)->events[ENDED])) {
             lane = *link;
             *link = lane->next;
             break;
@@ -158,9 +164,10 @@ static md_lane *take_lane(const md_copier *self)
 
 int md_relay(const md_copier *self, const md_pair *group, unsigned count, bool *done)
 {
-    relay work = {self, NULL, group->src.host, md_block_bytes(group), 0};
+    relay work = {self, NULL, group->src.host, md_block_bytes(group), md_pair_bytes(group) * count,
+                  0,    0};
     if (group->dst.host == group->src.host || self->request->captured || work.block_bytes > HALF ||
-        md_pair_bytes(group) * count <= FLOOR || !is_dense(group, !work.upload))
+        work.total <= FLOOR || !is_dense(group, !work.upload))
         return 0;
     /* The runs may go through the layers of each block, or through the blocks of each layer. */
     unsigned together = (unsigned)md_min(count, HALF / work.block_bytes);
@@ -168,13 +175,15 @@ int md_relay(const md_copier *self, const md_pair *group, unsigned count, bool *
         return 0;
     if (!(work.lane = take_lane(self)))
         return 0;
-    /* The filler starts after the program's earlier work, and after the scratch's last use. */
-    int status = 0;
-    for (int half = 0; half < 2 && !status; half++)
-        if (!(status = md_cuda.stream_wait(self->stream, work.lane->events[FREE + half], 0)))
-            status = md_cuda.event_record(work.lane->events[FREE + half], self->stream);
+    /* A default stream's handle means another stream in each thread, so wait for the last use. */
+    md_handle *events = work.lane->events;
+    int status = md_cuda.stream_wait(self->stream, events[ENDED], 0);
+    if (!status)
+        status = follow(work.lane->stream, self->stream, events[BEGUN]);
     for (unsigned first = 0; first < count && !status; first += together)
         status = relay_group(&work, group + first, (unsigned)md_min(together, count - first));
+    if (!status && !(status = follow(self->stream, work.lane->stream, events[JOINED])))
+        status = md_cuda.event_record(events[ENDED], self->stream);
     if (status) {
         md_cuda.stream_finish(work.lane->stream);
         md_cuda.stream_finish(self->stream);

@@ -15,8 +15,8 @@ enum {
     SHORTEST_CHUNK = 512 << 10, /* a transfer costs about as much as 256 KiB more would */
     /* The link idles during an upload's first chunk, and the CPU during a download's. */
     FEWEST_CHUNKS = 8,
-    SHARE = 512 << 10, /* the least that repays waking a thread */
-    TRANSPOSED_RUN = 2048,
+    SHARE = 512 << 10,     /* the least that repays waking a thread */
+    TRANSPOSED_ROWS = 512, /* in a box; fewer would leave the GPU with short rows */
     BOXES_AT_ONCE = 64,
     ALIGNMENT = 64,
 };
@@ -60,7 +60,7 @@ static bool belongs(const job *work, const md_pair *pair)
 static md_pair *in_gpu_order(const job *work, const md_pair *pair, md_box *ordered, md_grid *grid)
 {
     md_pair_simplify(md_box_of(pair, ordered), work->upload);
-    md_grid_of(&ordered->pair, work->pitch, TRANSPOSED_RUN, grid);
+    md_grid_of(&ordered->pair, work->pitch, work->pitch / TRANSPOSED_ROWS, grid);
     return &ordered->pair;
 }
 
