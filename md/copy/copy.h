@@ -64,6 +64,7 @@ bool md_copy_configure(const char *kernels, unsigned threads);
 typedef struct {
     md_pointer found;
     bool mapped;
+    uintptr_t asked; /* the address, which is all that an answer about pageable memory covers */
 } md_answer;
 
 /* Asks the driver about one side of a pair, and sets `located`. `last` starts as zeros. */

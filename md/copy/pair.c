@@ -5,14 +5,6 @@
 
 enum { LINE = 64 };
 
-uint64_t md_block_bytes(const md_pair *pair)
-{
-    uint64_t bytes = pair->length;
-    for (unsigned i = 0; i < pair->axis_count; i++)
-        bytes *= pair->axes[i].size;
-    return bytes;
-}
-
 /* A stride of 0, which repeats a source, sorts last. */
 static uint64_t rank(const md_axis *axis, bool by_dst)
 {
@@ -58,14 +50,6 @@ bool md_overlaps_itself(const md_pair *pair)
         reach += (pair->axes[i].size - 1) * (uint64_t)pair->axes[i].dst;
     }
     return false;
-}
-
-bool md_same_grid(const md_pair *a, const md_pair *b)
-{
-    return a->length == b->length && a->count == b->count && a->axis_count == b->axis_count &&
-           a->dst.step == b->dst.step && a->dst.blocks == b->dst.blocks &&
-           a->src.step == b->src.step && a->src.blocks == b->src.blocks &&
-           (!a->axis_count || !memcmp(a->axes, b->axes, a->axis_count * sizeof *a->axes));
 }
 
 void md_side_range(const md_pair *pair, bool dst, uintptr_t *start, uintptr_t *end)

@@ -10,6 +10,7 @@
 #include "base/tree.h"
 
 #include <stddef.h>
+#include <string.h>
 
 /* Every axis has at least two positions, and a destination has fewer than 2**64 bytes. */
 enum { MD_MAX_AXES = 64 };
@@ -73,7 +74,14 @@ static inline uintptr_t md_block_address(const md_side *side, uint64_t i)
 /* Whether a pair is one row. */
 static inline bool md_is_flat(const md_pair *pair) { return pair->count == 1 && !pair->axis_count; }
 
-uint64_t md_block_bytes(const md_pair *pair);
+static inline uint64_t md_block_bytes(const md_pair *pair)
+{
+    uint64_t bytes = pair->length;
+    for (unsigned i = 0; i < pair->axis_count; i++)
+        bytes *= pair->axes[i].size;
+    return bytes;
+}
+
 static inline uint64_t md_pair_bytes(const md_pair *pair)
 {
     return md_block_bytes(pair) * pair->count;
@@ -85,7 +93,14 @@ void md_pair_simplify(md_pair *pair, bool by_dst);
 /* Whether two rows of a block's destination may share a byte. The axes must be in its order. */
 bool md_overlaps_itself(const md_pair *pair);
 /* Whether two pairs have the same rows and axes. Their addresses may differ. */
-bool md_same_grid(const md_pair *a, const md_pair *b);
+static inline bool md_same_grid(const md_pair *a, const md_pair *b)
+{
+    return a->length == b->length && a->count == b->count && a->axis_count == b->axis_count &&
+           a->dst.step == b->dst.step && a->dst.blocks == b->dst.blocks &&
+           a->src.step == b->src.step && a->src.blocks == b->src.blocks &&
+           (!a->axis_count || !memcmp(a->axes, b->axes, a->axis_count * sizeof *a->axes));
+}
+
 /* Finds the lowest byte and the end of one side. */
 void md_side_range(const md_pair *pair, bool dst, uintptr_t *start, uintptr_t *end);
 

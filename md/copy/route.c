@@ -10,8 +10,8 @@ enum {
 
 static const md_answer *look_up(md_answer *last, uintptr_t address)
 {
-    if (address < last->found.start || address >= last->found.end) {
-        md_cuda_pointer(address, &last->found);
+    if (address != last->asked && (address < last->found.start || address >= last->found.end)) {
+        md_cuda_pointer(last->asked = address, &last->found);
         last->mapped = last->found.mapped_at == address;
     }
     return last;

@@ -115,9 +115,24 @@ def test_a_tensor_whose_memory_was_replaced_is_stale(replace, device):
     dst, src = ({name: torch.full((64,), n, device=device) for name in "ab"} for n in (0, 1))
     plan = ucx_md.CopyPlan(dst, src)
     replace(src["b"])
-    with pytest.raises(ucx_md.StaleError, match=r'source.*\["b"\]'):
-        plan.run()
+    for _ in range(2):
+        with pytest.raises(ucx_md.StaleError, match=r'source.*\["b"\]'):
+            plan.run()
     assert not dst["a"].any()
+
+
+def test_every_layer_of_one_owner_is_watched():
+    torch = pytest.importorskip("torch")
+    layers, other = list(torch.zeros(3, 4)), torch.ones(4)
+    plan = ucx_md.CopyPlan(layers, [other] * 3)
+    layers[2].set_(torch.zeros(4))
+    with pytest.raises(ucx_md.StaleError, match=r"destination.*\[2\]"):
+        plan.run()
+    array = np.zeros((3, 4), np.float32)
+    plan = ucx_md.CopyPlan(list(array), [other] * 3)
+    array.resize((3000, 4), refcheck=False)
+    with pytest.raises(ucx_md.StaleError, match="destination"):
+        plan.run()
 
 
 def test_a_tensor_that_is_copied_on_write_never_changes_its_twin():
@@ -134,8 +149,8 @@ def test_a_tensor_that_is_copied_on_write_never_changes_its_twin():
 
 
 def test_gpu_memory_that_was_freed_and_allocated_again_is_stale(gpu):
-    address = gpu.alloc(4096)
-    plan = ucx_md.CopyPlan(ucx_md.Span(address, 4096), bytes(4096))
+    address, kept = gpu.alloc(4096), gpu.alloc(4096)
+    plan = ucx_md.CopyPlan([ucx_md.Span(each, 4096) for each in (kept, address)], [bytes(4096)] * 2)
     plan.run()
     gpu.free(address)
     gpu.alloc(4096)
@@ -148,13 +163,14 @@ def test_a_plan_follows_its_host_memory_as_it_is_pinned_and_unpinned(gpu):
 
     def path(seed):
         host.array[:] = device.expected[:] = noise(1 << 16, seed)
-        device.expected = device.expected.reshape(64, -1)[::-1].flatten()
-        transfer = plan.run(dst_blocks=range(63, -1, -1))
+        device.expected = device.expected.reshape(2, 32, -1)[:, ::-1].flatten()
+        transfer = plan.run(dst_blocks=range(31, -1, -1))
         device.check()
         return transfer.path
 
     with ucx_md.register(host.array):
-        plan = ucx_md.CopyPlan(device.part(), host.array, block_bytes=1024)
+        halves = [device.part(n << 15, 1 << 15) for n in range(2)], np.split(host.array, 2)
+        plan = ucx_md.CopyPlan(*halves, block_bytes=1024)
         assert path(3) == "kernel"
     assert path(4) == "staged"
     with ucx_md.register(host.array):

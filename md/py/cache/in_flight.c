@@ -29,13 +29,15 @@ static md_link in_flight = {&in_flight, &in_flight};
 void md_in_flight_after_fork(void) { md_list_init(&in_flight); }
 
 /* Destinations and sources alternate in `views`, so each side has its own last span. */
-static int find_spans(in_flight_copy *self)
+static int find_spans(in_flight_copy *self, const in_flight_copy *earlier)
 {
-    Py_ssize_t count = PyTuple_Size(self->views);
+    Py_ssize_t count = earlier ? (Py_ssize_t)earlier->span_count : PyTuple_Size(self->views);
     span *last[2] = {NULL, NULL};
     if (!(self->spans = count > 2 ? PyMem_Malloc((size_t)count * sizeof(span)) : self->few))
         return MD_NO_MEMORY_ERROR;
-    for (Py_ssize_t i = 0; i < count; i++) {
+    if (earlier)
+        memcpy(self->spans, earlier->spans, (self->span_count = (size_t)count) * sizeof(span));
+    for (Py_ssize_t i = 0; !earlier && i < count; i++) {
         const md_view *view = (md_view *)PyTuple_GetItem(self->views, i);
         span next = {view->address, view->address + view->length, view}, *near = last[i % 2];
         if (view->mem_type != MD_HOST || !view->length)
@@ -118,7 +120,7 @@ static int drop_stale_pins(const span *used, bool *settled)
     return md_await_unpins(start, end, is_exclusive_and_leaving, NULL);
 }
 
-PyObject *md_in_flight_new(PyObject *views)
+PyObject *md_in_flight_new(PyObject *views, PyObject *earlier)
 {
     in_flight_copy *self = (in_flight_copy *)PyType_GenericAlloc(md_in_flight_type, 0);
     if (!self)
@@ -127,7 +129,7 @@ PyObject *md_in_flight_new(PyObject *views)
     self->generation = md_generation;
     md_list_append(&in_flight, &self->link);
     /* Take all the references first, because dropping stale pins lets other threads run. */
-    int status = find_spans(self);
+    int status = find_spans(self, (in_flight_copy *)earlier);
     bool settled = false;
     for (size_t i = 0; i < self->span_count && !status; i++)
         status = ref_pins(self, &self->spans[i]);
@@ -144,7 +146,7 @@ static PyObject *new_copy(PyTypeObject *Py_UNUSED(type), PyObject *views,
     for (Py_ssize_t i = 0; i < PyTuple_Size(views); i++)
         if (!Py_IS_TYPE(PyTuple_GetItem(views, i), md_view_type))
             return PyErr_Format(PyExc_TypeError, "InFlightCopy takes Views");
-    return md_in_flight_new(views);
+    return md_in_flight_new(views, NULL);
 }
 
 static PyObject *close_copy(in_flight_copy *self, PyObject *Py_UNUSED(args))

@@ -1,10 +1,15 @@
 /* The native side of the progress thread: waking it, and its rounds of checks. */
 #include "registration.h"
 
+#include <stdatomic.h>
+
 static bool started, parked;
 /* Set if work has arrived since the thread last went to sleep. Its latest round may have missed
  * that work. */
 static bool work_arrived;
+/* Set when the thread is woken for work that was queued just now. It then dozes before it takes
+ * the GIL, because the work cannot have run yet, and the caller is likely to queue more. */
+static atomic_bool may_doze;
 
 void md_progress_after_fork(void) { started = parked = false; }
 
@@ -26,6 +31,7 @@ int md_progress_ensure_running(void)
 
 static PyObject *wake(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
+    may_doze = true;
     if (!parked)
         sem_post(&md_cache_wakeup);
     return md_progress_ensure_running() ? NULL : Py_NewRef(Py_None);
@@ -48,9 +54,18 @@ static PyObject *sweep(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
     return PyBool_FromLong(worth_another);
 }
 
-static PyObject *wait_for_work(PyObject *Py_UNUSED(module), PyObject *seconds)
+static void wait_at_most(double seconds)
 {
     struct timespec until;
+    clock_gettime(CLOCK_REALTIME, &until);
+    long nanoseconds = until.tv_nsec + (long)(seconds * 1e9);
+    until = (struct timespec){until.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+    sem_timedwait(&md_cache_wakeup, &until);
+}
+
+static PyObject *wait_for_work(PyObject *Py_UNUSED(module), PyObject *seconds)
+{
+    const double doze = 0.002;
     bool timed = seconds != Py_None;
     double span = timed ? PyFloat_AsDouble(seconds) : 0.1;
     if (PyErr_Occurred())
@@ -58,15 +73,14 @@ static PyObject *wait_for_work(PyObject *Py_UNUSED(module), PyObject *seconds)
     /* New work may have been missed by the last round, so sleep briefly instead of parking. */
     timed |= work_arrived;
     work_arrived = false;
-    clock_gettime(CLOCK_REALTIME, &until);
-    long nanoseconds = until.tv_nsec + (long)(span * 1e9);
-    until = (struct timespec){until.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
     parked = !timed;
     Py_BEGIN_ALLOW_THREADS
     if (timed)
-        sem_timedwait(&md_cache_wakeup, &until);
+        wait_at_most(span);
     else
         sem_wait(&md_cache_wakeup);
+    if (atomic_exchange(&may_doze, false))
+        wait_at_most(doze);
     while (!sem_trywait(&md_cache_wakeup))
         continue;
     Py_END_ALLOW_THREADS

@@ -55,7 +55,7 @@ typedef struct md_registration {
     PyObject *names, *on_close, *weak_references;
     md_context *context;
     md_region_ref *refs; /* kept after `close`, as a caller may be walking the list */
-    md_link link;   /* in the list of open registrations */
+    md_link link;        /* in the list of open registrations */
     uintptr_t address, length;
     int mem_type, device;
     unsigned access, generation;
@@ -178,8 +178,9 @@ void md_forks_after_fork(void);
 
 extern PyTypeObject *md_in_flight_type;
 
-/* Returns an InFlightCopy of a tuple of Views, or NULL with an error. */
-PyObject *md_in_flight_new(PyObject *views);
+/* Returns an InFlightCopy of a tuple of Views, or NULL with an error. `earlier` is NULL, or one of
+ * the same tuple, open or closed, which saves looking at each view again. */
+PyObject *md_in_flight_new(PyObject *views, PyObject *earlier);
 /* Lets go of the views and the pins. Returns -1 only for an interrupt. */
 int md_in_flight_close(PyObject *copy);
 /* Gives a reference to a new exclusive region to each in-flight copy whose views it overlaps. */

@@ -25,6 +25,10 @@ typedef struct {
     bool kept;                /* it is a plan's */
     bool apart;               /* no choice of blocks can make its pairs overlap */
     bool reads_written;
+    /* What a plan's run checks: words that must not have changed, and the sides that need more. */
+    md_watched *watched;
+    uint64_t *examined, watched_count, examined_count;
+    PyObject *first_run; /* the InFlightCopy of a plan's first run, whose findings later runs use */
 } md_pairs;
 
 extern PyTypeObject *md_pairs_type;

@@ -15,74 +15,122 @@ static void locate_whole(md_pair *pair, bool dst)
     side->located = side->known && (!side->host || side->undivided);
 }
 
-PyObject *md_pairs_keep(md_pairs *self, PyObject *Py_UNUSED(args))
-{
-    self->kept = true;
-    self->apart = self->in_blocks && !md_may_overlap(self->pairs, self->count);
-    if (self->by_plugin || !self->device_address)
-        Py_RETURN_NONE;
-    if (md_status_of(PyObject_CallFunctionObjArgs(md_python.start_copies, Py_True, NULL)))
-        return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    for (uint64_t i = 0; i < 2 * self->count; i++)
-        locate_whole(&self->pairs[i / 2], i % 2);
-    md_copy_prepare(self->device_address);
-    Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
-}
-
 /* Whether a torch tensor still looks at the view's memory. `tensor.data = other` changes that,
  * though the old storage lives on. */
-static bool still_views(const md_view *view, known_type *type)
+static bool still_views(const md_view *view)
 {
     dl_tensor tensor;
+    known_type type;
     if (view->owner_check != MD_CHECK_STORAGE)
         return true;
-    if (type->type != (PyObject *)Py_TYPE(view->object) && md_classify(view->object, type))
+    if (md_classify(view->object, &type))
         return false;
-    return type->kind != TENSOR || (!type->exchange->borrow(view->object, &tensor) &&
-                                    (uintptr_t)tensor.data + tensor.byte_offset == view->first);
+    return type.kind != TENSOR || (!type.exchange->borrow(view->object, &tensor) &&
+                                   (uintptr_t)tensor.data + tensor.byte_offset == view->first);
+}
+
+/* Sides are numbered as views are: each pair's destination, and then its source. */
+static md_side *side_at(const md_pairs *self, uint64_t number, const md_view **view)
+{
+    md_pair *pair = &self->pairs[number / 2];
+    *view = md_leaf_view(self, pair->leaf, !(number % 2));
+    return number % 2 ? &pair->src : &pair->dst;
+}
+
+enum { SAME, REPINNED, STALE };
+
+static int examine(const md_pairs *self, uint64_t number)
+{
+    const md_view *view;
+    const md_side *side = side_at(self, number, &view);
+    if (!md_tensor_is_untouched(view) && !(still_views(view) && md_view_is_current(view)))
+        return STALE;
+    return !side->located || md_cuda_buffer_id(view->address) == side->id ? SAME
+           : side->host                                                   ? REPINNED
+                                                                          : STALE;
+}
+
+/* Writes down the least that a run must look at. The layers of a cache mostly share their owner or
+ * their allocation, and a tensor needs only a few of its words compared. */
+static void summarize(md_pairs *self)
+{
+    const md_view *last[2] = {NULL, NULL}, *view;
+    uint64_t ids[2] = {0, 0};
+    uintptr_t context = 0;
+    self->watched_count = self->examined_count = 0;
+    for (uint64_t number = 0; number < 2 * self->count; number++) {
+        const md_side *side = side_at(self, number, &view);
+        const md_view *before = last[number % 2];
+        bool same_owner = before && view->owner && view->owner == before->owner &&
+                          view->base == before->base && view->base_length == before->base_length;
+        bool watched = md_tensor_is_untouched(view);
+        if (watched)
+            self->watched_count += md_watch_tensor(view, self->watched + self->watched_count,
+                                                   !same_owner || !md_tensor_is_untouched(before));
+        /* What torch allocated in a context, and still has, can go only with that context. */
+        bool vouched = !side->located || side->id == ids[number % 2] ||
+                       (watched && context && side->context == context && !md_view_borrows(view));
+        if (!vouched || !(watched || (same_owner && view->owner_check == MD_CHECK_BUFFER))) {
+            self->examined[self->examined_count++] = number;
+            ids[number % 2] = side->located ? side->id : 0;
+            context = side->located && side->context ? side->context : context;
+        }
+        last[number % 2] = view;
+    }
+}
+
+static bool is_unchanged(const md_pairs *self)
+{
+    for (uint64_t i = 0; i < self->watched_count; i++)
+        if (*self->watched[i].word != self->watched[i].value)
+            return false;
+    for (uint64_t i = 0; i < self->examined_count; i++)
+        if (examine(self, self->examined[i]) != SAME)
+            return false;
+    return true;
 }
 
 int md_verify_plan(md_pairs *self)
 {
-    known_type type = {0};
-    const md_view *last[2] = {NULL, NULL};
-    uint64_t good_ids[2] = {0, 0};
-    uintptr_t good_context = 0;
-    for (md_pair *pair = self->pairs; pair < self->pairs + self->count; pair++)
-        for (int dst = 0; dst < 2; dst++) {
-            const md_view *view = md_leaf_view(self, pair->leaf, dst);
-            md_side *side = dst ? &pair->dst : &pair->src;
-            bool same_owner = last[dst] && view->owner && view->owner == last[dst]->owner &&
-                              view->base == last[dst]->base &&
-                              view->base_length == last[dst]->base_length;
-            bool untouched = md_tensor_is_untouched(view);
-            bool current =
-                untouched || (still_views(view, &type) && (same_owner || md_view_is_current(view)));
-            last[dst] = view;
-            /* What torch allocated in a context, and still has, can go only with that context. */
-            bool vouched = untouched && good_context && side->context == good_context &&
-                           !md_view_borrows(view);
-            if (current && side->located && !vouched && side->id != good_ids[dst]) {
-                if (md_cuda_buffer_id(view->address) == side->id) {
-                    good_ids[dst] = side->id;
-                    good_context = side->context ? side->context : good_context;
-                } else if (side->host) { /* the pin has changed, and each run now asks the driver */
-                    side->located = false;
-                } else {
-                    current = false;
-                }
-            }
-            if (current)
-                continue;
-            if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
-                return -1;
+    if (is_unchanged(self))
+        return 0;
+    for (uint64_t number = 0; number < 2 * self->count; number++) {
+        const md_view *view;
+        if (md_interrupted())
+            return -1;
+        PyErr_Clear();
+        int found = examine(self, number);
+        if (found == REPINNED) /* From now on each run asks the driver about this side. */
+            side_at(self, number, &view)->located = false;
+        if (found != STALE)
+            continue;
+        if (!md_interrupted())
             PyErr_Format(md_python.StaleError,
                          "%U: the memory of the %s was resized, replaced or freed since the plan "
                          "was made; make a new plan",
-                         self->operation, dst ? "destination" : "source");
-            return md_blame(self, pair->leaf);
-        }
+                         self->operation, number % 2 ? "source" : "destination");
+        return md_blame(self, self->pairs[number / 2].leaf);
+    }
+    summarize(self);
     return 0;
+}
+
+PyObject *md_pairs_keep(md_pairs *self, PyObject *Py_UNUSED(args))
+{
+    if (!(self->watched = PyMem_Malloc(2 * self->count * MD_TENSOR_WORDS * sizeof(md_watched))) ||
+        !(self->examined = PyMem_Malloc(2 * self->count * sizeof *self->examined)))
+        return PyErr_NoMemory();
+    self->kept = true;
+    self->apart = self->in_blocks && !md_may_overlap(self->pairs, self->count);
+    if (!self->by_plugin && self->device_address) {
+        if (md_status_of(PyObject_CallFunctionObjArgs(md_python.start_copies, Py_True, NULL)))
+            return NULL;
+        Py_BEGIN_ALLOW_THREADS
+        for (uint64_t i = 0; i < 2 * self->count; i++)
+            locate_whole(&self->pairs[i / 2], i % 2);
+        md_copy_prepare(self->device_address);
+        Py_END_ALLOW_THREADS
+    }
+    summarize(self);
+    Py_RETURN_NONE;
 }

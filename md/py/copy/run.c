@@ -301,6 +301,9 @@ static void dealloc(md_pairs *self)
     if (self->pairs != &self->one)
         PyMem_Free(self->pairs);
     PyMem_Free(self->axes);
+    PyMem_Free(self->watched);
+    PyMem_Free(self->examined);
+    Py_XDECREF(self->first_run);
     md_free_object((PyObject *)self);
 }
 

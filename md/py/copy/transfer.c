@@ -36,8 +36,10 @@ md_transfer *md_transfer_new(md_pairs *pairs)
     self->generation = md_generation;
     self->request.graph_gone = true;
     self->pairs = (md_pairs *)Py_NewRef((PyObject *)pairs);
-    if (!(self->in_flight = md_in_flight_new(pairs->views)))
+    if (!(self->in_flight = md_in_flight_new(pairs->views, pairs->first_run)))
         Py_CLEAR(self);
+    else if (pairs->kept && !pairs->first_run)
+        pairs->first_run = Py_NewRef(self->in_flight);
     return self;
 }
 

@@ -55,6 +55,25 @@ bool md_tensor_is_untouched(const md_view *view)
            !memcmp(&now, &view->place, sizeof now);
 }
 
+/* Lists an object's pointer to its C++ object, and then the fields from `first` to `last`. */
+static unsigned watch(const PyObject *object, int first, int last, md_watched *words)
+{
+    const uint64_t *pointer = (const uint64_t *)object + fields[first].pointer;
+    unsigned count = 0;
+    words[count++] = (md_watched){pointer, *pointer};
+    for (int which = first; which <= last; which++) {
+        const uint64_t *word = (const uint64_t *)*pointer + fields[which].word;
+        words[count++] = (md_watched){word, *word};
+    }
+    return count;
+}
+
+unsigned md_watch_tensor(const md_view *view, md_watched *words, bool with_storage)
+{
+    unsigned count = watch(view->object, STORAGE, OFFSET, words);
+    return count + (with_storage ? watch(view->owner, DELETER, NBYTES, words + count) : 0);
+}
+
 bool md_torch_allocated(PyObject *storage)
 {
     /* A tensor's subclass may give any object as its storage. */

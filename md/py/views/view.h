@@ -72,6 +72,15 @@ md_view *md_inspect(PyObject *object, const md_view *previous);
 bool md_view_is_current(const md_view *view);
 /* Whether a view is of a torch tensor that plainly still has the same memory. It calls nothing. */
 bool md_tensor_is_untouched(const md_view *view);
+/* A word of memory, and the value that it had. */
+typedef struct {
+    const uint64_t *word;
+    uint64_t value;
+} md_watched;
+enum { MD_TENSOR_WORDS = 7 };
+/* Lists the words that show whether an untouched tensor still is, and returns how many. They must
+ * be compared in order, up to the first that differs, because earlier ones point to later ones. */
+unsigned md_watch_tensor(const md_view *view, md_watched *words, bool with_storage);
 /* Whether a view's object may only borrow its memory, so that its type and rights are in doubt. */
 bool md_view_borrows(const md_view *view);
 
