@@ -92,3 +92,15 @@ def test_the_fewest_descriptors_with_which_cuda_is_tried_do_not_lose_the_gpu():
 )
 def test_a_vague_failure_with_few_descriptors_is_not_remembered(free, status, expected):
     assert in_subprocess(start_cuda_with, free, status).value == expected
+
+
+def copy_first_without_descriptors():
+    copy, dst = ucx_md.copy, bytearray(2)
+    with only_free(0), pytest.raises(ucx_md.OutOfMemoryError, match="descriptors"):
+        copy(dst, b"ab")
+    copy(dst, b"cd")
+    return bytes(dst)
+
+
+def test_the_first_copy_names_a_lack_of_descriptors_and_the_next_one_works():
+    assert in_subprocess(copy_first_without_descriptors).value == b"cd"

@@ -125,7 +125,7 @@ def test_remote_rights_warn_unless_some_domain_gives_a_key(many):
 
 
 @pytest.mark.parametrize(
-    ("entries", "name"), [([b"a", b"b", object()], "2"), ({"a": b"a", "bias": object()}, "'bias'")]
+    ("entries", "name"), [([b"a", b"b", object()], "2"), ({"a": b"a", "bias": object()}, '"bias"')]
 )
 def test_register_many_names_the_entry_that_is_no_buffer(entries, name):
     with Rig() as rig, pytest.raises(TypeError, match=rf"\[{name}\].*object"):

@@ -16,6 +16,7 @@ _CAPTURING, _NO_STAGING, _NO_MEMORY, _NEEDS_KERNEL, _NEEDS_PINNED, _BAD_INDEX = 
 
 @functools.cache
 def _configure() -> None:
+    limits.require_descriptors("the first copy", 1)
     threads = options.resolve("copy_threads", None, options.parse_count, 0)
     with open(os.path.join(os.path.dirname(__file__), "kernels.ptx"), "rb") as file:
         kernels = file.read()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ucx_md._base import dtypes
 from ucx_md._base.errors import InvalidParamError, UnreachableError, UnsupportedError
+from ucx_md._base.interrupts import reraise_interrupt
 from ucx_md._base.types import BUILT_IN_TYPES, DEFINED_TYPES, TYPE_CODES, MemoryType
 from ucx_md._domains import envelope
 from ucx_md._share import outlines
@@ -192,7 +193,8 @@ def _tree(section: bytes, count: int) -> list[object]:
 def _names(section: bytes, count: int) -> list[object]:
     try:
         names = json.loads(section.decode("ascii"))
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        reraise_interrupt(error)
         raise altered("its names are malformed") from None
     well_typed = isinstance(names, list) and _NAME_TYPES.issuperset(map(type, names))
     if not well_typed or not len(names) == len(set(names)) == count:
