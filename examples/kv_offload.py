@@ -1,70 +1,87 @@
-"""Offload scattered blocks of a paged KV cache to pinned host memory, and restore them."""
+"""Offload a request's blocks of a paged KV cache, and restore them, while a model decodes."""
 
-import sys
-import time
 from collections.abc import Callable
 
 import torch
+from harness import DEVICE, SMALL, backend, compare, current_stream, new_stream, order, seconds
 
 import ucx_md
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
-# Without a GPU the host tier is locked with mlock, which an ordinary user may use for a few MiB.
-layers, blocks = (2, 64) if "--small" in sys.argv or device == "cpu" else (32, 1024)
-shape = (16, 8, 128)  # a block: tokens, heads, head size
-caches = [  # K and V of each layer
-    torch.randn(blocks, *shape, dtype=torch.bfloat16, device=device) for _ in range(2 * layers)
-]
-block_bytes = caches[0][0].nbytes
+Move = Callable[[], object]
+LAYERS, BLOCKS, WIDTH, PRODUCTS = (2, 16, 64, 4) if SMALL else (32, 512, 8192, 160)
+BLOCK = (16, 8, 128)  # tokens, heads, head size
 
-# A request holds a quarter of the blocks, wherever they fell, and gets scattered slots.
-count = blocks // 4
-held, slots = torch.randperm(blocks)[:count], torch.randperm(count)
-held_on_device = held.to(device)
-buffer = ucx_md.alloc(len(caches) * count * block_bytes)
-tier = list(torch.from_dlpack(buffer.view((len(caches), count, *shape), "bfloat16")))
+# The GPU has K and V of each layer apart. A page on the host has one block of them all.
+cache = torch.randn(2 * LAYERS, BLOCKS, *BLOCK, dtype=torch.bfloat16, device=DEVICE)
+memory = ucx_md.alloc(cache.nbytes // 2)
+pages = torch.from_dlpack(memory.view((-1, 2 * LAYERS, *BLOCK), "bfloat16"))
+# The request's blocks are scattered on both sides.
+count = BLOCKS // 4
+blocks, slots = torch.randperm(BLOCKS)[:count], torch.randperm(len(pages))[:count]
+side = new_stream()
+
+# A plan reads and checks its tensors once. Each run brings only the indices.
+to_host = ucx_md.CopyPlan(pages.unbind(1), cache.unbind(0), dim=0)
+to_device = ucx_md.CopyPlan(cache.unbind(0), pages.unbind(1), dim=0)
 
 
 def offload() -> None:
-    ucx_md.copy_blocks(tier, caches, dst_blocks=slots, src_blocks=held, block_bytes=block_bytes)
+    to_host.run(dst_blocks=slots, src_blocks=blocks, stream=side)
 
 
 def restore() -> None:
-    ucx_md.copy_blocks(caches, tier, dst_blocks=held, src_blocks=slots, block_bytes=block_bytes)
+    to_device.run(dst_blocks=blocks, src_blocks=slots, stream=side)
 
 
-def offload_by_indexing() -> None:
-    for host, cache in zip(tier, caches, strict=True):
-        host[slots] = cache[held_on_device].cpu()
+# torch does best with wide elements, packed on the GPU, and then one copy for each page.
+words, blocks_on_device = cache.flatten(2).view(torch.int64).transpose(0, 1), blocks.to(DEVICE)
+packed = words.new_empty(count, *words.shape[1:])
+packed_pages = list(packed)
+host_pages = [pages[slot].flatten(1).view(torch.int64) for slot in slots.tolist()]
 
 
-def restore_by_indexing() -> None:
-    for host, cache in zip(tier, caches, strict=True):
-        cache[held_on_device] = host[slots].to(device)
+def offload_by_torch() -> None:
+    with backend.stream(side):
+        torch.index_select(words, 0, blocks_on_device, out=packed)
+        torch._foreach_copy_(host_pages, packed_pages, non_blocking=True)
 
 
-def milliseconds(work: Callable[[], None]) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    start = time.perf_counter()
-    work()
-    synchronize()
-    return (time.perf_counter() - start) * 1e3
+def restore_by_torch() -> None:
+    with backend.stream(side):
+        torch._foreach_copy_(packed_pages, host_pages, non_blocking=True)
+        words.index_copy_(0, blocks_on_device, packed)
 
 
-def swap(out: Callable[[], None], back: Callable[[], None]) -> float:
-    expected = [cache.clone() for cache in caches]
-    for host in tier:
-        host.zero_()
-    elapsed = milliseconds(out)
-    for cache in caches:
-        cache[held_on_device] = 0  # another request uses the blocks
-    elapsed += milliseconds(back)
-    assert all(map(torch.equal, caches, expected))
-    return elapsed
+weight = torch.randn(WIDTH, WIDTH, dtype=torch.bfloat16, device=DEVICE)
+tokens, expected = weight[:16].clone(), cache.clone()
 
 
-print(f"{len(caches) * count} blocks of {block_bytes >> 10} KiB, out and back, best of 3")
-usual = min(swap(offload_by_indexing, restore_by_indexing) for _ in range(3))
-print(f"torch indexing: {usual:.1f} ms")
-print(f"ucx_md: {min(swap(offload, restore) for _ in range(3)):.1f} ms")
+def decode() -> None:
+    """Stand in for decoding the other requests, whose time goes into reading weights."""
+    for _ in range(PRODUCTS):
+        torch.mm(tokens, weight)
+
+
+def decode_beside(move: Move) -> None:
+    order(current_stream(), side)  # the blocks have been written
+    move()
+    decode()
+    order(side, current_stream())  # only now may the model use those blocks again
+
+
+def trial(moves: tuple[Move, Move]) -> float:
+    pages.zero_()
+    elapsed = seconds(lambda: decode_beside(moves[0]))
+    cache[:, blocks_on_device] = 0  # another request uses the blocks
+    packed.zero_()
+    elapsed += seconds(lambda: decode_beside(moves[1]))
+    assert torch.equal(cache, expected)
+    return elapsed / 2
+
+
+compare("A decoding step", seconds, {"alone": decode})
+compare(
+    f"The same, while {packed.nbytes / 2**20:g} MiB of blocks go out or come back",
+    trial,
+    {"torch": (offload_by_torch, restore_by_torch), "ucx_md": (offload, restore)},
+)

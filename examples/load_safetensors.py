@@ -1,64 +1,76 @@
-"""Load a safetensors file to a GPU straight from its read-only memory mapping."""
+"""Load one tensor-parallel rank's share of a model, from several safetensors files."""
 
-import json
-import mmap
-import sys
 import tempfile
-import time
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
+from harness import CUDA, DEVICE, SMALL, compare, seconds
 
 import ucx_md
 
-DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64}
-Weights = dict[str, torch.Tensor]
-
-device = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def ours(path: str) -> Weights:
-    weights = {}
-    with open(path, "rb") as file:
-        data = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
-    start = 8 + int.from_bytes(data[:8], "little")
-    header = json.loads(bytes(data[8:start]))
-    header.pop("__metadata__", None)
-    for name, entry in header.items():
-        begin, end = (start + offset for offset in entry["data_offsets"])
-        raw = torch.empty(end - begin, dtype=torch.uint8, device=device)
-        ucx_md.copy(raw, data[begin:end])
-        weights[name] = raw.view(DTYPES[entry["dtype"]]).reshape(entry["shape"])
-    return weights
+Weights = dict[str, Any]
+FILES, LAYERS_IN_FILE, WIDTH = (2, 2, 64) if SMALL else (4, 3, 2048)
+RANK, RANKS = 1, 2
 
 
-def usual(path: str) -> Weights:
-    # On the CPU load_file only maps the file, so make it read the bytes as well.
-    weights = safetensors.torch.load_file(path, device=device)
-    return weights if device == "cuda" else {name: each.clone() for name, each in weights.items()}
+def share_of(weights: Weights) -> Weights:
+    """Return views of this rank's rows of each `up`, and of its columns of each `down`."""
+    return {
+        name: weight.chunk(RANKS, dim=1 if name.endswith("down") else 0)[RANK]
+        for name, weight in weights.items()
+    }
 
 
-def milliseconds(load: Callable[[str], Weights], path: str, expected: Weights) -> float:
-    start = time.perf_counter()
-    weights = load(path)
-    if device == "cuda":
-        torch.cuda.synchronize()
-    elapsed = time.perf_counter() - start
-    assert weights.keys() == expected.keys()
-    assert all(torch.equal(weights[name], expected[name]) for name in expected)
-    return elapsed * 1e3
+def mapped(folder: str) -> Weights:
+    """Map the files. No weight is read until it is copied."""
+    files = map(safetensors.torch.load_file, sorted(Path(folder).glob("*.safetensors")))
+    return {name: weight for file in files for name, weight in file.items()}
 
 
-layers, width = (4, 256) if "--small" in sys.argv else (16, 4096 if device == "cuda" else 1024)
-model = {
-    f"layers.{index}.weight": torch.randn(2 * width, width, dtype=torch.bfloat16, device=device)
-    for index in range(layers)
-}
+def load(parameters: Weights, views: Weights) -> None:
+    ucx_md.copy(parameters, views)  # matched by name, whatever the strides
+
+
+def load_by_torch(parameters: Weights, views: Weights) -> None:
+    for name, view in views.items():
+        parameters[name].copy_(view)
+
+
+def load_by_torch_pinned(parameters: Weights, views: Weights) -> None:
+    for name, view in views.items():
+        staging = torch.empty(view.shape, dtype=view.dtype, pin_memory=CUDA).copy_(view)
+        parameters[name].copy_(staging, non_blocking=True)
+
+
+def save(folder: str) -> Weights:
+    """Write a model of random weights, and return it."""
+    model = {}
+    for file in range(FILES):
+        weights = {
+            f"layers.{layer}.{name}": torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
+            for layer in range(file * LAYERS_IN_FILE, (file + 1) * LAYERS_IN_FILE)
+            for name, shape in (("up", (4 * WIDTH, WIDTH)), ("down", (WIDTH, 4 * WIDTH)))
+        }
+        safetensors.torch.save_file(weights, f"{folder}/model-{file}.safetensors")
+        model.update(weights)
+    return model
+
+
+def trial(load: Callable[[Weights, Weights], None]) -> float:
+    parameters = {name: each.new_zeros(each.shape) for name, each in expected.items()}
+    elapsed = seconds(lambda: load(parameters, share_of(mapped(folder))))
+    assert all(torch.equal(parameters[name], expected[name]) for name in expected)
+    return elapsed
+
+
 with tempfile.TemporaryDirectory() as folder:
-    path = f"{folder}/model.safetensors"
-    safetensors.torch.save_file(model, path)
-    size = sum(each.nbytes for each in model.values())
-    print(f"{size >> 20} MiB from the page cache to the {device} device, best of 3")
-    for label, load in (("safetensors.torch.load_file", usual), ("ucx_md", ours)):
-        print(f"{label}: {min(milliseconds(load, path, model) for _ in range(3)):.1f} ms")
+    expected = share_of(save(folder))
+    size = sum(each.nbytes for each in expected.values())
+    compare(
+        f"Loading {size / 2**20:g} MiB from {FILES} files in the page cache",
+        trial,
+        {"torch": load_by_torch, "torch, pinned staging": load_by_torch_pinned, "ucx_md": load},
+    )

@@ -1,47 +1,49 @@
 """Pin a NumPy data set where it lies, and feed its batches to a GPU with no staging copy."""
 
-import sys
-import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
+from harness import CUDA, DEVICE, SMALL, compare, current_stream, seconds
 
 import ucx_md
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
-# Without a GPU the pin is an mlock, which an ordinary user may use for only a few MiB.
-batches, batch_size = (4, 4) if "--small" in sys.argv or device == "cpu" else (32, 256)
-images = np.random.default_rng(0).integers(0, 256, (batches, batch_size, 3, 224, 224), np.uint8)
-batch = torch.empty(images.shape[1:], dtype=torch.uint8, device=device)
-stream = torch.cuda.current_stream() if device == "cuda" else None
-expected = images.reshape(batches, -1).sum(axis=1).tolist()
+BATCHES, BATCH_SIZE = (4, 4) if SMALL else (16, 128)
+images = np.random.default_rng(0).integers(0, 256, (BATCHES, BATCH_SIZE, 3, 224, 224), np.uint8)
+expected = images.reshape(BATCHES, -1).sum(axis=1).tolist()
+batch = torch.empty(images.shape[1:], dtype=torch.uint8, device=DEVICE)
+stream = current_stream()
+
+# torch does best with a second, pinned copy of the whole data set.
+second = torch.empty(images.shape, dtype=torch.uint8, pin_memory=CUDA)
+second.copy_(torch.from_numpy(images))
 
 
-def epoch(load: Callable[[int], object]) -> float:
-    """Sum each batch, as a stand-in for a training step, and return the milliseconds."""
-    start = time.perf_counter()
-    totals = []
-    for index in range(batches):
-        load(index)
-        totals.append(batch.sum())
-    results = torch.stack(totals).tolist()
-    elapsed = time.perf_counter() - start
-    assert results == expected
-    return elapsed * 1e3
-
-
-def usual(index: int) -> None:
-    source = torch.from_numpy(images[index])
-    batch.copy_(source.pin_memory() if device == "cuda" else source, non_blocking=True)
-
-
-def ours(index: int) -> None:
+def load(index: int) -> None:
     ucx_md.copy(batch, images[index], stream=stream)
 
 
-label = "pin_memory() and copy_()" if device == "cuda" else "copy_()"
-print(f"An epoch of {images.nbytes >> 20} MiB to the {device} device, best of 3")
-print(f"{label}: {min(epoch(usual) for _ in range(3)):.1f} ms")
+def load_by_torch(index: int) -> None:
+    batch.copy_(second[index], non_blocking=True)
+
+
+def trial(load: Callable[[int], None]) -> float:
+    totals: list[Any] = []
+
+    def epoch() -> None:
+        for index in range(BATCHES):
+            load(index)
+            totals.append(batch.sum())  # stands in for a training step
+
+    elapsed = seconds(epoch)
+    assert torch.stack(totals).tolist() == expected
+    return elapsed
+
+
 with ucx_md.register(images):
-    print(f"ucx_md: {min(epoch(ours) for _ in range(3)):.1f} ms")
+    compare(
+        f"An epoch of {images.nbytes >> 20} MiB",
+        trial,
+        {"torch, from a pinned copy": load_by_torch, "ucx_md, in place": load},
+    )

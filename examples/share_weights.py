@@ -1,83 +1,106 @@
-"""Hand a torch model's weights to another process, which computes with them where they lie."""
+"""Weight sync: after each training step, a server process copies the trainer's weights."""
 
-import sys
-import time
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.multiprocessing
+from harness import CUDA, DEVICE, SMALL, backend, compare, seconds
 
 import ucx_md
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-LAYERS, WIDTH = (8, 64) if "--small" in sys.argv else (200, 1024 if DEVICE == "cuda" else 128)
+Weights = dict[str, Any]
+Connect = Callable[[Weights, Any], Callable[[], object]]
+LAYERS, WIDTH = (8, 64) if SMALL else (200, 1024)
 
 
-def build(device: str) -> Any:
-    return torch.nn.Sequential(
-        *(torch.nn.Linear(WIDTH, WIDTH, device=device) for _ in range(LAYERS))
-    )
+def connect(own: Weights, key: bytes) -> Callable[[], object]:
+    """In the server, map the trainer's weights, and return the call that copies them."""
+    return ucx_md.CopyPlan(own, ucx_md.attach_many(key)).run
 
 
-def checksums(model: Any) -> list[int]:
-    return [each.view(torch.int32).sum().item() for each in model.state_dict().values()]
+def connect_by_torch(own: Weights, theirs: Weights) -> Callable[[], object]:
+    return functools.partial(torch._foreach_copy_, list(own.values()), list(theirs.values()))
 
 
-def serve(pipe: Any) -> None:
-    model = build("meta")
-    while (weights := pipe.recv()) is not None:
-        if isinstance(weights, bytes):
-            buffers = ucx_md.attach_many(weights)
-            # Given the capsule, torch skips a stream handshake that attached memory does not need.
-            weights = {name: torch.from_dlpack(b.__dlpack__()) for name, b in buffers.items()}
-        pipe.send("arrived")
-        model.load_state_dict(weights, assign=True)
-        pipe.send(checksums(model))
+def new_weights() -> Weights:
+    layers = (torch.nn.Linear(WIDTH, WIDTH, device=DEVICE) for _ in range(LAYERS))
+    return dict(torch.nn.Sequential(*layers).state_dict())
 
 
-def hand_over(pipe: Any, model: Any, ours: bool) -> float:
-    """Change the weights as a training step would, send them, and return the milliseconds."""
-    weights = model.state_dict()
-    for tensor in weights.values():
-        tensor.mul_(1.01)
-    expected = checksums(model)
-    start = time.perf_counter()
-    if ours:
-        # The receiver's views keep the weights alive after this block has closed the export.
-        with ucx_md.register_many(weights, domains=()) as registrations:
-            pipe.send(registrations.export())
-            pipe.recv()
-    else:
-        pipe.send(weights)
-        pipe.recv()
-    elapsed = time.perf_counter() - start
-    seen = pipe.recv()
-    assert seen == expected
-    return elapsed * 1e3
+def checksums(weights: Weights) -> Any:
+    return torch.stack([each.view(torch.int32).sum() for each in weights.values()]).tolist()
+
+
+def serve(pipe: Any, connect: Connect) -> None:
+    own = new_weights()
+    while (message := pipe.recv()) != "stop":
+        if message == "check":
+            pipe.send(checksums(own))
+            continue
+        if message != "sync":
+            pull = connect(own, message)
+        pull()
+        backend.synchronize()  # the trainer may change its weights once it has the answer
+        pipe.send("done")
+
+
+class Trainer:
+    """Has weights, and a server that it sends them to with `torch.multiprocessing`."""
+
+    def __init__(self, connect: Connect) -> None:
+        processes = torch.multiprocessing.get_context("spawn")
+        self.pipe, theirs = processes.Pipe()
+        self.server = processes.Process(target=serve, args=(theirs, connect), daemon=True)
+        self.server.start()
+        theirs.close()
+
+    @functools.cached_property
+    def weights(self) -> Weights:
+        return new_weights()
+
+    def ask(self, message: object) -> Any:
+        backend.synchronize()  # the weights are final before the server reads them
+        self.pipe.send(message)
+        return self.pipe.recv()
+
+    def share(self) -> None:
+        """Sync weights that the server may not have seen. It keeps them mapped afterwards."""
+        self.ask(self.weights)
+
+    def sync(self) -> None:
+        self.ask("sync")
+
+
+class KeyTrainer(Trainer):
+    """Sends one key for all the weights."""
+
+    def share(self) -> None:
+        # The server's plan keeps the weights mapped after this block has closed the export.
+        with ucx_md.register_many(self.weights, domains=()) as registrations:
+            self.ask(registrations.export())
+
+
+def trial(trainer: Trainer, *, again: bool) -> float:
+    torch._foreach_add_(list(trainer.weights.values()), 0.01)  # stands in for a training step
+    elapsed = seconds(trainer.share if again else trainer.sync)
+    assert trainer.ask("check") == checksums(trainer.weights)
+    return elapsed
 
 
 def main() -> None:
-    processes = torch.multiprocessing.get_context("spawn")
-    pipe, theirs = processes.Pipe()
-    server = processes.Process(target=serve, args=(theirs,), daemon=True)
-    server.start()
-    theirs.close()
-
-    model, twin = build(DEVICE), build(DEVICE)
-    if DEVICE == "cpu":
-        # GPU memory is shared as it is. Host memory must come from a shared allocation.
-        weights = model.state_dict()
-        pool = ucx_md.Pool(4 * sum(each.nbytes for each in weights.values()), shared=True)
-        for name, tensor in weights.items():
-            block = pool.alloc(tensor.nbytes).view(tensor.shape, tensor.dtype)
-            weights[name] = torch.from_dlpack(block).copy_(tensor)
-        model.load_state_dict(weights, assign=True)
-
-    print(f"Handing over {2 * LAYERS} {DEVICE} tensors, best of 3")
-    print(f"ucx_md: {min(hand_over(pipe, model, True) for _ in range(3)):.1f} ms")
-    print(f"torch.multiprocessing: {min(hand_over(pipe, twin, False) for _ in range(3)):.1f} ms")
-    pipe.send(None)
-    server.join()
+    trainers = {"torch": Trainer(connect_by_torch), "ucx_md": (ours := KeyTrainer(connect))}
+    if not CUDA:  # GPU memory is shared as it is, but host memory must be allocated for that
+        ours.weights = ucx_md.alloc_like(ours.weights, shared=True)
+    size = sum(each.nbytes for each in ours.weights.values())
+    title = f"Syncing {2 * LAYERS} tensors, {size / 2**20:.1f} MiB"
+    compare(f"{title}, shared again each time", functools.partial(trial, again=True), trainers)
+    compare(f"{title}, shared once", functools.partial(trial, again=False), trainers)
+    for trainer in trainers.values():
+        trainer.pipe.send("stop")
+    for trainer in trainers.values():
+        trainer.server.join()
 
 
 if __name__ == "__main__":
