@@ -1,4 +1,9 @@
-"""UCX-style memory domains: register any buffer for GPU copies and RDMA."""
+"""UCX-style memory domains: register any buffer for GPU copies and RDMA.
+
+Sizes, offsets and strides are in bytes. A size may also be text, such as "512M" or "1.5 GiB". Any
+thread may make any call. An object of this module that has `close()` works in `with`, may be closed
+any number of times, and, unless it is exported, releases itself when it is collected.
+"""
 
 TYPE_CHECKING = False
 

@@ -30,10 +30,15 @@ def flush_mappings() -> None:
 
 
 class Context(ContextBase):
-    """Default domains and a registration cache. The module-level calls share one Context.
+    """Default domains and a registration cache, with the module's calls as methods.
 
-    `max_regions` and `max_bytes` bound what the cache keeps idle, and refuse nothing. With
-    `cache=False` a region is released at its last `close()`.
+    - `domains`: those of calls that name none. Each buffer goes to the ones that register its type.
+    - `cache`: False releases each region at its last `close()`.
+    - `max_regions`, `max_bytes`: the most that the cache keeps idle, by default 8,192 regions and
+      16 GiB. Open regions do not count, and no call is refused.
+
+    An argument that is left out is read from its `UCXMD_` variable. The module-level calls share a
+    default context, which the first call that needs it makes.
     """
 
     def query(self, buffer: object) -> MemInfo:
@@ -64,7 +69,7 @@ class Context(ContextBase):
         return like.alloc_like(self.alloc, tree, options)
 
     def Pool(self, nbytes: int | str, **options: Any) -> pool.Pool:
-        """See `ucx_md.Pool`."""
+        """Return a `ucx_md.Pool` of `nbytes`, with these `options`, that registers here."""
         return pool.Pool(nbytes, context=self, **options)
 
     def copy(self, dst: object, src: object, *, stream: object = None) -> Transfer:

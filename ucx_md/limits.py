@@ -25,7 +25,10 @@ _WORTH_CHECKING = 64 << 20  # below this, reading the limits would slow a pin no
 
 
 def check_pinnable(operation: str, address: int, length: int) -> None:
-    """Like `check_ram`, for those pages of a large range that pinning would have to bring in."""
+    """Like `check_ram`, for an `operation` that pins `length` bytes at `address`.
+
+    Only pages that are not yet in RAM count, and a range under 64 MiB is not checked.
+    """
     if length < _WORTH_CHECKING:
         return
     try:

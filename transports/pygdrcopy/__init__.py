@@ -1,10 +1,17 @@
 """GDRCopy from Python: map GPU memory, and read and write it with the CPU.
 
-    with pygdrcopy.Gdr() as gdr, gdr.pin(address, 65536) as pin:
-        pin.map()
-        pin.write(0, b"ping")
+```python
+with pygdrcopy.Gdr() as gdr, gdr.pin(address, pygdrcopy.GPU_PAGE_SIZE) as pin:
+    pin.map()  # `address` must be a multiple of gdr.page_size
+    pin.write(0, b"ping")
+```
 
-Any thread may make any call. A forked child cannot use its parent's objects, and never closes them.
+This is the binding under the `gdr_copy` domain. It imports neither `ucx_md` nor CUDA, and does not
+align, cache or set `SYNC_MEMOPS`. `GPU_PAGE_SIZE` is 64 KiB. A range out of bounds, a second `map`
+or a closed object is a `ValueError`.
+
+Any thread may make any call. A forked child gets `EACCES` from its parent's objects, and closing
+them there does nothing.
 """
 
 import enum
@@ -70,9 +77,11 @@ class MappingType(enum.IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class PinInfo:
-    """What the driver pinned, in whole pages. `mapping_type` is None while unmapped.
+    """What the driver pinned.
 
-    `revoked` tells that the memory was freed. A persistent pin is never revoked.
+    - `address`, `length`: the range, in whole pages of `page_size`.
+    - `mapping_type`: None while it is unmapped.
+    - `revoked`: whether the memory was freed. A persistent pin is never revoked.
     """
 
     address: int
@@ -85,7 +94,15 @@ class PinInfo:
 class Gdr:
     """A libgdrapi context. It closes when it and all of its pins have been collected.
 
-    `library` is a path, for a libgdrapi.so.2 that the dynamic loader does not find itself.
+    `library` is a path, for a libgdrapi.so.2 that the dynamic loader does not find itself. These
+    attributes tell what the back end offers:
+
+    - `version`, `driver_version`: the major and minor numbers of the library and of gdrdrv. The
+      latter is None on dma-buf.
+    - `page_size`: the multiple at which a pin must start in order to be mapped.
+    - `persistent`: whether a pin outlives the memory's release. It is None where that cannot be
+      known: with a library before 2.5, or gdrdrv 2.4.
+    - `supports_force_pcie`: whether `pin` takes `force_pcie`.
     """
 
     version: tuple[int, int]
@@ -118,10 +135,15 @@ class Gdr:
         self.supports_force_pcie = bool(found.force_pcie)
 
     def pin(self, address: int, length: int, *, force_pcie: bool = False) -> "Pin":
-        """Pin part of one GPU allocation, which the caller frees only after closing the pin.
+        """Pin `length` bytes at `address`, which lie in one GPU allocation.
 
-        `force_pcie` takes the PCIe path on a machine that also has a coherent link. On gdrdrv, a
-        context that has pinned 2**32 host pages in all refuses with EOVERFLOW; its pins stay good.
+        `force_pcie` takes the PCIe path on a machine that also has a coherent link.
+
+        Close the pin before freeing its memory. Otherwise a persistent pin goes on reaching the old
+        pages, and any other raises `ESTALE`, unless the free comes during the copy itself.
+
+        On gdrdrv, a context that has pinned 2**32 host pages in all refuses with `EOVERFLOW`, as a
+        handle would then name another pin. Open a new `Gdr`; the old pins stay good.
         """
         return Pin(self, address, length, force_pcie=force_pcie)
 
@@ -137,7 +159,10 @@ class Gdr:
 
 
 class Pin:
-    """Pinned GPU memory, from `Gdr.pin`. Offsets count from `address`. It closes when collected."""
+    """Pinned GPU memory, which closes when it is collected. Offsets count from `address`.
+
+    `gdr` is the context, and `address`, `length` and `force_pcie` are as for `Gdr.pin`.
+    """
 
     def __init__(self, gdr: Gdr, address: int, length: int, *, force_pcie: bool = False) -> None:
         self.address = address = operator.index(address)
@@ -155,6 +180,7 @@ class Pin:
             raise _failure(status, f"{operation} in this GDRCopy context")
 
     def info(self) -> PinInfo:
+        """Return the driver's `PinInfo`."""
         info = ffi.new("shim_info *")
         if status := lib.shim_get_info(self._pin, info):
             raise _failure(status, f"describe {self}")
@@ -164,7 +190,8 @@ class Pin:
     def map(self, mapping_type: MappingType | None = None) -> int:
         """Map the pin, and return the CPU's address for it, which is good until `unmap`.
 
-        Accesses through that address get no check and no fence: prefer `read` and `write`.
+        Choosing a `mapping_type` needs GDRCopy 2.5. Accesses through the address get no check and
+        no fence: prefer `read` and `write`.
         """
         if self.address % self._gdr.page_size:
             raise ValueError(
@@ -182,7 +209,7 @@ class Pin:
         _check_closing(lib.shim_unmap(self._pin), f"unmap {self}")
 
     def read(self, offset: int, nbytes: int) -> bytes:
-        """Read through the mapping, without waiting for any GPU work."""
+        """Return `nbytes` from `offset`, through the mapping, without waiting for any GPU work."""
         if not 0 <= nbytes <= self.length:
             raise _failure(lib.SHIM_OUT_OF_BOUNDS, f"read {nbytes} bytes of {self}")
         data = bytearray(nbytes)
@@ -190,7 +217,7 @@ class Pin:
         return bytes(data)
 
     def read_into(self, offset: int, buffer: "WriteableBuffer") -> None:
-        """Fill a contiguous host buffer. An aligned 4 or 8 bytes are one load."""
+        """Fill a contiguous host `buffer` from `offset`. An aligned 4 or 8 bytes are one load."""
         with ffi.from_buffer(buffer, require_writable=True) as into:
             size = len(into)
             status = lib.shim_read(self._pin, _unsigned(offset), into, size)
@@ -198,7 +225,10 @@ class Pin:
             raise _failure(status, f"read {size} bytes at offset {offset} of {self}")
 
     def write(self, offset: int, data: "ReadableBuffer") -> None:
-        """Write a contiguous host buffer, between fences. An aligned 4 or 8 bytes are one store."""
+        """Write contiguous host `data` at `offset`, between fences.
+
+        An aligned 4 or 8 bytes are one store.
+        """
         with ffi.from_buffer(data) as source:
             size = len(source)
             status = lib.shim_write(self._pin, _unsigned(offset), source, size)

@@ -17,7 +17,17 @@ class Error(OSError):
 
 
 class UnavailableError(Error):
-    """GDRCopy cannot be used here. `errno` and the message tell why."""
+    """GDRCopy cannot be used here. The message gives the way out, and `errno` the cause.
+
+    - `ELIBACC`: the library does not load.
+    - `ENODEV`: the kernel module is not loaded.
+    - `ENOENT`, `EACCES`: `/dev/gdrdrv` is missing, or may not be opened.
+    - `EPROTO`: the library refuses the module's release.
+    - `ENOTSUP`: dma-buf was forced with `GDRCOPY_USE_DMABUF_MMAP`, and cannot be used.
+
+    With GDRCopy 2.6 the message also says what dma-buf lacks: a CUDA 13.3 driver, the name
+    `libcuda.so`, or a GPU with `DMA_BUF_MMAP_SUPPORTED`.
+    """
 
 
 def no_library(problem: str) -> UnavailableError:

@@ -31,7 +31,20 @@ _HOST, _READ_WRITE = MemoryType.HOST, Access.READ | Access.WRITE
 class CudaCopyDomain(MemoryDomain):
     """Pins host memory for every GPU, and allocates and detects CUDA memory.
 
-    A host pin is never kept idle: it changes how every library's copies treat its range.
+    It detects `cuMemAlloc`, VMM, stream-ordered and managed memory. It pins nothing for those, so
+    their regions may overlap. Calls use the context that owns the memory, else the thread's, else
+    the primary context of the first GPU in use. They leave the thread's context and its flags as
+    they were.
+
+    A host pin is never kept idle: it changes how every library's copies treat its range. It goes at
+    its last `close()`, or when the last copy that is queued on it has run. Releasing it waits for
+    the work that is queued on the GPU; do not rely on that for order, as another registration may
+    share the pin.
+
+    Read-only mappings are pinned read-only. The driver refuses a writable shared mapping of a disk
+    file. The kernel copies the pinned pages of a private file mapping into anonymous memory,
+    whatever the rights. So registering 1 MiB or more of one with `Access.READ` gives a
+    `UsageWarning`: `copy` needs no registration.
     """
 
     name = "cuda_copy"

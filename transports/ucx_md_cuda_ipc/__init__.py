@@ -30,7 +30,11 @@ def _parse_fabric(name: str, value: object) -> bool | None:
 class CudaIpcDomain(MemoryDomain):
     """Packs keys to GPU memory of any allocator, maps them, and allocates shareable memory.
 
-    `fabric` is "auto" (use fabric handles where they turn out to work), True or False.
+    `fabric` says whether to use fabric handles, which reach other machines. "auto", the default,
+    allocates with them if a try succeeds, and still uses descriptors within a machine. True uses
+    them, or raises an error that says why not. False never allocates or exports with them.
+
+    An allocation is rounded up to the GPU's granularity, which is 2 MiB.
     """
 
     name = "cuda_ipc"

@@ -46,8 +46,24 @@ def _parse_path(name: str, value: object) -> str:
 class GdrCopyDomain(ucx_md.MemoryDomain):
     """Serves `read` and `write` of CUDA memory. A region's handle is a tuple of `pygdrcopy.Pin`.
 
-    `use_pcie` is yes, no, try or auto (no): whether to take the PCIe path on a machine that
-    also has a coherent link. `library` is the path of libgdrapi.so.2.
+    - `use_pcie`: on a machine with a coherent link between CPU and GPU, "yes" takes the PCIe path
+      or fails, "try" falls back, and "no" and "auto", the default, leave it to the driver. "yes" is
+      refused at once unless dma-buf is in use, or library and module are 2.5 or later and the
+      module is persistent and was built with that path. On a machine with no such link it may still
+      fail at a pin.
+    - `library`: the path of libgdrapi.so.2.
+
+    A pin covers the request, widened to `reg_alignment`, and never the whole allocation. When BAR1
+    is full, idle regions are evicted and the pin is tried again; then comes `OutOfMemoryError` with
+    the limit "bar1", and NVML's figures where NVML loads. There are no keys, because a mapping is
+    of use only in its own process.
+
+    On gdrdrv, a libgdrapi context has handles for 2**32 host pages (16 TiB) of pins in all. The
+    domain then opens another, and the old one closes with its last pin.
+
+    On dma-buf, each pin holds a descriptor, which a forked child drops. The library cannot export a
+    host page that starts in a gap between small `cudaMalloc`s, so a buffer that starts later in
+    that same page is refused. A framework's tensors have no such gaps.
     """
 
     name = "gdr_copy"

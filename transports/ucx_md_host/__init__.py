@@ -9,10 +9,19 @@ __all__ = ["HostDomain"]
 
 
 class HostDomain(MemoryDomain):
-    """Locks host pages. It needs no hardware.
+    """Locks host pages with `mlock`. It needs no hardware.
 
     Idle regions are kept only with `keep_idle`, because a lock makes the program's own
     `madvise(MADV_DONTNEED)` fail, and its `mremap` too where the lock splits a mapping.
+
+    Locks are counted for each page, so overlapping registrations close in any order. Pages that
+    someone else had locked stay locked. Locking a part of a mapping splits it, so very many
+    separate locks run into `vm.max_map_count`. Before Linux 6.11, a lock costs time for each of its
+    pages, even those that are locked already.
+
+    With `access=Access.READ`, the pages of a private file mapping, such as the tensors of
+    `safetensors.torch.load_file`, stay those of the page cache. With `WRITE`, or before Linux 5.14,
+    locking copies them into anonymous memory.
     """
 
     name = "host"

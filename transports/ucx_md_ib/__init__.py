@@ -32,15 +32,26 @@ class PeerRegion:
 class IbDomain(ucx_md.MemoryDomain):
     """Registers memory in one protection domain (PD) of one RDMA device.
 
-    By default it makes a PD on `device`, or on the first device with an active port. It can instead
-    adopt the caller's PD, which must outlive this domain. Pass `pd`, the address of an `ibv_pd`;
-    or, for a PD that another copy of libibverbs made, pass `cmd_fd` and `pd_handle`.
+    - `device`: its name; by default the first device with an active port.
+    - `keep_idle`: whether regions with remote rights, and regions of GPU memory, are cached too.
+      Such regions may then be shared and merged, so a key may reach more memory than was asked for,
+      and goes on working after `close()`, until eviction or `flush()`.
+    - `relaxed_ordering`: whether the device may reorder its writes to a region on the PCIe bus.
+      Regions with `REMOTE_ATOMIC` stay strictly ordered. A kernel or device without the feature
+      ignores it; a libibverbs without it makes `open_domain` raise.
+    - `pd`: the address of an `ibv_pd` to adopt, in place of making one.
+    - `cmd_fd`, `pd_handle`: the descriptor and handle of a PD to adopt, which another copy of
+      libibverbs made. Only mlx5 implements libibverbs' import calls; with other providers the
+      domain registers on a duplicate of `cmd_fd`, and has no `pd` to offer.
 
-    With `keep_idle`, regions with remote rights and regions of GPU memory are cached too. A key may
-    then reach more memory than was asked for, and goes on working after `close()`.
+    An adopted PD stays the caller's, who closes the registrations and the domain before freeing it.
 
-    With `relaxed_ordering`, the device may reorder its writes to a region on the PCIe bus. Regions
-    with `REMOTE_ATOMIC` stay strictly ordered.
+    A buffer over the device's `max_mr_size`, which is `attr.max_reg`, becomes several regions, each
+    with its own keys. A region with a memory window bound to it cannot be released: `close()` then
+    logs a warning, and the key goes on working.
+
+    `rkey_unpack` of a key from `mkey_pack` gives a peer the `address`, `length` and `handle.rkey`.
+    A key that was packed for part of a region still reaches all of it.
     """
 
     name = "ib"

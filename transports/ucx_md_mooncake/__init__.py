@@ -14,7 +14,18 @@ _ENGINE = ("get_engine_ptr", "register_memory", "unregister_memory")
 class MooncakeDomain(ucx_md.MemoryDomain):
     """Registers memory with `engine`, an initialised `TransferEngine`, and keeps that alive.
 
-    Buffers may overlap or repeat, which Mooncake itself refuses. Mooncake has no access rights.
+    Buffers may overlap or repeat, which Mooncake itself refuses. CUDA memory is accepted only if
+    the engine was built with CUDA.
+
+    A buffer that overlaps no registration, or only touches one, is registered by itself. One that
+    lies within the open buffers of a registration changes nothing. For any other overlap, the
+    registration is replaced by one that covers the old buffers and the new. If the engine refuses
+    that range, the old buffers are registered again and `register` raises. Should it refuse those
+    too, a warning is logged, and transfers to them fail.
+
+    Open one domain for each engine. Two work, but a buffer that both have is registered afresh by
+    the second. The domain does not see what you register in the engine yourself; an overlap with
+    that is an `InvalidParamError`.
     """
 
     name = "mooncake"

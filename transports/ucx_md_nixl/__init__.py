@@ -28,7 +28,25 @@ class NixlError(ucx_md.DriverError, ucx_md.OutOfMemoryError):
 class NixlDomain(ucx_md.MemoryDomain):
     """Registers memory with every backend of `agent`, a `nixl_agent`, and keeps that alive.
 
-    NIXL has no access rights, and `close()` does not revoke what a peer already knows.
+    Host memory is `DRAM` with device 0, and CUDA memory is `VRAM` with its GPU's ordinal. If one
+    backend that takes the type refuses, `register` raises and names it; NIXL alone reports success
+    if any agrees. NIXL gives one status for every refusal. So idle regions are released and the
+    call is repeated; if it fails again, the error is both a `DriverError` and an
+    `OutOfMemoryError`, and NIXL's log has the cause.
+
+    Host memory reaches the agent with no CUDA context current; the thread's contexts are put back
+    afterwards. Given one, UCX would also pin that memory for CUDA. Such a pin refuses overlapping
+    regions, and changes how every library's copies treat the range, so it must not sit idle in a
+    cache.
+
+    Each buffer lies in one region, because NIXL cannot transfer across two. Where a small region
+    lies inside a larger one, NIXL does not find the larger one's tail; the domain then registers
+    that tail as well, for as long as both exist.
+
+    An interrupt undoes a registration and finishes a release. NIXL cannot say whether an
+    interrupted registration reached it, so if the very same range was already open, undoing may
+    remove that one's entry. Transfers to it then fail until it is closed, flushed and registered
+    again.
     """
 
     name = "nixl"
@@ -63,7 +81,8 @@ class NixlDomain(ucx_md.MemoryDomain):
         """A lock that keeps this package's calls out of the agent during a `with` block. It nests.
 
         A region may be released on any thread, so take the lock around your own calls to the agent,
-        unless the agent was made with a `sync_mode` that locks.
+        unless its config has `sync_mode=nixl_thread_sync_t.NIXL_THREAD_SYNC_STRICT`. A region that
+        another thread releases meanwhile is deregistered when you leave the block.
         """
         return self._own_table()
 

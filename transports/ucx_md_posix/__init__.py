@@ -50,7 +50,10 @@ class _Import:
 
 
 class PosixDomain(MemoryDomain):
-    """Allocates shareable host memory. It has no name in any file system, so none can leak."""
+    """Allocates shareable host memory: a memfd, sealed against resizing.
+
+    It has no name in any file system, so none can leak. Each allocation takes a descriptor.
+    """
 
     name = "posix"
 

@@ -2,7 +2,11 @@
 
 
 class Error(Exception):
-    """The base of every error that this package and its plugins raise."""
+    """The base of every error that this package and its plugins raise.
+
+    `status` is UCX's name for it. What fails in a finalizer or in the background cannot be raised,
+    and goes to the logger `ucx_md`.
+    """
 
     status = "UCS_ERR_IO_ERROR"
 
@@ -30,11 +34,25 @@ class BrokenPluginError(NoDeviceError):
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """A limit was hit.
+    """A limit was hit. Idle regions were released first, and nothing has leaked.
 
-    `limit` names it: "gpu", "bar1", "ram", "cgroup", "memlock", "descriptors", "mappings",
-    "threads", "max_alloc", "pool" or "fragmentation". The other fields count bytes, descriptors or
-    mappings. Any may be None.
+    - `args`: the message, with the operation, the figures and a way out.
+    - `requested`, `available`, `total`: counts of bytes, descriptors or mappings. Any may be None.
+    - `limit`: what ran out, or None.
+
+    The limits are:
+
+    - "gpu", GPU memory; "bar1", the window through which other devices reach it;
+    - "ram", that of the machine or the chosen NUMA node; "cgroup", the tightest memory limit of the
+      cgroup (v1 or v2) and its ancestors;
+    - "memlock", `ulimit -l`; "descriptors", `ulimit -n`;
+    - "mappings", `vm.max_map_count`, of which each host allocation takes up to three;
+    - "threads", `ulimit -u` or the cgroup's `pids.max`;
+    - "max_alloc", the longest allocation that the domain makes;
+    - "pool", a full `Pool`; "fragmentation", one that has the bytes, but not in one piece.
+
+    CUDA is not started with fewer than 16 descriptors free. That is this error too, as is a failure
+    to start it for no clear reason with fewer than 256. A later call tries again.
     """
 
     status = "UCS_ERR_NO_MEMORY"
@@ -61,13 +79,13 @@ class UnreachableError(Error):
 
 
 class StaleError(Error):
-    """The memory was unmapped, freed or moved, or its export was closed."""
+    """The memory was unmapped, freed or moved, is a parent process's, or its export has ended."""
 
     status = "UCS_ERR_INVALID_ADDR"
 
 
 class DriverError(Error):
-    """A driver or system call failed. `code` is the number that it gave, if known."""
+    """A driver or system call failed. `args` is the message, and `code` its number, if known."""
 
     def __init__(self, *args: object, code: int | None = None) -> None:
         super().__init__(*args)

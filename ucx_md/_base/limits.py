@@ -56,7 +56,7 @@ LIMITS = {
 
 
 def format_size(nbytes: int) -> str:
-    """Write a size for people: "512 B", "1.5 GiB"."""
+    """Write `nbytes` for people: "512 B", "1.5 GiB"."""
     power = min(max(nbytes.bit_length() - 1, 0) // 10, 6)
     if not power:
         return f"{nbytes} B"
@@ -69,7 +69,8 @@ def exceeded(
 ) -> OutOfMemoryError:
     """Return the error for `limit`, one of the names that `OutOfMemoryError` lists.
 
-    `operation` is a noun or a call's name. A figure that is not known may be None.
+    `operation` is a noun or a call's name. `requested`, `available` and `total` are the figures,
+    and one that is not known may be None.
     """
     what, way_out = LIMITS[limit]
 
@@ -90,7 +91,7 @@ def exceeded(
 
 
 def memlock_exceeded(operation: str, requested: int) -> OutOfMemoryError:
-    """Return the error for a pin that the locked-memory limit refused."""
+    """Return the error for an `operation` whose `requested` bytes `ulimit -l` refused to lock."""
     total = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     if total == resource.RLIM_INFINITY:
         return exceeded(operation, "memlock", requested, None, None)
@@ -102,7 +103,7 @@ def memlock_exceeded(operation: str, requested: int) -> OutOfMemoryError:
 
 
 def descriptors_exceeded(operation: str) -> OutOfMemoryError:
-    """Return the error for a call that found no free file descriptor."""
+    """Return the error for an `operation` that found no free file descriptor."""
     return exceeded(operation, "descriptors", 1, 0, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
 
 
@@ -122,7 +123,10 @@ def require_descriptors(operation: str, count: int) -> None:
 
 
 def check_ram(operation: str, nbytes: int) -> None:
-    """Raise `OutOfMemoryError` if touching `nbytes` of new memory could get the process killed."""
+    """Raise `OutOfMemoryError` if touching `nbytes` of new memory could get the process killed.
+
+    The message names `operation`.
+    """
     needed = nbytes + nbytes // 512  # page tables count too
     short = [(room, limit) for room, limit in _rooms() if needed > room.available]
     if short:
@@ -131,7 +135,7 @@ def check_ram(operation: str, nbytes: int) -> None:
 
 
 def ram_exceeded(operation: str, requested: int) -> OutOfMemoryError:
-    """Return the error for a driver that found no host memory.
+    """Return the error for an `operation` whose driver found no `requested` bytes of host memory.
 
     It names vm.max_map_count if that is used up. Otherwise it names the cgroup's limit or the
     machine's RAM, whichever has less left.

@@ -30,7 +30,7 @@ def unquote(text: str) -> str:
 
 
 def parse_bool(name: str, value: object) -> bool:
-    """Accept a bool, or yes/no, true/false, on/off and 1/0 in any case."""
+    """Read `value`: a bool, or yes/no, true/false, on/off or 1/0. An error calls it `name`."""
     word = unquote(str(value)).lower()
     if word not in _TRUE + _FALSE:
         raise InvalidParamError(f"{name}={value!r}: use yes or no (or true/false, on/off, 1/0)")
@@ -38,13 +38,13 @@ def parse_bool(name: str, value: object) -> bool:
 
 
 def parse_size(name: str, value: object) -> int:
-    """Accept bytes as a number or as text: "512M", "1.5 GiB", "64kb", "1e9". Units are binary."""
+    """Read `value`: bytes, or text such as "512M" in binary units. An error calls it `name`."""
     advice = "use a whole number of bytes, or a size such as 512M or 1.5 GiB"
     return _parse_number(name, value, _NUMBER + _UNIT, "a size must be under 2**64 bytes", advice)
 
 
 def parse_count(name: str, value: object) -> int:
-    """Accept a whole number, such as 8192, "10,000" or "1e6", or "inf"."""
+    """Read `value`: a whole number, such as "10,000", or "inf". An error calls it `name`."""
     advice = "use a whole number, or inf"
     return _parse_number(name, value, _NUMBER, "a count must be under 2**64", advice)
 
@@ -80,9 +80,10 @@ def resolve(
     *,
     domain: str | None = None,
 ) -> T:
-    """Return a keyword's value, or if that is None its variable's, or else the default.
+    """Return a keyword's `value`, or if that is None its variable's, or else `default`.
 
-    The variable is `UCXMD_<NAME>`, or `UCXMD_<DOMAIN>_<NAME>`. An empty one counts as unset.
+    The variable is `UCXMD_` and `name` in capitals, with `domain` between them if that is given. An
+    empty one counts as unset. `parse` reads either: it gets a name for its errors, and the value.
     """
     if value is not None:
         return parse(name, value)

@@ -35,7 +35,10 @@ def byte_range(address: Any, length: Any) -> tuple[int, int]:
 
 
 def align_ptr_range(address: int, length: int, alignment: int) -> tuple[int, int]:
-    """Round a range's start down and its end up, and return the new address and length."""
+    """Widen `length` bytes at `address` to multiples of `alignment`, a power of two.
+
+    The start is rounded down and the end up. Returns the new address and length.
+    """
     address, length = byte_range(address, length)
     alignment = power_of_two("alignment", alignment)
     start = address & -alignment

@@ -14,9 +14,9 @@ from ucx_md._base.ranges import SIZE_MAX, byte_range, power_of_two, unsigned
 
 
 class MemoryType(enum.StrEnum):
-    """Where memory lives. The order is UCX's, and the C core depends on it.
+    """Where memory lives. Each member is a string, and a call accepts either.
 
-    The types that plugins `define` follow these.
+    The order is UCX's, and the C core depends on it. The types that plugins `define` follow.
     """
 
     HOST = "host"
@@ -35,8 +35,26 @@ class MemoryType(enum.StrEnum):
     def define(cls, name: str, *, dlpack_device: int | None = None) -> "MemoryType":
         """Add a plugin's own type, such as "npu", and return it. Call this as the plugin loads.
 
-        `dlpack_device` is the `DLDeviceType` of its tensors. The same call may be repeated. A type
-        lasts as long as the process, which has room for 21.
+        - `name`: up to 32 lower-case letters, digits and hyphens, starting with a letter.
+        - `dlpack_device`: the `DLDeviceType` of its tensors, for reading them and for exporting a
+          `Buffer` as one. A torch tensor on such a device is read only if torch has DLPack's C
+          exchange table; otherwise pass a `Span`.
+
+        The type is then a member like any other: `MemoryType.NPU`, or `mem_type="npu"` in a call.
+        It lasts as long as the process, which has room for 21. Two plugins may define the same type
+        in the same way, but a name has one `dlpack_device`, and a `dlpack_device` one type;
+        anything else is an `InvalidParamError`. Users need not import the plugin, because an
+        unknown name or DLPack device loads the installed ones. A pickle carries the definition, so
+        it loads without the plugin.
+
+        For such a type, a domain needs:
+
+        - `detect_mem_types` and `identify`, for `query`, a bare `Span`, and `register` with no
+          `domains`;
+        - `cache_mem_types` and `buffer_id`, for regions that stay idle;
+        - `ALLOC`, for `alloc` and `Pool`;
+        - `MEMTYPE_COPY`, with the type and `host` in `access_mem_types`, for `copy`;
+        - `RKEY_PTR`, for `export` and `attach`.
         """
         if dlpack_device is not None:
             dlpack_device = unsigned("dlpack_device", dlpack_device)
@@ -137,7 +155,11 @@ def defined_for_dlpack(device_type: int) -> MemoryType | None:
 
 
 class Access(enum.Flag):
-    """Rights to registered memory. `REMOTE_WRITE` and `REMOTE_ATOMIC` imply `WRITE`."""
+    """Rights to registered memory, which combine with `|`.
+
+    `READ` and `WRITE` are for the local device, and the others for a peer. `REMOTE_READ` implies
+    `READ`; `REMOTE_WRITE` and `REMOTE_ATOMIC` imply `WRITE`.
+    """
 
     READ = 1
     WRITE = 2
@@ -147,7 +169,15 @@ class Access(enum.Flag):
 
 
 class MdFlag(enum.Flag):
-    """What a domain can do, with UCX's bits."""
+    """What a domain can do, with UCX's bits.
+
+    - `ALLOC`, `REG`: it allocates memory; it registers memory.
+    - `NEED_MEMH`, `NEED_RKEY`: its transport needs the local handle; a peer needs a key.
+    - `ADVISE`: it takes `mem_advise`.
+    - `RKEY_PTR`: it maps a peer's memory, as `attach` needs.
+    - `REG_DMABUF`: it registers device memory as a dma-buf.
+    - `MEMTYPE_COPY`: it copies between its `access_mem_types`, for `ucx_md.copy`.
+    """
 
     ALLOC = 1 << 0
     REG = 1 << 1
@@ -161,7 +191,23 @@ class MdFlag(enum.Flag):
 
 @dataclass(frozen=True, kw_only=True)
 class MdAttr:
-    """A domain's attributes. `exclusive` means that its driver refuses overlapping pins."""
+    """What a domain can do, with UCX's field names and defaults.
+
+    - `flags`: its `MdFlag` bits.
+    - `reg_mem_types`: the memory types that it registers. Others are refused before `pin`.
+    - `alloc_mem_types`, `access_mem_types`: those that it allocates; that it reads or writes.
+    - `detect_mem_types`, `dmabuf_mem_types`: those that it recognises; that it exports as dma-buf.
+    - `cache_mem_types`: those whose regions may stay idle, for as long as the cache can prove that
+      the memory is the same. A plugin leaves out a type whose idle pins would do harm. Open regions
+      are shared in any case.
+    - `reg_alignment`: a power of two, to which `register` widens each request at both ends.
+    - `max_reg`: the longest pin. `register` splits a longer range.
+    - `max_alloc`: the longest allocation. A longer one is an `OutOfMemoryError`, unless this is 0.
+    - `rkey_packed_size`: the size of the domain's own part of a key.
+    - `reg_cost`: a hint, in seconds a pin and seconds a byte. Nothing here depends on it.
+    - `exclusive`: its driver refuses overlapping pins. The core then never asks for any, in the
+      whole process, and pins only the gaps between those that exist. UCX has no such field.
+    """
 
     flags: MdFlag = field(default=MdFlag(0))
     reg_mem_types: frozenset[MemoryType] = frozenset()
@@ -193,7 +239,12 @@ class MdAttr:
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """Raw memory, which the caller guarantees to be valid. A registration keeps `owner` alive."""
+    """Raw memory, which the caller guarantees to be valid. It is accepted wherever a buffer is.
+
+    - `address`, `length`: the bytes. Every `extent` means just these.
+    - `owner`: an object that keeps them mapped, which a registration keeps alive.
+    - `mem_type`, `device`: where they are; detected if left out.
+    """
 
     address: int
     length: int
@@ -244,7 +295,14 @@ def device_index(device: object) -> int:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MemInfo:
-    """What a range is, and the allocation around it. The caller closes `dmabuf_fd`."""
+    """What `query` and `mem_query` tell of a range.
+
+    - `address`, `length`: the range.
+    - `mem_type`, `device`: where it is. The device is None for host memory.
+    - `base_address`, `alloc_length`: the allocation around it.
+    - `dmabuf_fd`, `dmabuf_offset`: if asked for, a dma-buf descriptor, which the caller closes, and
+      the range's offset in it.
+    """
 
     address: int
     length: int
@@ -258,7 +316,7 @@ class MemInfo:
 
 @dataclass(frozen=True, slots=True)
 class Region:
-    """A range that a domain pinned or allocated, with the domain's handle for it.
+    """The `length` bytes at `address` that a domain pinned or allocated, and its `handle`.
 
     The handle's public attributes, such as an RDMA region's `lkey`, can be read here too.
     """
@@ -275,7 +333,12 @@ class Region:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RegionInfo:
-    """One line of `regions()`. `holders` is 0 for a region that is idle in the cache."""
+    """One line of `regions()`.
+
+    - `domain`: the name of the domain that pinned it.
+    - `address`, `length`, `mem_type`, `access`: what is pinned, and with which rights.
+    - `holders`: how many references keep it open.
+    """
 
     domain: str
     address: int
@@ -286,12 +349,19 @@ class RegionInfo:
 
     @property
     def idle(self) -> bool:
+        """Whether it has no holders, and is pinned only for the cache's sake."""
         return not self.holders
 
 
 @dataclass(frozen=True, slots=True)
 class Stats:
-    """A context's counters since it was made, and what it has pinned now."""
+    """A context's counters since it was made, and what it has pinned now.
+
+    - `hits`, `misses`: the lookups that found a region, and those that had to pin.
+    - `evictions`: the idle regions that were released, to make room or by `flush()`.
+    - `invalidations`: the regions that were dropped because their memory had gone.
+    - `regions`, `registered_bytes`: the count and the size of what is pinned, open or idle.
+    """
 
     hits: int
     misses: int
@@ -303,7 +373,12 @@ class Stats:
 
 @dataclass(frozen=True, slots=True)
 class DomainInfo:
-    """One line of `domains()`: attributes if it is available, else the reason."""
+    """One line of `domains()`.
+
+    - `name`: what `domains=` and `open_domain` take.
+    - `available`, `reason`: whether it can be used, and if not, why.
+    - `attr`: its `MdAttr`, or None if it does not open. One that only refuses the buffer has them.
+    """
 
     name: str
     available: bool

@@ -20,11 +20,31 @@ _REMOTE = Access.REMOTE_READ | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC
 
 
 def domains(buffer: object = None, *, access: Access | None = None) -> list[DomainInfo]:
-    """List every installed domain, with its attributes or the reason why it is unavailable.
+    """List every installed domain as a `DomainInfo`. A broken plugin is listed, and never raises.
 
-    With a buffer, `available` tells whether `register(buffer, domains=name, access=access)` could
-    work now, and `reason` why not. Nothing is pinned or reserved. A third party's domain is judged
-    by its attributes alone, so its driver may still refuse.
+    With `buffer`, `available` tells whether `register(buffer, domains=name, access=access)` could
+    work now, and `reason` why not; `access` is as for `register`. Nothing is pinned, evicted or
+    reserved, so the answer can be out of date a moment later. The call lists the plugins and reads
+    `/proc`, so ask once, not before every `register`. It checks:
+
+    - in every domain, the memory type, and writing to a read-only buffer;
+    - in an exclusive domain, an open registration with fewer rights, and a base array that is too
+      large to pin unasked;
+    - in `host`, `cuda_copy` and `ib`, pages that are unmapped, inaccessible or past the end of
+      their file, and RAM for those not yet in it;
+    - in `host` and `ib`, the locked-memory limit, less what idle regions would give back;
+    - in `cuda_copy` and `ib`, writing to a read-only mapping, or (from Linux 6.5) to a shared
+      mapping of a disk file;
+    - in `ib` before Linux 6.2, any use of a shared mapping that is read-only;
+    - in `cuda_copy`, that GPU memory lies in one live allocation;
+    - in `gdr_copy`, that the memory is capable of GPUDirect RDMA, a page that dma-buf cannot
+      export, and BAR1 space where NVML loads.
+
+    A third party's domain gets only the first two checks. Its "no" can be relied on, but its `pin`
+    may still refuse after a "yes". A built-in domain's "yes" leaves out what only trying shows,
+    such as a NIC with no room for another region, or one that refuses this GPU's memory. Only the
+    default context's regions count. A domain that needs options in order to open, such as `nixl`,
+    is listed as unavailable.
     """
     if access is not None and not (isinstance(access, Access) and access):
         raise InvalidParamError(f"access={access!r}: use one or more ucx_md.Access flags, or None")

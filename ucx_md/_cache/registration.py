@@ -45,9 +45,10 @@ class _RegistrationBase(core.NativeRegistration):
         )
 
     def export(self) -> bytes:
-        """Return a key for `attach` in another process.
+        """Return a key for `attach`, or for a set `attach_many`, in another process.
 
-        An exported registration is not collected: it stays open until `close()` is called.
+        It first waits for the work that is queued on the buffers' GPUs. An exported registration is
+        not collected: it stays open until `close()` or `ucx_md.unexport(key)`.
         """
         return callbacks.table.export(self)
 
@@ -73,7 +74,7 @@ class _RegistrationBase(core.NativeRegistration):
 
 
 class Registration(_RegistrationBase):
-    """One buffer, pinned and kept alive until this is closed or collected."""
+    """One buffer, which `register` pinned. It is kept alive until this is closed or collected."""
 
     __slots__ = ()
 
@@ -84,18 +85,24 @@ class Registration(_RegistrationBase):
 
     @property
     def length(self) -> int:
+        """The bytes from the buffer's lowest to its highest."""
         return self._length
 
     @property
     def mem_type(self) -> MemoryType:
+        """The buffer's `MemoryType`."""
         return MEMORY_TYPES[self._type_code]
 
     @property
     def device(self) -> int | None:
+        """The ordinal of the buffer's device; None for host memory."""
         return None if self._device < 0 else self._device
 
     def read(self, offset: int, nbytes: int) -> bytes:
-        """Read with the CPU, on no stream: host or managed memory, or a `gdr_copy` mapping."""
+        """Return `nbytes` from `offset` past `address`, read by the CPU on no stream.
+
+        It reaches host and managed memory, and device memory that `gdr_copy` or a plugin maps.
+        """
         nbytes = unsigned("nbytes", nbytes)
         view, address = self._check_range("read", offset, nbytes)
         if view.mem_type in _CPU_TYPES:
@@ -106,7 +113,7 @@ class Registration(_RegistrationBase):
         return data.tobytes()
 
     def write(self, offset: int, data: "ReadableBuffer") -> None:
-        """Write host bytes with the CPU, on no stream. See `read`."""
+        """Write `data`, a contiguous host buffer, at `offset`, in the way that `read` reads."""
         source = core.inspect(data)
         if source.mem_type not in _CPU_TYPES or not source.contiguous:
             raise InvalidParamError("write() takes contiguous host memory; use ucx_md.copy()")
@@ -168,14 +175,19 @@ class Registration(_RegistrationBase):
 
 
 class RegistrationSet(_RegistrationBase):
-    """Many buffers, pinned with as few regions as will do. `len()` counts the buffers."""
+    """The buffers that `register_many` pinned, with as few regions as will do.
+
+    `len()` counts the buffers.
+    """
 
     __slots__ = ()
 
     def regions(self, domain: str | core.Domain, buffer: object = None) -> tuple[Region, ...]:
-        """Return the aligned regions that a domain pinned, in address order.
+        """Return each `Region` that `domain`, a name or an instance, pinned, in address order.
 
-        With `buffer`, a member of the set or a part of one, return only those that cover it.
+        With `buffer`, a member of the set or a part of one, return only those that cover it, and so
+        its remote key. That checks the one member alone, so its cost does not grow with the set.
+        Other bytes raise `InvalidParamError`.
         """
         if buffer is None:
             return super().regions(domain)
@@ -191,7 +203,7 @@ class RegistrationSet(_RegistrationBase):
 
     @property
     def ranges(self) -> tuple[Span, ...]:
-        """The buffers' bytes in address order, with those that touch or overlap merged."""
+        """The buffers' own bytes as Spans in address order, merged where they touch or overlap."""
         merged: list[tuple[MemoryType, int | None, int, int]] = []
         for view in sorted(self._views, key=lambda each: (each.mem_type, each.address)):
             start, end = view.address, view.address + view.length

@@ -73,12 +73,15 @@ def copy_blocks(
 ) -> Transfer:
     """Copy block `src_blocks[i]` of `src` to block `dst_blocks[i]` of `dst`, for each i.
 
-    With `dim`, or `dim=(dst_dim, src_dim)`, block n is index n along that dimension, whatever the
-    strides. With `block_bytes`, block n starts `n * stride` bytes into its buffer, and a stride
-    defaults to `block_bytes`. A pair of indices that has `pad` on either side is passed over.
-
-    `dst` and `src` may be trees, whose buffers share the indices. The indices, sequences or integer
-    arrays, may be reused on return. `stream` is as for `copy`.
+    - `dst`, `src`: two buffers, or two trees whose buffers share the indices.
+    - `dst_blocks`, `src_blocks`: sequences or integer arrays, which may be reused on return.
+    - `dim`: block n is index n along this dimension, whatever the strides. A pair gives the
+      destination's dimension and then the source's.
+    - `block_bytes`: in place of `dim`, the size of a block.
+    - `dst_stride`, `src_stride`: with `block_bytes`, block n starts n strides into its buffer. The
+      default is `block_bytes`.
+    - `pad`: a pair of indices that has this value on either side is passed over.
+    - `stream`: as for `copy`.
     """
     for name, indices in (("dst_blocks", dst_blocks), ("src_blocks", src_blocks)):
         if indices is None:

@@ -15,7 +15,7 @@ def pairs_of(
 
 
 def copy(dst: object, src: object, *, stream: object = None) -> Transfer:
-    """Copy a buffer, or each buffer of a tree such as a state dict, by the fastest path.
+    """Copy `src` to `dst`, two buffers or two trees, by the fastest path. Returns a `Transfer`.
 
     Equal shapes go element for element, whatever their strides. Bytes are never converted.
 

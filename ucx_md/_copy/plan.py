@@ -9,10 +9,11 @@ from ucx_md._native import core
 
 
 class CopyPlan:
-    """Two buffers or trees, with the blocks that `dim` or `block_bytes` divides them into.
+    """A copy from `src` to `dst` that is read and checked once, and run many times.
 
-    The arguments are those of `copy_blocks`. With neither `dim` nor `block_bytes`, each run is a
-    `copy` of everything. The plan keeps its buffers alive until it is closed or collected.
+    `dim`, `block_bytes`, `dst_stride`, `src_stride` and `pad` are as for `copy_blocks`. With
+    neither `dim` nor `block_bytes`, each run is a `copy` of everything. The plan keeps its buffers
+    alive until it is closed or collected.
     """
 
     __slots__ = ("__weakref__", "_pairs")
@@ -39,11 +40,12 @@ class CopyPlan:
     def run(
         self, *, dst_blocks: object = None, src_blocks: object = None, stream: object = None
     ) -> Transfer:
-        """Copy block `src_blocks[i]` to block `dst_blocks[i]`, for each i.
+        """Copy each block in `src_blocks` to the block at the same position in `dst_blocks`.
 
         A side without indices counts 0, 1, 2 and so on; with none at all, everything is copied.
         Indices on the GPU are read there, in the stream's order. `stream` is as for `copy`, but may
-        be capturing a graph. Raises `StaleError` if a buffer's memory was replaced.
+        be capturing a graph. Returns a `Transfer`, or raises `StaleError` if a buffer's memory was
+        replaced.
         """
         if (pairs := self._pairs) is None:
             raise InvalidParamError("the CopyPlan is closed")

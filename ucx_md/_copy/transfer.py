@@ -9,7 +9,7 @@ from ucx_md._native import core
 
 
 class Transfer(core.TransferBase):
-    """A copy that is complete, or queued on a stream. It need not be kept or waited for."""
+    """A copy by some `path`, complete or queued on a stream. It need not be kept or waited for."""
 
     __slots__ = ("__weakref__",)
 

@@ -96,7 +96,7 @@ def _status_name(status: int) -> str:
 
 
 def check(operation: str, status: int) -> None:
-    """Raise the error for a status of the driver's, unless it is success."""
+    """Unless the driver's `status` is success, raise an error that names `operation`."""
     if not status:
         return
     message = f"{operation} failed with {_status_name(status)}"
@@ -108,10 +108,10 @@ def check(operation: str, status: int) -> None:
 
 
 def call(function: str, *args: object) -> Any:
-    """Call the driver by name and return what follows the status: nothing, a value or a tuple.
+    """Call the driver's `function`, by name, with `args`, and return what follows the status.
 
-    A failure is an `OutOfMemoryError`, an `UnsupportedError`, or a `DriverError` whose `code`
-    is the status.
+    That is nothing, a value or a tuple. A failure is an `OutOfMemoryError`, an `UnsupportedError`,
+    or a `DriverError` whose `code` is the status.
     """
     status, *values = getattr(driver(), function)(*args)
     check(function, int(status))
@@ -119,7 +119,10 @@ def call(function: str, *args: object) -> Any:
 
 
 def attribute(name: str, device: int) -> int:
-    """Read `CU_DEVICE_ATTRIBUTE_<name>`; 0 if the bindings or the driver do not know it."""
+    """Read the attribute `name`, less its prefix `CU_DEVICE_ATTRIBUTE_`, of the GPU `device`.
+
+    It is 0 if the bindings or the driver do not know it.
+    """
     key = getattr(driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}", None)
     status, value = (1, 0) if key is None else driver().cuDeviceGetAttribute(key, device)
     return 0 if status else int(value)
@@ -206,7 +209,10 @@ def bus_id(device: int) -> str:
 
 
 def identify(address: int, length: int) -> MemInfo | None:
-    """Describe GPU or managed memory; None for any other. This never starts the driver."""
+    """Describe `length` bytes of GPU or managed memory at `address`; None for any other memory.
+
+    This never starts the driver.
+    """
     found = ffi.new("md_pointer *")
     if not lib.md_cuda_running() or lib.md_cuda_pointer(address, found) or not found.on_device:
         return None
@@ -245,7 +251,10 @@ def buffer_id(address: int) -> int:
 
 
 def pinned_range(address: int) -> tuple[int, int] | None:
-    """Return the start and end of the host pin, made by any library, that contains an address."""
+    """Return the start and end of the host pin, made by any library, that contains `address`.
+
+    It is None if there is no such pin. This never starts the driver.
+    """
     found = ffi.new("md_pointer *")
     if not lib.md_cuda_running() or lib.md_cuda_pointer(address, found) or not found.known:
         return None
@@ -253,7 +262,7 @@ def pinned_range(address: int) -> tuple[int, int] | None:
 
 
 def out_of_memory(operation: str, requested: int, device: int | None) -> OutOfMemoryError:
-    """Return the error for a GPU that has no room for `requested` bytes."""
+    """Return the error for an `operation` that found no `requested` bytes on the GPU `device`."""
     with context(device) as ordinal:
         free, total = call("cuMemGetInfo")
     return limits.exceeded(f"{operation} on GPU {ordinal}", "gpu", requested, free, total)

@@ -24,6 +24,7 @@ _handle = operator.attrgetter("handle")
 class DomainBase(Hooks, core.Domain):
     @property
     def attr(self) -> MdAttr:
+        """What the domain can do, as an `MdAttr`."""
         # This is no cached_property, because on Python 3.11 that takes a lock, which a forked child
         # could inherit in the locked state.
         known = self.__dict__

@@ -163,7 +163,9 @@ def plugin_options() -> list[tuple[str, str]]:
 def open_domain(name: str, **options: object) -> MemoryDomain:
     """Open a new instance of a domain, or raise `NoDeviceError` with the reason.
 
-    "ib:mlx5_0" names a device. The options are the plugin's own.
+    `name` is as `domains()` lists it; "ib:mlx5_0" names a device. `options` are the arguments of
+    the domain's class. A name in `domains=`, by contrast, means one instance that the process
+    shares.
     """
     if not isinstance(name, str):
         raise InvalidParamError(f"a domain's name is a string, not {name!r}")

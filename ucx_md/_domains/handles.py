@@ -35,9 +35,10 @@ class Handle:
 
 
 class MemoryHandle(Handle):
-    """UCT's memh, from `mem_reg` or `mem_alloc`: `address`, `length`, the domain's `handle`.
+    """UCT's memh, which `mem_reg` or `mem_alloc` of a `domain` makes for a `span` of memory.
 
-    If several pins make up the range, `handle` is that of the first.
+    It has that range's `address` and `length`, and the domain's own `handle`. If several pins make
+    up the range, `handle` is that of the first.
     """
 
     _allocated = False
@@ -70,7 +71,10 @@ class MemoryHandle(Handle):
 
 
 class RemoteKey(Handle):
-    """UCT's rkey: the owner's `address` and `length`, and the domain's `handle`."""
+    """UCT's rkey, which `rkey_unpack` of a `domain` makes for a `span` of a peer's memory.
+
+    It has the owner's `address` and `length`, and the domain's own `handle`.
+    """
 
     _data = b""
 

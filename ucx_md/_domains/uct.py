@@ -18,7 +18,20 @@ _RKEY = struct.Struct("<QQB")  # address, length, length of the domain's name
 
 
 class MemoryDomain(DomainBase):
-    """A way to pin, allocate or share memory. A plugin subclasses this and defines hooks.
+    """A way to pin, allocate or share memory. `open_domain` returns one.
+
+    Users call `attr`, `close` and UCT's calls, whose names start with `mem_`, `mkey_` or `rkey_`.
+    Those check their arguments and keep nothing idle, and the caller keeps the memory alive.
+
+    The methods from `instances` on are hooks, which a plugin's subclass defines and only the core
+    calls. The subclass may also set these:
+
+    - `name`: the entry point's name. An instance for one device may extend it: "ib:mlx5_0".
+    - `cache_remote`: whether the cache may share, merge and keep regions that have remote rights.
+      By default each is private, and is unpinned at `close()`. A domain with neither this nor
+      `NEED_RKEY` is taken to give no remote key.
+    - `crosses_machines`: whether `unpack` may be given another machine's key. It must then refuse
+      one that it cannot map.
 
     The base class's private names all start with `_md_`, so a plugin may use any other.
     """
@@ -44,7 +57,10 @@ class MemoryDomain(DomainBase):
         return dataclasses.replace(memh._span, address=address, length=length)
 
     def mem_reg(self, address: int, length: int, access: Access | None = None) -> MemoryHandle:
-        """Pin a range that the caller has aligned to `reg_alignment`, and keeps alive."""
+        """Pin `length` bytes at `address`, with `access` as for `register`.
+
+        The caller has aligned the range to `reg_alignment`. It may be `max_reg` long at most.
+        """
         address, length = byte_range(address, length)
         if not address or not length:
             raise InvalidParamError(f"cannot register {length} bytes at {address:#x}")
@@ -66,7 +82,7 @@ class MemoryDomain(DomainBase):
         return memh
 
     def mem_dereg(self, memh: MemoryHandle) -> None:
-        """Undo `mem_reg`."""
+        """Release `memh`, which `mem_reg` returned."""
         self._md_check(memh, MemoryHandle)
         if memh._allocated:
             raise InvalidParamError(f"{memh!r} came from mem_alloc; release it with mem_free")
@@ -80,7 +96,10 @@ class MemoryDomain(DomainBase):
         device: int | None = None,
         alignment: int | None = None,
     ) -> MemoryHandle:
-        """Allocate at least `length` bytes. The handle can be packed."""
+        """Allocate at least `length` bytes of `mem_type`, and return a handle that can be packed.
+
+        `device` is by default the one in use, and `alignment` a page.
+        """
         length, mem_type = parse_size("length", length), MemoryType(mem_type)
         if not 0 < length < 2**63:
             raise InvalidParamError(f"cannot allocate {length} bytes")
@@ -97,14 +116,17 @@ class MemoryDomain(DomainBase):
         return memh
 
     def mem_free(self, memh: MemoryHandle) -> None:
-        """Undo `mem_alloc`."""
+        """Free `memh`, which `mem_alloc` returned."""
         self._md_check(memh, MemoryHandle)
         if not memh._allocated:
             raise InvalidParamError(f"{memh!r} came from mem_reg; release it with mem_dereg")
         memh._undo.close()
 
     def mem_query(self, address: int, length: int, *, dmabuf: bool = False) -> MemInfo:
-        """Describe memory that this domain detects. The caller closes a `dmabuf_fd`."""
+        """Return a `MemInfo` for `length` bytes at `address`, of a type that this domain detects.
+
+        With `dmabuf` it has a new `dmabuf_fd`, which the caller closes.
+        """
         address, length = byte_range(address, length)
         self._md_require(MdFlag(0), "query memory")
         info = self.identify(address, length)
@@ -121,7 +143,7 @@ class MemoryDomain(DomainBase):
         return dataclasses.replace(info, dmabuf_fd=fd, dmabuf_offset=offset)
 
     def mem_advise(self, memh: MemoryHandle, address: int, length: int) -> None:
-        """Say that part of a region will be needed soon. The part need not be aligned."""
+        """Say that `length` bytes at `address`, any part of `memh`, will be needed soon."""
         span = self._md_part(memh, address, length)
         self._md_require(MdFlag.ADVISE, "take advice")
         for handle, piece in memh._pieces(span):
@@ -130,7 +152,7 @@ class MemoryDomain(DomainBase):
     def mkey_pack(
         self, memh: MemoryHandle, address: int | None = None, length: int | None = None
     ) -> bytes:
-        """Return a key to all or part of a region, for a peer's `rkey_unpack`."""
+        """Return a key for a peer's `rkey_unpack`: to `memh`, or to `length` bytes at `address`."""
         span = self._md_part(memh, address, length)
         self._md_require(MdFlag(0), "pack keys")
         (handle, first), *rest = memh._pieces(span)
@@ -148,7 +170,7 @@ class MemoryDomain(DomainBase):
         return self.name.partition(":")[0].encode()
 
     def rkey_unpack(self, key: bytes, *, device: int | None = None) -> RemoteKey:
-        """Open a key from `mkey_pack`. `device` is the local GPU that will use it."""
+        """Open a `key` from `mkey_pack`. `device` is the local GPU that will use it."""
         payload = envelope.unseal(envelope.Kind.RKEY, key)
         self._md_require(MdFlag(0), "unpack keys")
         if len(payload) < _RKEY.size:
@@ -168,7 +190,10 @@ class MemoryDomain(DomainBase):
         return rkey
 
     def rkey_ptr(self, rkey: RemoteKey, address: int | None = None) -> int:
-        """Turn an address of the owner's into a local one, good until `rkey_release`."""
+        """Turn the owner's `address`, by default the first of `rkey`, into a local one.
+
+        The result is good until `rkey_release`.
+        """
         self._md_check(rkey, RemoteKey)
         self._md_require(MdFlag.RKEY_PTR, "map a peer's memory")
         address = rkey.address if address is None else unsigned("address", address)
@@ -179,12 +204,12 @@ class MemoryDomain(DomainBase):
         return self.pointer(rkey.handle, address)
 
     def rkey_compare(self, first: RemoteKey, second: RemoteKey) -> int:
-        """Order two keys: -1, 0 or 1. Keys that were unpacked from the same bytes are equal."""
+        """Order the keys `first` and `second`: -1, 0 or 1. Keys from the same bytes are equal."""
         self._md_check(first, RemoteKey)
         self._md_check(second, RemoteKey)
         return (first._data > second._data) - (first._data < second._data)
 
     def rkey_release(self, rkey: RemoteKey) -> None:
-        """Undo `rkey_unpack`."""
+        """Release `rkey`, which `rkey_unpack` returned."""
         self._md_check(rkey, RemoteKey)
         rkey._undo.close()

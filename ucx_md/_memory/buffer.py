@@ -27,9 +27,23 @@ _DL_DEVICES = {
 
 
 class Buffer(core.BufferBase):
-    """Memory from `alloc`, a `Pool` or `attach`. It is flat `uint8` until viewed.
+    """Memory from `alloc`, a `Pool` or `attach`. New memory is flat `uint8` until it is viewed.
 
-    NumPy, torch, CuPy and JAX take it without a copy, and keep the memory alive.
+    Other libraries take it without a copy, and keep the memory alive:
+
+    - Host memory: `memoryview`, `numpy.asarray`, and `from_dlpack` of NumPy, torch and JAX. torch
+      sees it as pinned.
+    - CUDA memory: `cupy.asarray`, and `from_dlpack` of torch, CuPy and JAX.
+    - Managed memory: `memoryview`, NumPy, torch and CuPy, as above.
+
+    Only DLPack can name `bfloat16` and `float8`; `memoryview` shows them as unsigned integers. A
+    Buffer has no stream of its own, so none of these waits for queued work.
+
+    `__cuda_array_interface__` and `numpy.ndarray(buffer=...)` never say when they are done. After
+    either, that Buffer object holds the memory until it is collected, even if it is closed.
+
+    `multiprocessing` can send a Buffer of shareable memory. `pickle` and `copy` raise `TypeError`,
+    because their result could outlast the memory.
     """
 
     __slots__ = ("__weakref__",)
@@ -102,10 +116,13 @@ class Buffer(core.BufferBase):
         return placement.node_of(self.address, self.length) if host else None
 
     def view(self, shape: int | Iterable[int], dtype: object, offset: int | str = 0) -> Self:
-        """Return the bytes from `offset` on as an array in C order. One dimension may be -1.
+        """Return a Buffer over the same memory, in C order, which keeps that alive by itself.
 
-        `dtype` is a name such as "bfloat16", or a dtype of NumPy, torch, CuPy or JAX. The view
-        keeps the memory alive by itself.
+        - `shape`: one size or several, of which one may be -1.
+        - `dtype`: a name, or a dtype of NumPy, torch, CuPy or JAX: `bool`, `int8` to `int64`,
+          `uint8` to `uint64`, `float16` to `float64`, `bfloat16`, `complex32` to `complex128`, the
+          eight `float8_*` types, and `float4_e2m1fn_x2`, whose element is a byte with two values.
+        - `offset`: where it starts. That address must be a multiple of an element's size.
         """
         element, offset = dtypes.resolve(dtype), parse_size("offset", offset)
         if (self.address + offset) % element.itemsize:
@@ -117,10 +134,11 @@ class Buffer(core.BufferBase):
         return self._derive(offset, sizes, dense_strides(sizes, element.itemsize), element)
 
     def record_stream(self, stream: object) -> None:
-        """Name a CUDA stream that uses the memory.
+        """Name a CUDA `stream` on which another library uses the memory.
 
         When the last view dies, the memory is kept until the work that is queued on the stream by
-        then has run. A stream given as an integer must not be destroyed before that.
+        then has run. A stream given as an integer must not be destroyed before that. Another
+        library's captured graph is not tracked: keep the Buffer for as long as the graph.
         """
         self._check()
         self._on_release(stream_release.StreamUses()).add(stream, self.device)

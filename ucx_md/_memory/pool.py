@@ -26,7 +26,14 @@ from ucx_md._native import core
 
 @dataclass(frozen=True, slots=True)
 class PoolStats:
-    """A pool's bytes and its count of live blocks. `used` is `requested` plus rounding."""
+    """What `Pool.stats` returns.
+
+    - `capacity`, `free`, `largest_free`: the pool's bytes, those that are free, and the most of
+      those in one piece.
+    - `requested`, `used`: the bytes that the live blocks asked for, and what they take with
+      rounding.
+    - `blocks`: how many blocks are live.
+    """
 
     capacity: int
     requested: int
@@ -62,9 +69,20 @@ class _RegionExports:
 
 
 class Pool(core.PoolBase):
-    """Memory that is allocated and registered once, as by `alloc`, and handed out in blocks.
+    """Memory that is allocated and registered once, and handed out in blocks.
 
-    Each block's address and size are multiples of `alignment`, and none crosses a seam.
+    `nbytes`, `mem_type`, `device`, `alignment`, `shared`, `domains`, `huge_pages`, `numa_node`,
+    `inherit`, `chunk_size` and `progress` are as for `ucx_md.alloc`. `context` is the `Context` to
+    register in, by default that of the module-level calls.
+
+    Each block's address and footprint are multiples of `alignment`, and none crosses a seam. The
+    allocator is a buddy tree, kept outside the memory. A request takes the lowest row of free
+    neighbours that fits, so it is not rounded to a power of two, and equal blocks of any size fill
+    the pool. Freed buddies merge. The work grows with the logarithm of the pool's size, whatever
+    the alignment.
+
+    A full pool first takes back the blocks whose copies have finished. If that is held up behind
+    other memory's release, it gives up within a quarter of a second.
     """
 
     __slots__ = ("__weakref__", "_alignment", "_exports", "_generation", "_region")

@@ -33,8 +33,11 @@ class _Native:
 class SharedEvent:
     """A CUDA event that other processes can attach, to order later reads and writes.
 
-    Either side may record it. A wait is for the latest record before the call, so tell the
-    other side once `record` has returned; neither side's CPU waits for the GPU.
+    It is made on the GPU `device`, by default the one in use. Either side may record it. A wait is
+    for the latest record before the call, so tell the other side once `record` has returned;
+    neither side's CPU waits for the GPU.
+
+    A stream is one of torch, CuPy or cuda.core, or a handle. The default is the legacy stream.
     """
 
     _native: _Native | None = None
@@ -79,7 +82,7 @@ class SharedEvent:
 
     @classmethod
     def attach(cls, key: bytes) -> Self:
-        """Open an exported event, on the GPU that it was made for."""
+        """Open the event that has this `key`, on the GPU that it was made for."""
         parsed = attaching.read(key, "SharedEvent.attach()")
         size = constants.UUID_BYTES + constants.HANDLE_BYTES
         if [len(each.data) for each in parsed.segments] != [size]:
@@ -92,7 +95,7 @@ class SharedEvent:
         return self
 
     def record(self, stream: object = None) -> None:
-        """Mark the work queued so far on a stream of the event's GPU; by default the legacy one."""
+        """Mark the work that is queued so far on `stream`, which must be of the event's GPU."""
         native = self._open()
         if (device := streams.device(stream)) not in (None, native.device):
             raise InvalidParamError(
@@ -103,7 +106,11 @@ class SharedEvent:
             cuda.call("cuEventRecord", native.event, _stream(stream))
 
     def wait(self, stream: object = None) -> None:
-        """Make what is queued on a stream, of any GPU, from now on wait for the latest record."""
+        """Make what is queued on `stream`, of any GPU, from now on wait for the latest record.
+
+        A default stream that does not name its GPU waits on both the event's GPU and the thread's
+        current one.
+        """
         native, handle, named = self._open(), _stream(stream), streams.device(stream)
         devices = {native.device if named is None else named}
         # A default stream has the same handle on every GPU. So if the stream names no GPU, make it

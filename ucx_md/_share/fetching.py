@@ -42,13 +42,13 @@ def fetch(ticket: bytes, index: int = 0) -> int: ...
 @overload
 def fetch(ticket: bytes, index: list[int]) -> Generator[int, None, None]: ...
 def fetch(ticket: bytes, index: int | list[int] = 0) -> int | Generator[int, None, None]:
-    """Return a descriptor of another process's `Offer`. The caller closes it.
+    """Return descriptor number `index` of the `Offer` with this `ticket`. The caller closes it.
 
-    Given a list of indices, return a generator of their descriptors. The exporter then produces the
-    next ones while the caller uses the first.
+    Given a list of indices, return a generator of their descriptors. That is much faster, because
+    the exporter produces the next ones while the caller uses the first.
 
-    Raises `StaleError` if the offer was closed, and `UnreachableError` if its process is gone,
-    is another user's, or stays silent for five seconds.
+    Raises `StaleError` if the offer was closed, and `UnreachableError` if its process is gone, is
+    another user's, or stays silent for five seconds.
     """
     parsed = tickets.Ticket.unpack(ticket)
     if isinstance(index, list):

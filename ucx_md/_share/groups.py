@@ -98,16 +98,22 @@ class Group:
 
 
 class GroupViews(list[Buffer]):
-    """A view of each rank's buffer, by rank."""
+    """What `share` returns: a list of each rank's `Buffer`, by rank.
+
+    A rank that leaves the `with` block by an exception waits for nobody. On one machine, the others
+    then raise `Error` as they leave, or `UnreachableError` if it died. Across machines they cannot
+    be told, so, as with any collective, that rank must end the job (`python -m mpi4py` and
+    `torchrun` do).
+    """
 
     _group: Group | None = None
     _export: exporting.Export | None = None
 
     def close(self) -> None:
-        """Close the views. Every rank must call this, or none.
+        """Close the views, and wait for every rank. Every rank must call this, or none.
 
         On one machine it is enough to drop them. Across machines a rank cannot see its peers
-        detach, and keeps its buffer until this is called.
+        detach, so it keeps its buffer until this is called, and no view may be used afterwards.
         """
         group, self._group = self._group, None
         if group is not None:

@@ -35,12 +35,12 @@ def origin() -> bytes:
 
 
 def is_local(maker: bytes) -> bool:
-    """Tell whether an `origin()` is that of a process on this machine."""
+    """Tell whether `maker`, an `origin()`, is a process on this machine."""
     return maker[:16] == _machine
 
 
 def require_local(maker: bytes) -> None:
-    """Raise `UnreachableError` unless an `origin()` is that of a process on this machine."""
+    """Raise `UnreachableError` unless `maker`, an `origin()`, is a process on this machine."""
     if not is_local(maker):
         raise UnreachableError(
             "the key comes from another machine, or from before a reboot; only GPU memory with "

@@ -125,7 +125,25 @@ def element_type(view: core.View, code: int, bits: int) -> dtypes.DType:
 
 
 def query(buffer: object) -> MemInfo:
-    """Tell what a buffer is, and which allocation (for host memory, base array) it lies in."""
+    """Return a `MemInfo` that tells what `buffer` is, and which allocation it lies in.
+
+    For host memory the allocation is the base array or storage. Every call reads a buffer in the
+    same way, with these special cases:
+
+    - An object that is no buffer, or an array of Python objects, is a `TypeError`.
+    - A tensor whose memory does not hold its values (sparse, quantized, lazily negated or
+      conjugated, or a `DTensor`) is an `UnsupportedError` that names what to pass, such as
+      `to_local()`.
+    - A JAX array, or a tensor over a file that is mapped read-only, is refused as a destination.
+      torch calls every tensor writable, so pin such a tensor for CUDA with `access=Access.READ`.
+    - A NumPy array, `memoryview` or CPU tensor over managed memory has the type `cuda-managed`. A
+      tensor hides its base, and so that base's stream; so may `np.asarray` of a subclass.
+    - A copy without `stream` follows a stream that is named in the CUDA array interface of the
+      buffer, its base array or a `Span`'s owner, whatever the type of memory.
+    - GPU memory that is unmapped, as when an engine sleeps, is a `StaleError`. Any call raises that
+      for the CUDA array interface or a `Span` with no `mem_type`; otherwise a copy does.
+    - A copy or an export ignores the mask of a NumPy masked array, and warns.
+    """
     view = core.inspect(buffer)
     if view.mem_type is not MemoryType.HOST and view.length:
         found = detection.identify(view.address, view.length)

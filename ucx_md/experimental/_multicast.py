@@ -23,10 +23,10 @@ _NEEDS_IMEX = "; across machines it also needs fabric handles, and so an IMEX ch
 
 
 class Multicast:
-    """This rank's `buffer`, and the multicast `address`. It unpacks as that pair.
+    """This rank's `buffer`, and the multicast `address` of the `group`. It unpacks as that pair.
 
-    The address is for kernels that store with `multimem`. It is valid while the buffer, or any
-    view of it, lives.
+    A kernel's `multimem` store to the address lands in every rank's buffer. The address is valid
+    while the buffer, or any view of it, lives.
     """
 
     def __init__(self, buffer: Buffer, address: int, group: Group) -> None:
@@ -172,10 +172,11 @@ class _Member:
 
 
 def multicast(nbytes: int | str, group: object, *, device: int | None = None) -> Multicast:
-    """Allocate `nbytes` on each rank's GPU, behind one multicast address. Every rank calls this.
+    """Allocate `nbytes` on each rank's GPU, behind one multicast address. It needs NVSwitch.
 
     `group` is an mpi4py communicator or a torch.distributed group with one GPU a rank. `device`
-    defaults to the thread's current GPU. If any rank fails, all raise.
+    defaults to the thread's current GPU. Every rank makes the call, and if any fails, all raise.
+    Returns a `Multicast`.
     """
     ranks, member = Group(group), _Member()
     leads = ranks.rank == 0

@@ -126,26 +126,34 @@ class Base:
     _not_read_through_a_pin: frozenset[MemoryType] = frozenset()
 
     def open_domain(self, name: str) -> MemoryDomain:
-        """Return a new instance, which the suite closes. Each case gets its own."""
+        """Return a new instance of the domain `name`, which the suite closes.
+
+        Override it to pass options, or to open a class that is not installed. Where a key gives its
+        owner the original address back, a second process must map it, which works only without this
+        override.
+        """
         return ucx_md.open_domain(name)
 
     def read_back(self, domain: MemoryDomain, registration: ucx_md.Registration) -> bytes:
-        """Return a registration's bytes as the driver sees them, through the domain's pins.
+        """Return the bytes of `registration` as the driver sees them, through `domain`'s pins.
+
+        It catches a pin that is stale, short, lost or mixed up with another.
 
         The default can do that only for device memory and a domain with `cpu_read`. Otherwise it
-        returns the buffer's own bytes, which prove nothing. If the driver cannot move bytes,
-        assert that it holds the pins, and then return the default's result: a case can then fail,
-        but it ends as a skip.
+        returns the buffer's own bytes, which prove nothing. If the driver cannot move bytes, assert
+        that it holds the pins, and then return the default's result: a case can then fail, but it
+        ends as a skip.
         """
         if registration.mem_type is not MemoryType.HOST and domain._md_defines("cpu_read"):
             return registration.read(0, registration.length)
         return _Unpinned(read(domain, span_of(registration, registration.mem_type)))
 
     def live_handles(self, domain: MemoryDomain) -> int | None:
-        """Return how many pins and allocations the driver itself holds, or None if it cannot say.
+        """Return how many pins, allocations and mapped keys the driver of `domain` holds, or None.
 
-        Ask the driver or the kernel, never the plugin's own records. Only differences matter, so
-        the number may be that of the whole process, and may count pages or bytes.
+        It catches a hook that takes or releases nothing, and an `unpin` that takes an overlapping
+        pin with it. Ask the driver or the kernel, never the plugin's own records. Only differences
+        matter, so the number may be that of the whole process, and may count pages or bytes.
         """
         return None
 
@@ -163,6 +171,7 @@ class Base:
         return type(self).open_domain is Base.open_domain
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        """Run each case for each of `domains`. pytest calls this, with its `metafunc`."""
         if isinstance(self.domains, str) or not self.domains:
             raise TypeError(f'{type(self).__name__} must list its domains: domains = ("mine",)')
         if "domain_name" in metafunc.fixturenames:
@@ -182,7 +191,10 @@ class Base:
 
     @pytest.fixture
     def domain(self, _opened: tuple[MemoryDomain, Ledger, Memory]) -> MemoryDomain:
-        """The open domain, for a subclass's own tests too."""
+        """The fixture that gives the open domain, for a subclass's own tests too.
+
+        The fixtures `context`, `ledger` and `memory` are the suite's own, and may change.
+        """
         return _opened[0]
 
     @pytest.fixture(name="ledger")

@@ -19,11 +19,14 @@ _Test = Callable[..., Any]
 def each_domain(
     *, flags: MdFlag | None = None, mem_type: MemoryType | str | None = None
 ) -> Callable[[_Test], _Test]:
-    """Run a test once for each installed domain, with a new instance as its argument `domain`.
+    """Run a test once for each installed domain and device, with a new instance as `domain`.
 
-    A domain is skipped, with the reason, if it is unavailable, lacks one of `flags`, or does not
-    register `mem_type`. With `MdFlag.ALLOC` among the flags it must allocate that type instead,
-    and with `MdFlag.REG` too, do both. A plugin that is broken fails.
+    A domain is skipped, with the reason, if it is unavailable, needs an option in order to open,
+    lacks one of `flags`, or does not register `mem_type`. With `MdFlag.ALLOC` among the flags it
+    must allocate that type instead, and with `MdFlag.REG` too, do both. A broken plugin fails.
+
+    The instance is closed afterwards. The test may take fixtures and marks, but `domain` is no
+    fixture, so a fixture cannot ask for it.
     """
     if flags is not None and not isinstance(flags, MdFlag):
         raise ucx_md.InvalidParamError(f"flags must be an MdFlag, not {flags!r}")

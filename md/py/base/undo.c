@@ -182,16 +182,18 @@ static void dealloc(undo_stack *self)
 static PyMethodDef methods[] = {
     {"call", (PyCFunction)(void (*)(void))call, METH_FASTCALL | METH_KEYWORDS,
      "call($self, function, /, *args, undo, key=None)\n--\n\n"
-     "Return `function(*args)`, and record `undo(result)` as a step that runs once.\n\n"
+     "Call `function` with `args`, record a step that gives the result to `undo`, and return it.\n\n"
+     "The step runs once, so let the first call in it be the one that releases.\n"
      "`key` picks the part of the result that `undo` gets; use `operator.attrgetter` or\n"
      "`itemgetter`, as a Python function could be interrupted."},
     {"push", (PyCFunction)push, METH_O,
      "push($self, step, /)\n--\n\n"
-     "Record `step()`. It runs again if it raises, so a repeat must be harmless."},
+     "Record a call of `step`. Push it before the work that it undoes.\n\n"
+     "It runs again if it raises, so a repeat must be harmless."},
     {"close", (PyCFunction)close_stack, METH_NOARGS,
      "close($self, /)\n--\n\n"
      "Take the steps, last first. One that raises stops no other; the first exception is\n"
-     "raised at the end."},
+     "raised at the end. The order holds only if one thread closes the stack."},
     {"__enter__", enter, METH_NOARGS, NULL},
     {"__exit__", (PyCFunction)leave, METH_VARARGS, NULL},
     {0},
@@ -204,5 +206,9 @@ PyType_Spec md_undo_spec = MD_TYPE_SPEC(
      "Steps that undo calls, recorded and taken so that Ctrl-C cannot lose one.\n\n"
      "The steps are taken at `close()`, when a `with` block raises, or when the stack is\n"
      "collected; but never in a forked child, nor by collection as the interpreter exits.\n"
-     "A stack is true while it has steps. A step that refers to its stack keeps it alive."},
+     "An interrupt just after a `with` block leaves the steps to the traceback's end, which is\n"
+     "too late for `pin`. If a signal handler raises while a collected stack closes, its\n"
+     "exception is raised just afterwards, whereas `__del__` would swallow it.\n\n"
+     "A stack is true while it has steps. A step must not refer to its stack, or to the object\n"
+     "that has the stack: the garbage collector does not break such a cycle."},
     {Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {Py_nb_bool, has_steps});

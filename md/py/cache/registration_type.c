@@ -96,7 +96,8 @@ static PyMethodDef methods[] = {
     {"__exit__", (PyCFunction)(void (*)(void))leave, METH_FASTCALL, NULL},
     {"regions", (PyCFunction)(void (*)(void))md_list_regions, METH_FASTCALL | METH_KEYWORDS,
      "regions($self, /, domain)\n--\n\n"
-     "Return the aligned regions that a domain pinned for this, in address order."},
+     "Return each `Region` that `domain`, a name or an instance, pinned, in address order.\n\n"
+     "There are several over `max_reg`, or where an exclusive domain pinned gaps."},
     {"_member_regions", (PyCFunction)md_list_member_regions, METH_VARARGS, NULL},
     {"_withhold", (PyCFunction)md_withhold, METH_O, NULL},
     {"_regions", (PyCFunction)list_regions, METH_O, NULL},

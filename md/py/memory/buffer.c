@@ -175,9 +175,10 @@ static PyMethodDef buffer_methods[] = {
 };
 
 static PyMemberDef buffer_members[] = {
-    {"address", T_ULONG, offsetof(md_buffer, address), READONLY, "Where the lowest byte is."},
-    {"length", T_ULONG, offsetof(md_buffer, length), READONLY, "Bytes up to the highest."},
-    {"readonly", T_BOOL, offsetof(md_buffer, readonly), READONLY, NULL},
+    {"address", T_ULONG, offsetof(md_buffer, address), READONLY, "The address of the lowest byte."},
+    {"length", T_ULONG, offsetof(md_buffer, length), READONLY,
+     "The bytes from the lowest to the highest."},
+    {"readonly", T_BOOL, offsetof(md_buffer, readonly), READONLY, "Whether writing is refused."},
     {"_closed", T_BOOL, offsetof(md_buffer, closed), READONLY, NULL},
     {"_first", T_ULONG, offsetof(md_buffer, first), READONLY, NULL},
     {"_on_close", T_OBJECT, offsetof(md_buffer, on_close), 0, NULL},
@@ -185,10 +186,10 @@ static PyMemberDef buffer_members[] = {
 };
 
 static PyGetSetDef buffer_getters[] = {
-    {"mem_type", (getter)md_get_mem_type, NULL, NULL, NULL},
+    {"mem_type", (getter)md_get_mem_type, NULL, "The memory's `MemoryType`.", NULL},
     {"device", (getter)md_get_device, NULL, "The device's ordinal; None for host memory.", NULL},
-    {"shape", (getter)md_get_dims, NULL, NULL, NULL},
-    {"strides", (getter)md_get_dims, NULL, "In bytes.", "strides"},
+    {"shape", (getter)md_get_dims, NULL, "The size of each dimension, in elements.", NULL},
+    {"strides", (getter)md_get_dims, NULL, "The step along each dimension, in bytes.", "strides"},
     {"_contiguous", get_contiguous, NULL, NULL, NULL},
     {"_dlpack_dtype", get_dtype, NULL, NULL, NULL},
     {"_allocation", (getter)get_allocation, NULL, NULL, NULL},

@@ -195,8 +195,9 @@ static void pool_dealloc(PyObject *object)
 static PyMethodDef pool_methods[] = {
     {"alloc", (PyCFunction)(void (*)(void))pool_alloc, METH_FASTCALL | METH_KEYWORDS,
      "alloc($self, /, nbytes, *, alignment=None)\n--\n\n"
-     "Return a block as a Buffer, uncleared. It goes back to the pool when its last view has\n"
-     "died and the copies queued on it have run. Any thread may call this; it never waits."},
+     "Return a block of `nbytes` as a Buffer, uncleared. This never waits for the GPU.\n\n"
+     "`alignment` is a power of two, for a block that needs more than the pool's. The block goes\n"
+     "back to the pool when its last view has died and the copies queued on it have run."},
     {"_open", (PyCFunction)pool_open, METH_VARARGS, NULL},
     {"_take", pool_take, METH_VARARGS, NULL},
     {"_counts", (PyCFunction)pool_counts, METH_NOARGS, NULL},
