@@ -14,13 +14,18 @@ _MAX_THREADS = 14  # more threads do not make a copy over one link faster
 _CAPTURING, _NO_STAGING, _NO_MEMORY, _NEEDS_KERNEL, _NEEDS_PINNED, _BAD_INDEX = range(-1, -7, -1)
 
 
+def thread_limit() -> int:
+    """Return the most threads that one copy may use."""
+    threads = options.resolve("copy_threads", None, options.parse_count, 0)
+    return min(threads or min(resources.usable_cpus(), _MAX_THREADS), 1024)
+
+
 @functools.cache
 def _configure() -> None:
     limits.require_descriptors("the first copy", 1)
-    threads = options.resolve("copy_threads", None, options.parse_count, 0)
     with open(os.path.join(os.path.dirname(__file__), "kernels.ptx"), "rb") as file:
         kernels = file.read()
-    core.configure_copies(kernels, min(threads or min(resources.usable_cpus(), _MAX_THREADS), 1024))
+    core.configure_copies(kernels, thread_limit())
 
 
 def start(needs_cuda: bool) -> None:
