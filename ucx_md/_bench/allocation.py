@@ -7,7 +7,6 @@ import mmap
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,11 +14,14 @@ import ucx_md
 from ucx_md import cuda
 from ucx_md._base import procfs, resources
 from ucx_md._bench import peers
+from ucx_md._bench.keys import Key
 from ucx_md._bench.measure import Row, check, compare, medians, time_row, timed
 from ucx_md.limits import format_size
 
-_FULL_SIZE = 8 << 30
+_GIB = 1 << 30
+_FULL_SIZE = 8 * _GIB
 _BLOCK = 4096
+_TUNED_TORCH = "tuned torch"
 _TORCH_SETTING = "pinned_use_cuda_host_register:True,pinned_num_register_threads:16"
 
 
@@ -35,10 +37,11 @@ def _resident() -> int:
     return procfs.table("/proc/self/status").get("VmRSS", 0) * 1024
 
 
-def _percent_over(size: int, allocate: Callable[[int], Any]) -> float:
+def _bytes_to(allocate: Callable[[], Any]) -> float:
+    """Return by how much an allocation grows this process's resident memory."""
     before = _resident()
-    _kept = allocate(size)
-    return (_resident() - before - size) / size * 100
+    _kept = allocate()
+    return _resident() - before
 
 
 def _seconds_to(allocate: Callable[[], Any]) -> float:
@@ -64,19 +67,21 @@ def _measure_torch(size: int, calls: int) -> dict[str, float] | str:
     empty, uint8 = torch.empty, torch.uint8
     (block,) = compare(lambda: empty(_BLOCK, dtype=uint8, pin_memory=True), calls=calls)
     empty_cache = getattr(torch._C, "_host_emptyCache", None)
+    if empty_cache is None:
+        return "this torch cannot empty its cache of pinned memory"
 
-    def trial() -> float:
-        seconds = _seconds_to(lambda: pinned(size))
-        if empty_cache:
-            empty_cache()
-        return seconds
+    def uncached(measure: Callable[[Callable[[], Any]], float], nbytes: int) -> float:
+        figure = measure(lambda: pinned(nbytes))
+        empty_cache()
+        return figure
 
-    # If torch's cache cannot be emptied, only the first allocation is a real one.
-    (seconds,) = medians(trial, rounds=3 if empty_cache else 1, warmup=0)
-    figures = {"block": block, "seconds": seconds}
-    if empty_cache:
-        figures["over"] = _percent_over(_just_over_half(size), pinned)
-    return figures
+    seconds, resident = medians(
+        lambda: uncached(_seconds_to, size),
+        lambda: uncached(_bytes_to, _just_over_half(size)),
+        rounds=3,
+        warmup=0,
+    )
+    return {"block": block, "seconds": seconds, "resident": resident}
 
 
 def _torch(size: int, calls: int) -> dict[str, float] | str:
@@ -104,31 +109,17 @@ def _check_ends(buffer: ucx_md.Buffer, gpu: bool) -> None:
     check(bytes(last) == data, "a copy within a new allocation")
 
 
-def _time_alloc(size: int, gpu: bool) -> tuple[float, str]:
-    """Return the seconds for `alloc`, and a note on where they went."""
-    allocate = functools.partial(ucx_md.alloc, size, domains=None if gpu else ())
-    # This first allocation is not timed, because a virtual machine's first touch of RAM is slow.
-    with allocate() as buffer:
-        huge = buffer.huge_page_bytes / size
-        _check_ends(buffer, gpu)
-    start = time.perf_counter()
-    with ucx_md.alloc(size, domains=()) as plain:
-        faulted = time.perf_counter()
-        phases = f"faulting {faulted - start:.3f} s"
-        if gpu:
-            with ucx_md.register(plain, extent="exact"):
-                phases += f", pinning {time.perf_counter() - faulted:.3f} s"
-    (seconds,) = medians(lambda: _seconds_to(allocate), rounds=3, warmup=0)
-    return seconds, f"{phases}; {resources.usable_cpus()} threads, {huge:.0%} on huge pages"
-
-
 def _time_driver(size: int) -> float:
+    pointers: list[int] = []
     with cuda.context():
-        start = time.perf_counter()
-        pointer = cuda.call("cuMemHostAlloc", size, 0)
-        seconds = time.perf_counter() - start
-        cuda.call("cuMemFreeHost", pointer)
+        seconds = timed(lambda: pointers.append(cuda.call("cuMemHostAlloc", size, 0)))
+        cuda.call("cuMemFreeHost", *pointers)
     return seconds
+
+
+def _time_mmap(size: int) -> float:
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
+    return _seconds_to(lambda: mmap.mmap(-1, size, flags))
 
 
 def _time_pool(live: int, calls: int, gpu: bool) -> float:
@@ -156,44 +147,56 @@ def _size(quick: bool) -> int:
 def rows(quick: bool) -> Iterator[Row]:
     size, calls = _size(quick), 2000 if quick else 20000
     if no_gpu := peers.no_gpu():
-        size = min(size, 1 << 30)
+        size = min(size, _GIB)
     gpu, full = not no_gpu, size == _FULL_SIZE
-    seconds, note = _time_alloc(size, gpu)
+    allocate = functools.partial(ucx_md.alloc, domains=None if gpu else ())
+    # This first allocation is not timed, because a virtual machine's first touch of RAM is slow.
+    with allocate(size) as buffer:
+        note = f"{buffer.huge_page_bytes / size:.0%} on huge pages"
+        _check_ends(buffer, gpu)
+    seconds, theirs = medians(
+        lambda: _seconds_to(lambda: allocate(size)),
+        lambda: _time_driver(size) if gpu else _time_mmap(size),
+        rounds=3,
+        warmup=0,
+    )
+    name = f"alloc {format_size(size)} {'pinned' if gpu else 'unpinned'}"
+    plain, threads = "cuMemHostAlloc" if gpu else "mmap with MAP_POPULATE", resources.usable_cpus()
+    more = {"threads": threads, "note": note, "key": Key.ALLOC}
+    yield time_row(name, "s", seconds, plain, theirs, target_ratio=7 if full else None, **more)
+
     torch = no_gpu or _torch(size, calls)
     peer, no_peer = ({}, torch) if isinstance(torch, str) else (torch, None)
-
-    name = f"alloc {format_size(size)} pinned"
-    if gpu:
-        theirs, target = _time_driver(size), 7 if full else None
-        yield time_row(name, "s", seconds, "cuMemHostAlloc", theirs, target_ratio=target, note=note)
-    else:
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
-        theirs = _seconds_to(lambda: mmap.mmap(-1, size, flags))
-        unpinned = f"alloc {format_size(size)} unpinned"
-        yield time_row(unpinned, "s", seconds, "mmap with MAP_POPULATE", theirs, note=note)
-    name += ", against torch"
     if no_peer:
-        yield Row(name, skipped=no_peer)
+        name = f"alloc {format_size(size)} pinned, against torch"
+        yield Row(name, skipped=no_peer, key=Key.ALLOC_TORCH)
     else:
-        tuned, least = "torch, host register, 16 threads", 1.5 if full else None
-        yield time_row(name, "s", seconds, tuned, peer["seconds"], target_ratio=least)
+        more = {"threads": threads, "note": f"torch has {_TORCH_SETTING}", "key": Key.ALLOC_TORCH}
+        least = 1.5 if full else None
+        yield time_row(
+            name, "s", seconds, _TUNED_TORCH, peer["seconds"], target_ratio=least, **more
+        )
 
-    allocate = functools.partial(ucx_md.alloc, domains=None if gpu else ())
+    asked = _just_over_half(size)
+    (resident,) = medians(lambda: _bytes_to(lambda: allocate(asked)), rounds=3, warmup=0)
     yield Row(
-        f"resident memory for {format_size(_just_over_half(size))}",
-        abs(_percent_over(_just_over_half(size), allocate)),
-        "% off",
-        target_value=None if quick else 1,
-        note=f"torch takes {peer['over']:.0f}% more than asked" if "over" in peer else None,
+        f"resident memory for {format_size(asked)}, torch's worst case",
+        resident / _GIB,
+        "GiB",
+        peer=_TUNED_TORCH if peer else None,
+        peer_value=peer["resident"] / _GIB if peer else None,
+        target_value=None if quick else 1.01 * asked / _GIB,
+        note="by default, torch rounds a size up to a power of two",
+        key=Key.RESIDENT,
     )
 
-    for live in (10, 1000 if quick else 100_000):
+    for live, key in ((10, None), (1000 if quick else 100_000, Key.POOL)):
         name, seconds = f"pool.alloc + close, {live:,} blocks live", _time_pool(live, calls, gpu)
         if no_peer:
-            yield Row(name, seconds * 1e6, "µs", note=f"no peer: {no_peer}")
+            yield Row(name, seconds * 1e6, "µs", note=f"no peer: {no_peer}", key=key)
         else:
             cached = "torch, cached pinned block"
-            yield time_row(name, "µs", seconds, cached, peer["block"], target_ratio=1)
+            yield time_row(name, "µs", seconds, cached, peer["block"], target_ratio=1, key=key)
 
 
 if __name__ == "__main__":

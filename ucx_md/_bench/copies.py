@@ -9,12 +9,20 @@ from typing import Any
 import ucx_md
 from ucx_md import cuda
 from ucx_md._bench import peers
-from ucx_md._bench.link import LINK, WAYS, and_wait, bare_copy, batch_copy, ends
+from ucx_md._bench.keys import Key
+from ucx_md._bench.link import BATCH, LINK, WAYS, and_wait, bare_copy, batch_copy, ends
 from ucx_md._bench.measure import Row, Work, check, compare, rate_row
+from ucx_md._copy.engine import thread_limit
 from ucx_md.limits import format_size
 
 _MIB, _GIB = 1 << 20, 1 << 30
 _BLOCKS = 4096
+# Each block's bytes, the share of the link that it must reach, and its rows' key.
+_BLOCK_SIZES = (
+    (4096, 0.7, Key.BLOCKS_SMALL),
+    (32 << 10, 0.85, Key.BLOCKS_MEDIUM),
+    (256 << 10, 0.9, Key.BLOCKS_LARGE),
+)
 
 
 @dataclass
@@ -74,10 +82,11 @@ def rows(quick: bool) -> Iterator[Row]:
             pinned[:] = pageable
             rig = _Rig(numpy, peers.cuda_torch(), device, pinned, pageable)
             yield from _registered(rig, min(size, 256 * _MIB), quick)
-            yield from _pageable(rig, {size: None} if quick else {_GIB: 0.75, 64 * _MIB: 0.6})
-            for block, target in ((4096, 0.7), (32 << 10, 0.85), (256 << 10, 0.9)):
+            yield from _pageable(rig, size, None if quick else 0.75, Key.PAGEABLE_LARGE)
+            yield from _pageable(rig, size // 16, None if quick else 0.6, Key.PAGEABLE_SMALL)
+            for block, target, key in _BLOCK_SIZES:
                 if block * _BLOCKS <= size:
-                    yield from _scattered(rig, block, target)
+                    yield from _scattered(rig, block, target, key)
             yield from _sizes(rig)
         finally:
             cuda.call("cuMemFreeHost", address)
@@ -88,37 +97,37 @@ def _on_host(numpy: Any, source: Any) -> Row:
     ucx_md.copy(into, source)
     check(numpy.array_equal(into, source), "a host copy")
     ours, theirs = compare(lambda: ucx_md.copy(into, source), lambda: numpy.copyto(into, source))
-    return rate_row(f"host to host {format_size(len(into))}", len(into), ours, "NumPy", theirs)
+    name = f"host to host {format_size(len(into))}"
+    return rate_row(name, len(into), ours, "NumPy", theirs, threads=thread_limit(), key=Key.ON_HOST)
 
 
 def _registered(rig: _Rig, size: int, quick: bool) -> Iterator[Row]:
-    array, unpinned = rig.pageable[:size].copy(), rig.pageable[:size]
+    array, target = rig.pageable[:size].copy(), None if quick else 0.97
     with ucx_md.register(array):
         rig.verify(array)
         for way in WAYS:
             name = f"registered {format_size(size)} {way}"
             ours, link = compare(rig.ours(way, array), rig.link(way, size), rounds=61)
-            yield rate_row(name, size, ours, LINK, link, target_ratio=None if quick else 0.97)
+            yield rate_row(name, size, ours, LINK, link, target_ratio=target, key=Key.REGISTERED)
+            if rig.torch:
+                ours, theirs = compare(rig.ours(way, array), rig.by_torch(way, rig.pinned[:size]))
+                yield rate_row(name, size, ours, "torch, pinned", theirs, key=Key.REGISTERED)
+
+
+def _pageable(rig: _Rig, size: int, target: float | None, key: Key) -> Iterator[Row]:
+    host, more = rig.pageable[:size], {"threads": thread_limit(), "key": key}
+    rig.verify(host)
+    for way in WAYS:
+        name = f"pageable {format_size(size)} {way}"
+        ours, link = compare(rig.ours(way, host), rig.link(way, size), rounds=15)
+        yield rate_row(name, size, ours, LINK, link, target_ratio=target, **more)
         if rig.torch:
-            ours, theirs = compare(rig.ours("upload", array), rig.by_torch("upload", unpinned))
-            name = f"registered {format_size(size)} upload"
-            yield rate_row(name, size, ours, "torch, pageable", theirs, target_ratio=4)
+            least = 4 if size == _GIB and way == "upload" else None
+            ours, theirs = compare(rig.ours(way, host), rig.by_torch(way, host), rounds=5)
+            yield rate_row(name, size, ours, "torch", theirs, target_ratio=least, **more)
 
 
-def _pageable(rig: _Rig, targets: dict[int, float | None]) -> Iterator[Row]:
-    for size, target in targets.items():
-        host = rig.pageable[:size]
-        rig.verify(host)
-        for way in WAYS:
-            name = f"pageable {format_size(size)} {way}"
-            ours, link = compare(rig.ours(way, host), rig.link(way, size), rounds=15)
-            yield rate_row(name, size, ours, LINK, link, target_ratio=target)
-            if rig.torch and size == _GIB and way == "upload":
-                ours, theirs = compare(rig.ours(way, host), rig.by_torch(way, host), rounds=5)
-                yield rate_row(name, size, ours, "torch", theirs, target_ratio=4)
-
-
-def _scattered(rig: _Rig, block: int, target: float) -> Iterator[Row]:
+def _scattered(rig: _Rig, block: int, target: float, key: Key) -> Iterator[Row]:
     numpy, size = rig.numpy, block * _BLOCKS
     random, room = numpy.random.default_rng(block), min(len(rig.pinned) // block, 4 * _BLOCKS)
     on_device, on_host = (random.permutation(room)[:_BLOCKS] for _ in range(2))
@@ -147,17 +156,18 @@ def _scattered(rig: _Rig, block: int, target: float) -> Iterator[Row]:
         batch = queue and and_wait(queue, int(stream))
         # Take the link's rate from a long copy, whose start-up cost is negligible.
         long = max(size, min(len(rig.pinned), 256 * _MIB))
-        calls = max(256 * _MIB // size, 2)
+        calls = max(64 * _MIB // size, 2)
         times = compare(ours(way), rig.link(way, long), *filter(None, [batch]), calls=calls)
-        yield rate_row(name, size, times[0], LINK, times[1] * size / long, target_ratio=target)
+        link = times[1] * size / long
+        yield rate_row(name, size, times[0], LINK, link, target_ratio=target, key=key)
         if batch:
-            yield rate_row(name, size, times[0], "cuMemcpyBatchAsync", times[2], target_ratio=1)
+            yield rate_row(name, size, times[0], BATCH, times[2], target_ratio=1, key=key)
     cuda.call("cuStreamDestroy", stream)
 
 
 def _sizes(rig: _Rig) -> Iterator[Row]:
     if not rig.torch:
-        yield Row("every size against torch", skipped="no torch that sees a GPU")
+        yield Row("every size against torch", skipped="no torch that sees a GPU", key=Key.SIZES)
         return
     sizes = [8, 512, *(1 << n for n in (13, 16, 18, 19, 20, 21, 22, 23, 24, 26, 28, 30))]
     for kind, memory in (("pageable", rig.pageable), ("pinned", rig.pinned)):
@@ -179,4 +189,6 @@ def _sizes(rig: _Rig) -> Iterator[Row]:
                     note=f"{ours * 1e6:.1f} µs against {theirs * 1e6:.1f}",
                     series=f"{kind} {way}",
                     size=size,
+                    threads=thread_limit() if kind == "pageable" and size >= _MIB else None,
+                    key=Key.SIZES,
                 )

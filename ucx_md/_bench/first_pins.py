@@ -10,12 +10,13 @@ import ucx_md
 from ucx_md import cuda
 from ucx_md._base import resources
 from ucx_md._bench import peers
+from ucx_md._bench.keys import Key
 from ucx_md._bench.measure import Row, check, compare, medians, time_row, timed
 from ucx_md.limits import format_size
 
 _MIB = 1 << 20
 _FULL_SIZE = 4 << 30
-_MISS = "register + close: 1 MiB array, a miss"
+_MISS = "register + close 1 MiB: a miss"
 _UNTOUCHED = "register an untouched {} array"
 
 
@@ -26,8 +27,8 @@ def rows(quick: bool) -> Iterator[Row]:
     size = min(64 * _MIB if quick else _FULL_SIZE, fitting)
     if no_gpu := peers.no_gpu():
         size = min(size, 1 << 30)
-        yield Row(_MISS, skipped=no_gpu)
-        yield Row(_UNTOUCHED.format(format_size(size)), skipped=no_gpu)
+        yield Row(_MISS, skipped=no_gpu, key=Key.MISS)
+        yield Row(_UNTOUCHED.format(format_size(size)), skipped=no_gpu, key=Key.UNTOUCHED)
     else:
         with cuda.context():
             measured = _miss(numpy, quick), _untouched(numpy, size)
@@ -57,7 +58,7 @@ def _miss(numpy: Any, quick: bool) -> Row:
     )
     check(ucx_md.stats().misses - before == calls * (rounds + 1), "a miss in every call")
     peer = "cuMemHostRegister + cuMemHostUnregister"
-    return time_row(_MISS, "µs", ours, peer, theirs, target_ratio=0.95)
+    return time_row(_MISS, "µs", ours, peer, theirs, target_ratio=0.95, key=Key.MISS)
 
 
 def _untouched(numpy: Any, size: int) -> Row:
@@ -78,8 +79,8 @@ def _untouched(numpy: Any, size: int) -> Row:
 
     value, theirs = medians(ours, bare, rounds=3)
     name, target = _UNTOUCHED.format(format_size(size)), 3 if size == _FULL_SIZE else None
-    note = f"{resources.usable_cpus()} threads"
-    return time_row(name, "s", value, "cuMemHostRegister", theirs, target_ratio=target, note=note)
+    more = {"target_ratio": target, "threads": resources.usable_cpus(), "key": Key.UNTOUCHED}
+    return time_row(name, "s", value, "cuMemHostRegister", theirs, **more)
 
 
 def _check_round_trip(first: Any, last: Any, gpu: bool = True) -> None:
@@ -107,4 +108,5 @@ def _shared(size: int, gpu: bool) -> Row:
     name = f"alloc {format_size(size)} {'pinned' if gpu else 'unpinned'}, shared"
     note = f"{huge[True]:.0%} on huge pages, against {huge[False]:.0%}"
     target = 1 / 1.5 if size == _FULL_SIZE else None
-    return time_row(name, "s", ours, "private", private, target_ratio=target, note=note)
+    more = {"target_ratio": target, "threads": resources.usable_cpus(), "note": note}
+    return time_row(name, "s", ours, "private", private, **more)

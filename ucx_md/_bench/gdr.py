@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import ucx_md
 from ucx_md import cuda
+from ucx_md._bench.keys import Key
 from ucx_md._bench.measure import Row, check, compare, time_row
 
 _WRITE, _READ = "gdr_copy: write 8 B", "gdr_copy: read 8 B"
@@ -37,5 +38,5 @@ def _measure(registration: ucx_md.Registration, calls: int) -> Iterator[Row]:
         lambda: driver.cuMemcpyDtoH(back, address, 8),
         calls=calls,
     )
-    yield time_row(_WRITE, "µs", write, "cuMemcpyHtoD", upload)
-    yield time_row(_READ, "µs", read, "cuMemcpyDtoH", download)
+    yield time_row(_WRITE, "µs", write, "cuMemcpyHtoD", upload, key=Key.GDR_WRITE)
+    yield time_row(_READ, "µs", read, "cuMemcpyDtoH", download, key=Key.GDR_READ)

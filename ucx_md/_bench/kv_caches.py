@@ -5,11 +5,11 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import ucx_md
-from ucx_md._bench.link import batch_copy, ends
+from ucx_md._bench.link import BATCH, batch_copy, ends
 from ucx_md._bench.measure import Work, check
 
 BLOCK = 32 << 10
-OURS = "ucx_md"
+OURS, TORCH = "ucx_md", "torch's indexing"
 
 
 class Cache(ABC):
@@ -41,8 +41,8 @@ class Cache(ABC):
         sizes = torch.full((gpu.numel(),), BLOCK).numpy()
         found = {
             OURS: functools.partial(plan.run, dst_blocks=to, src_blocks=of, stream=self.stream),
-            "cuMemcpyBatchAsync": batch_copy(dsts, srcs, sizes, self.stream.cuda_stream),
-            "torch's indexing": self.upload_by_torch if way == "upload" else self.download_by_torch,
+            BATCH: batch_copy(dsts, srcs, sizes, self.stream.cuda_stream),
+            TORCH: self.upload_by_torch if way == "upload" else self.download_by_torch,
         }
         movers = {name: mover for name, mover in found.items() if mover}
         for name, mover in movers.items():

@@ -7,8 +7,10 @@ from typing import Any
 
 import ucx_md
 from ucx_md._bench import peers
+from ucx_md._bench.keys import Key
 from ucx_md._bench.link import LINK, WAYS, Link, ends
 from ucx_md._bench.measure import Row, Work, check, compare, medians, rate_row, timed
+from ucx_md._copy.engine import thread_limit
 from ucx_md._views import trees
 from ucx_md.limits import format_size
 
@@ -40,7 +42,8 @@ def _short_rows(numpy: Any, count: int) -> Row:
     check(numpy.array_equal(dst, src), "a copy of short rows")
     ours, theirs = compare(lambda: ucx_md.copy(dst, src), lambda: numpy.copyto(dst, src))
     name = f"host to host, {count:,} rows of 16 bytes"
-    return rate_row(name, dst.nbytes, ours, "numpy.copyto", theirs, target_ratio=1 / 3)
+    more = {"target_ratio": 1 / 3, "threads": thread_limit()}
+    return rate_row(name, dst.nbytes, ours, "numpy.copyto", theirs, **more)
 
 
 def _noise(torch: Any, *shape: int) -> Any:
@@ -75,52 +78,57 @@ def _across_link(
     sides: tuple[Any, Any],
     of_link: float | None = None,
     of_torch: float | None = None,
+    **more: Any,
 ) -> Iterator[Row]:
     """Yield the rows of one copy between `sides`, the GPU's and the host's, against both peers."""
     ours, by_torch = _works(torch, *ends(way, *sides))
     size = sum(each.nbytes for each in _tensors(torch, sides[0]))
     name = f"{name}, {way}"
     seconds, bare = compare(ours, link.copy(way), rounds=11)
-    yield rate_row(name, size, seconds, LINK, bare * size / link.size, target_ratio=of_link)
+    yield rate_row(name, size, seconds, LINK, bare * size / link.size, target_ratio=of_link, **more)
     seconds, theirs = compare(ours, by_torch, rounds=3 if size >= link.size else 11)
-    yield rate_row(name, size, seconds, _FOREACH, theirs, target_ratio=of_torch)
+    yield rate_row(name, size, seconds, _FOREACH, theirs, target_ratio=of_torch, **more)
 
 
 def _small_pinned(torch: Any, link: Link, count: int) -> Iterator[Row]:
     on_gpu = [_noise(torch, 8 * _KIB) for _ in range(count)]
     sides = on_gpu, [each.cpu().pin_memory() for each in on_gpu]
     name = f"{count:,} pinned tensors of 8 KiB"
-    return _across_link(torch, link, name, "upload", sides, of_torch=2)
+    return _across_link(torch, link, name, "upload", sides, of_torch=2, key=Key.MANY_PINNED)
 
 
 def _within_gpu(torch: Any, count: int) -> Row:
     src = [_noise(torch, 4 * _KIB << i % 14) for i in range(count)]
     ours, theirs = compare(*_works(torch, [torch.empty_like(each) for each in src], src), rounds=21)
     name, size = f"{count} tensors of 4 KiB to 32 MiB, within the GPU", sum(map(len, src))
-    return rate_row(name, size, ours, _FOREACH, theirs, target_ratio=0.9)
+    return rate_row(name, size, ours, _FOREACH, theirs, target_ratio=0.9, key=Key.WITHIN_GPU)
 
 
 def _small_pageable(torch: Any, link: Link, count: int) -> Iterator[Row]:
     on_gpu = [_noise(torch, 256 * _KIB) for _ in range(count)]
     name = f"{count:,} pageable tensors of 256 KiB"
-    return _across_link(torch, link, name, "upload", (on_gpu, [each.cpu() for each in on_gpu]), 0.6)
+    sides = on_gpu, [each.cpu() for each in on_gpu]
+    return _across_link(
+        torch, link, name, "upload", sides, 0.6, threads=thread_limit(), key=Key.MANY_PAGEABLE
+    )
 
 
 def _column_shard(torch: Any, link: Link, count: int) -> Iterator[Row]:
     whole = torch.empty(count, 8 * _KIB, dtype=torch.uint8, pin_memory=True)
     whole.copy_(_noise(torch, *whole.shape))
     sides = _noise(torch, count, 2 * _KIB), whole[:, 2 * _KIB : 4 * _KIB]
+    name = "a pinned column shard, rows of 2 KiB"
     for way in WAYS:
-        yield from _across_link(
-            torch, link, "a pinned column shard, rows of 2 KiB", way, sides, 0.9
-        )
+        yield from _across_link(torch, link, name, way, sides, 0.9, key=Key.COLUMN_SHARD)
 
 
 def _transpose(torch: Any, link: Link, size: int) -> Iterator[Row]:
     host = _noise(torch, size >> 15, 1 << 15).view(torch.int16).cpu().T
     sides = torch.empty(host.shape, dtype=host.dtype, device="cuda"), host
     name = f"a pageable {format_size(size)} transpose of 2-byte elements"
-    return _across_link(torch, link, name, "upload", sides, 0.6)
+    return _across_link(
+        torch, link, name, "upload", sides, 0.6, threads=thread_limit(), key=Key.TRANSPOSE
+    )
 
 
 def _untouched(numpy: Any, torch: Any, link: Link, size: int) -> Iterator[Row]:
@@ -136,8 +144,9 @@ def _untouched(numpy: Any, torch: Any, link: Link, size: int) -> Iterator[Row]:
 
     seconds, bare, theirs = medians(ours, lambda: timed(link.copy("download")), by_torch, rounds=5)
     name = f"{format_size(size)} into a new numpy.empty, download"
-    yield rate_row(name, size, seconds, LINK, bare * size / link.size, target_ratio=0.35)
-    yield rate_row(name, size, seconds, "torch copy_", theirs)
+    more = {"threads": thread_limit(), "key": Key.NEW_ARRAY}
+    yield rate_row(name, size, seconds, LINK, bare * size / link.size, target_ratio=0.35, **more)
+    yield rate_row(name, size, seconds, "torch copy_", theirs, **more)
 
 
 def _snapshot(torch: Any, link: Link, layers: int) -> Iterator[Row]:
@@ -149,7 +158,7 @@ def _snapshot(torch: Any, link: Link, layers: int) -> Iterator[Row]:
     optimizer.step()
     state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
     size = sum(each.nbytes for each in _tensors(torch, state))
-    name = f"a transformer's weights and AdamW state, {size / 1e9:.1f} GB in alloc_like"
+    name = f"weights and AdamW state, {size / 1e9:.1f} GB in alloc_like"
     snapshot = ucx_md.alloc_like(state)
     for way in reversed(WAYS):
-        yield from _across_link(torch, link, name, way, (state, snapshot), 0.9)
+        yield from _across_link(torch, link, name, way, (state, snapshot), 0.9, key=Key.SNAPSHOT)

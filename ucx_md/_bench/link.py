@@ -8,6 +8,7 @@ from ucx_md._bench.measure import Work, check
 
 WAYS = ("upload", "download")
 LINK = "cuMemcpyAsync from cuMemHostAlloc"
+BATCH = "cuMemcpyBatchAsync"
 
 
 def ends(way: str, device: Any, host: Any) -> tuple[Any, Any]:

@@ -22,7 +22,8 @@ class Row:
     At most one target is given. `target_ratio` is the least `ratio` that passes.
     `target_value` is the worst `value` that passes. `target_difference` is by how many units
     `value` may be worse than `peer_value`. Rows with a `series` and a `size` in bytes are the
-    points of a chart.
+    points of a chart. `threads` is the most that our side uses, where that can be more than one.
+    The rows that the manual shows have a `key`.
     """
 
     name: str
@@ -39,6 +40,8 @@ class Row:
     skipped: str | None = None
     series: str | None = None
     size: int | None = None
+    threads: int | None = None
+    key: str | None = None
 
     @property
     def ratio(self) -> float | None:

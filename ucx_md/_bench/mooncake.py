@@ -6,6 +6,7 @@ first moves into a new network namespace that has only loopback.
 
 import ctypes
 import fcntl
+import functools
 import importlib
 import json
 import os
@@ -19,10 +20,11 @@ from pathlib import Path
 from typing import Any
 
 import ucx_md
+from ucx_md._bench.keys import Key
 from ucx_md._bench.measure import Row, check, compare, time_row
 
 _VIEW_BYTES = 4096
-_NAME = "Mooncake: register + release {:,} NumPy views of one pool"
+_NAME = "mooncake: register + close {:,} NumPy views of one pool"
 _CLONE_NEWUSER, _CLONE_NEWNET = 0x10000000, 0x40000000
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 _NAMESPACE = "/proc/thread-self/ns/net"
@@ -77,13 +79,13 @@ def session(target: Any) -> str:
     return f"127.0.0.1:{target.get_rpc_port()}"
 
 
-def _measure(count: int, rounds: int) -> Row:
+def _measure(count: int, rounds: int) -> list[Row]:
     if reason := obstacle():
-        return Row(_NAME.format(count), skipped=reason)
+        return [Row(_NAME.format(count), skipped=reason)]
     try:
         numpy = importlib.import_module("numpy")
     except ImportError:
-        return Row(_NAME.format(count), skipped="it needs NumPy: pip install numpy")
+        return [Row(_NAME.format(count), skipped="it needs NumPy: pip install numpy")]
     pool = numpy.random.default_rng(0).integers(256, size=(count, _VIEW_BYTES), dtype="uint8")
     views, fetched = list(pool), numpy.zeros_like(pool)
     # Mooncake takes addresses. They are read beforehand, so that only its own calls are timed.
@@ -112,19 +114,19 @@ def _measure(count: int, rounds: int) -> Row:
         whole_pool,
         rounds=rounds,
     )
-    note = (
-        "the gain is from merging the views into one registration; "
-        f"Mooncake takes {whole * 1e3:.2f} ms when given the pool itself; TCP, nothing cached"
-    )
-    peer = "Mooncake, one by one"
-    return time_row(_NAME.format(count), "ms", ours, peer, theirs, target_ratio=5, note=note)
+    note = "nothing cached; the gain is from merging the views into one registration"
+    row = functools.partial(time_row, _NAME.format(count), "ms", ours)
+    return [
+        row("Mooncake, one by one", theirs, target_ratio=5, note=note, key=Key.MOONCAKE_VIEWS),
+        row("Mooncake, given the pool once", whole, key=Key.MOONCAKE_POOL),
+    ]
 
 
 def rows(quick: bool) -> Iterator[Row]:
     command = [sys.executable, "-P", "-m", __name__, "1000" if quick else "10000"]
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    yield Row(**json.loads(output.splitlines()[-1]))
+    yield from (Row(**fields) for fields in json.loads(output.splitlines()[-1]))
 
 
 if __name__ == "__main__":
-    print(json.dumps(asdict(_measure(int(sys.argv[1]), rounds=3))))
+    print(json.dumps([asdict(row) for row in _measure(int(sys.argv[1]), rounds=3)]))

@@ -1,5 +1,6 @@
-"""Measure registering many views of one pool, by the nixl domain and by NIXL's batch calls."""
+"""Measure registering through the nixl domain, beside NIXL's own calls on the same agent."""
 
+import functools
 import importlib
 import itertools
 import os
@@ -8,10 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import ucx_md
-from ucx_md._bench.measure import Row, check, compare, time_row
+from ucx_md._bench.keys import Key
+from ucx_md._bench.measure import Row, check, compare, medians, time_row, timed
 
 _VIEWS, _VIEW_BYTES = 10_000, 4096
-_NAME = f"NIXL: register + release {_VIEWS:,} {{}} views of one pool"
+_NAME = f"nixl: register + close {_VIEWS:,} {{}} views of one pool"
 _numbers = itertools.count()
 
 
@@ -60,7 +62,9 @@ def rows(quick: bool) -> Iterator[Row]:
     def blocks(user: Any, array: Any) -> Any:
         return user.get_xfer_descs([(row.ctypes.data, row.nbytes, 0) for row in array], "DRAM")
 
-    def row(kind: str, views: Sequence[Any], describe: Callable[[], Any]) -> Row:
+    def views_rows(
+        kind: str, views: Sequence[Any], describe: Callable[[], Any], keys: Sequence[Key | None]
+    ) -> Iterator[Row]:
         with ucx_md.Context(domains=[domain]) as context:
             with context.register_many(views):
                 fetched[:] = 0
@@ -72,27 +76,66 @@ def rows(quick: bool) -> Iterator[Row]:
                 context.flush()
 
             described = describe()
-            value, peer, bare = compare(
+            whole = owner.get_reg_descs([(pool.ctypes.data, pool.nbytes, 0, "")], "DRAM")
+            value, batch, ready, once = compare(
                 ours,
                 lambda: owner.deregister_memory(owner.register_memory(describe())),
                 lambda: owner.deregister_memory(owner.register_memory(described)),
+                lambda: owner.deregister_memory(owner.register_memory(whole)),
                 rounds=5 if quick else 15,
             )
-        name = _NAME.format(kind)
-        note = f"nothing cached; NIXL takes {bare * 1e3:.1f} ms once it has the descriptors"
-        return time_row(name, "ms", value, "NIXL's batch calls", peer, target_ratio=5, note=note)
+        row = functools.partial(time_row, _NAME.format(kind), "ms", value)
+        note = "nothing cached; the gain is from merging the views into one registration"
+        yield row("NIXL's batch calls", batch, target_ratio=5, note=note, key=keys[0])
+        yield row("NIXL, descriptors ready", ready, key=keys[1])
+        yield row("NIXL, given the pool once", once, key=keys[2])
 
     # NIXL takes no NumPy array as a buffer, so its caller has to read the addresses.
     arrays = list(pool)
-    yield row(
+    yield from views_rows(
         "NumPy",
         arrays,
         lambda: owner.get_reg_descs([(a.ctypes.data, a.nbytes, 0, "") for a in arrays], "DRAM"),
+        (None, None, None),
     )
     try:
         torch = importlib.import_module("torch")
     except ImportError as error:
         yield Row(_NAME.format("torch"), skipped=str(error))
         return
-    tensors = list(torch.from_numpy(pool))
-    yield row("torch", tensors, lambda: owner.get_reg_descs(tensors))
+    tensors, keys = list(torch.from_numpy(pool)), (Key.NIXL_VIEWS, Key.NIXL_READY, Key.NIXL_POOL)
+    yield from views_rows("torch", tensors, lambda: owner.get_reg_descs(tensors), keys)
+    on_gpu = torch.cuda.is_available() and ucx_md.MemoryType.CUDA in domain.attr.reg_mem_types
+    tensor = torch.ones(1 << 20, dtype=torch.uint8, device="cuda" if on_gpu else "cpu")
+    # This agent starts after CUDA has, as it does in a program that registers GPU memory.
+    owner = agent()
+    domain = ucx_md.open_domain("nixl", agent=owner)
+    yield from _one_tensor(owner, domain, tensor, 30 if quick else 300)
+
+
+def _one_tensor(owner: Any, domain: ucx_md.MemoryDomain, tensor: Any, calls: int) -> Iterator[Row]:
+    """Yield a miss and a hit, both beside NIXL's own pair of calls."""
+    with (
+        ucx_md.Context(domains=[domain], cache=False) as uncached,
+        ucx_md.Context(domains=[domain]) as cached,
+    ):
+
+        def hits() -> float:
+            with cached.register(tensor):
+                seconds = timed(lambda: cached.register(tensor).close(), calls)
+            # Leave nothing registered, or the other trials would find UCX's own cache filled.
+            cached.flush()
+            return seconds
+
+        rounds = 7
+        miss, hit, theirs = medians(
+            lambda: timed(lambda: uncached.register(tensor).close(), calls),
+            hits,
+            lambda: timed(lambda: owner.deregister_memory(owner.register_memory(tensor)), calls),
+            rounds=rounds,
+        )
+        counted = uncached.stats().misses, cached.stats().hits
+        check(counted == (calls * (rounds + 1),) * 2, "misses and hits in nixl")
+    name, peer = f"nixl: register + close a {'CUDA' if tensor.is_cuda else 'host'} tensor", "NIXL"
+    yield time_row(f"{name}: a miss", "µs", miss, peer, theirs, key=Key.NIXL_MISS)
+    yield time_row(f"{name}: a hit", "µs", hit, peer, theirs, target_ratio=10, key=Key.NIXL_HIT)

@@ -8,7 +8,9 @@ from typing import Any
 
 import ucx_md
 from ucx_md._bench import peers
+from ucx_md._bench.keys import Key
 from ucx_md._bench.measure import Row, Trial, Work, check, medians, time_row, timed
+from ucx_md._copy.engine import thread_limit
 from ucx_md.limits import format_size
 
 _NON_BLOCKING = "torch copy_(non_blocking=True)"
@@ -56,9 +58,10 @@ def _calls(torch: Any, stream: Any) -> Iterator[Row]:
         queueing(lambda: dst.copy_(src, non_blocking=True), 200),
         rounds=21,
     )
-    yield time_row("queue one pinned 4 KiB copy", "µs", one, _NON_BLOCKING, theirs, target_ratio=1)
+    name = "queue one pinned 4 KiB copy"
+    yield time_row(name, "µs", one, _NON_BLOCKING, theirs, target_ratio=1, key=Key.QUEUE_ONE)
     name, peer = "plan.run for 16 blocks of 128 layers", f"one {_NON_BLOCKING} of 4 KiB"
-    yield time_row(name, "µs", run, peer, theirs, target_ratio=1 / 3)
+    yield time_row(name, "µs", run, peer, theirs, target_ratio=1 / 3, key=Key.QUEUE_PLAN)
 
 
 def _behind_kernels(torch: Any, stream: Any) -> Row:
@@ -79,7 +82,15 @@ def _behind_kernels(torch: Any, stream: Any) -> Row:
         rounds=3,
     )
     name = "queue 100 pinned tensors and a pageable scalar, behind 250 ms of kernels"
-    return time_row(name, "ms", ours, "torch._foreach_copy_", theirs, target_value=5)
+    return time_row(
+        name,
+        "ms",
+        ours,
+        "torch._foreach_copy_",
+        theirs,
+        target_value=5,
+        key=Key.QUEUE_BEHIND_KERNELS,
+    )
 
 
 def _beside_a_large_copy(torch: Any, size: int) -> Row:
@@ -105,4 +116,5 @@ def _beside_a_large_copy(torch: Any, size: int) -> Row:
         *(functools.partial(trial, f) for f in (ucx_md.copy, torch.Tensor.copy_))
     )
     name = f"a pageable 2 MiB upload while another thread uploads {format_size(size)}"
-    return time_row(name, "ms", ours, "torch copy_", theirs, target_value=2)
+    more = {"target_value": 2, "threads": thread_limit(), "key": Key.BESIDE_LARGE_COPY}
+    return time_row(name, "ms", ours, "torch copy_", theirs, **more)

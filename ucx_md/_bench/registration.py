@@ -1,4 +1,4 @@
-"""Measure what `register` and `close` cost on a cache hit."""
+"""Measure what `register` and `close` cost on a cache hit. The group `first` has the miss."""
 
 import contextlib
 import ctypes
@@ -12,16 +12,17 @@ from typing import Any
 
 import ucx_md
 from ucx_md import cuda
-from ucx_md._bench import nixl, peers
+from ucx_md._bench import peers
+from ucx_md._bench.keys import Key
 from ucx_md._bench.measure import Row, Work, check, compare, medians, time_row, timed
 from ucx_md._cache import watcher
 
 _MIB = 1 << 20
-_OPEN = "register + close: 1 MiB array under an open registration"
-_IDLE = "register + close: 1 MiB array idle in the cache"
-_HANDLE = "register + its region's handle + close: 1 MiB array under an open registration"
-_TENSOR = "register + close: torch CUDA tensor"
-_MANY = "register + close: among {:,} cached regions"
+_OPEN = "register + close 1 MiB: a hit under an open registration"
+_IDLE = "register + close 1 MiB: a hit on an idle region"
+_HANDLE = "register + its region's handle + close 1 MiB: a hit under an open registration"
+_TENSOR = "register + close a torch CUDA tensor: a hit"
+_MANY = "register + close: a hit among {:,} cached regions"
 
 
 class NullDomain(ucx_md.MemoryDomain):
@@ -85,13 +86,15 @@ def _arrays(numpy: Any, calls: int) -> Iterator[Row]:
         )
         misses = ucx_md.stats().misses - before
         check(registration.read(0, _MIB) == opened.tobytes(), "registering")
-    note, target = f"in {registration.domains[0]}", 100 if gpu else None
-    yield time_row(_OPEN, "µs", on_open, name, peer, target_ratio=target, note=note)
+    note, target = f"in {registration.domains[0]}; the peer pins every time", 100 if gpu else None
+    yield time_row(_OPEN, "µs", on_open, name, peer, target_ratio=target, note=note, key=Key.HIT)
     if misses > 1:
-        yield Row(_IDLE, skipped=f"nothing stays idle: {watcher.mode()[1]}")
+        yield Row(_IDLE, skipped=f"nothing stays idle: {watcher.mode()[1]}", key=Key.IDLE_HIT)
         return
     name, note = "under an open registration", "in host with keep_idle, proved by the watcher"
-    yield time_row(_IDLE, "µs", on_idle, name, on_open, target_difference=1.5, note=note)
+    yield time_row(
+        _IDLE, "µs", on_idle, name, on_open, target_difference=1.5, note=note, key=Key.IDLE_HIT
+    )
 
 
 def _handle(numpy: Any, calls: int) -> Row:
@@ -120,20 +123,9 @@ def _tensor(calls: int) -> Row:
     if torch is None:
         return Row(_TENSOR, skipped="no torch that sees a GPU")
     tensor = torch.ones(_MIB, dtype=torch.uint8, device="cuda")
-
-    def ours() -> float:
-        return timed(lambda: ucx_md.register(tensor).close(), calls)
-
-    try:
-        agent = nixl.agent()
-    except ImportError:
-        return Row(_TENSOR, medians(ours)[0] * 1e6, "µs", note="install ucx_md[nixl] for a peer")
-    value, peer = medians(
-        ours, lambda: timed(lambda: agent.deregister_memory(agent.register_memory(tensor)), 300)
-    )
-    check(bool((tensor == 1).all()), "registering a tensor")
-    name = "NIXL register_memory + deregister_memory"
-    return time_row(_TENSOR, "µs", value, name, peer, target_ratio=10)
+    (seconds,) = compare(lambda: ucx_md.register(tensor).close(), calls=calls)
+    note = "no peer, because GPU memory needs no pin for a copy"
+    return Row(_TENSOR, seconds * 1e6, "µs", note=note)
 
 
 def _many(numpy: Any, count: int, calls: int) -> Iterator[Row]:

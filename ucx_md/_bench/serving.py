@@ -11,12 +11,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from ucx_md._bench import peers
+from ucx_md._bench.keys import Key
 from ucx_md._bench.kv_caches import OURS, Cache, Paged, Scattered
 from ucx_md._bench.link import LINK, WAYS, Link, and_wait
 from ucx_md._bench.measure import Row, Work, compare, medians, rate_row, time_row, timed
 
 _OVERLAP = 0.03  # seconds for which the two run side by side, at least
 _TIME_TO_QUEUE = 0.02
+# The keys of each model's step, and of the copy's rate beside it.
+_KEYS = {
+    "decode": (Key.DECODE_STEP, Key.DECODE_RATE),
+    "prefill": (Key.PREFILL_STEP, Key.PREFILL_RATE),
+}
+ALONE = "alone"
 
 
 class _Model:
@@ -85,26 +92,35 @@ def _rows_of(
         bare, *seconds = compare(link.copy(way), *waited, rounds=rounds)
     idle, bare = dict(zip(movers, seconds, strict=True)), bare * cache.size / link.size
     others = [name for name in movers if name != OURS]
-    for peer, theirs in ((LINK, bare), *((name, idle[name]) for name in others)):
-        yield rate_row(f"{work}, on an idle GPU", cache.size, idle[OURS], peer, theirs)
+    name = f"{work}, on an idle GPU"
+    for peer, theirs in ((LINK, bare), *((other, idle[other]) for other in others)):
+        yield rate_row(name, cache.size, idle[OURS], peer, theirs, key=Key.IDLE_RATE)
     for model in models:
-        step, move = _beside(model, cache, movers, idle, rounds)
+        step, move = _side_by_side(model, cache, movers, idle, rounds)
+        step_key, rate_key = _KEYS[model.name]
         name, judged = f"a {model.name} step beside {work}", model.name == "decode"
         slowest = 1 / 1.15 if judged else None
-        yield time_row(name, "ms", step[OURS], "alone", step["alone"], target_ratio=slowest)
+        yield time_row(
+            name, "ms", step[OURS], ALONE, step[ALONE], target_ratio=slowest, key=step_key
+        )
         for peer in others:
-            yield time_row(name, "ms", step[OURS], f"beside {peer}", step[peer])
+            yield time_row(name, "ms", step[OURS], beside(peer), step[peer], key=step_key)
         name, least = f"{work}, beside a {model.name}", cache.target if judged else None
-        yield rate_row(name, cache.size, move[OURS], LINK, bare, target_ratio=least)
+        yield rate_row(name, cache.size, move[OURS], LINK, bare, target_ratio=least, key=rate_key)
         for peer in others:
-            yield rate_row(name, cache.size, move[OURS], peer, move[peer])
+            yield rate_row(name, cache.size, move[OURS], peer, move[peer], key=rate_key)
 
 
-def _beside(
+def beside(mover: str) -> str:
+    """Return the name of the peer that is a model's step beside another way to move blocks."""
+    return f"beside {mover}"
+
+
+def _side_by_side(
     model: _Model, cache: Cache, movers: dict[str, Work], idle: dict[str, float], rounds: int
 ) -> tuple[dict[str, float], dict[str, float]]:
     """Return the median seconds of a step, and of a move, by the mover's name."""
-    moves: dict[str, list[float]] = {name: [] for name in ("alone", *movers)}
+    moves: dict[str, list[float]] = {name: [] for name in (ALONE, *movers)}
 
     def trial(name: str) -> float:
         step, *move = model.run(movers.get(name), cache.stream, idle.get(name, idle[OURS]))

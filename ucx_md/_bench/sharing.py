@@ -11,12 +11,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from ucx_md._bench import sharing_pair
+from ucx_md._bench.keys import Key
 from ucx_md._bench.measure import Row, time_row
 from ucx_md._bench.sharing_pair import OURS, PEER
 from ucx_md.limits import format_size
 
 _BOTH_ORDERS = ([OURS, PEER], [PEER, OURS])
-_ROOM_FOR_CONTEXTS = 16 << 30  # of twenty processes
+_ROOM_FOR_CONTEXTS = 16 << 30  # of sixteen processes
 
 
 def _model(width: int) -> list[int]:
@@ -53,16 +54,16 @@ def _run_pairs(pairs: list[dict[str, Any]], expandable: bool) -> list[Any]:
         return results
 
 
-def _row(name: str, results: list[Any], when: str, target: float | None) -> Row:
+def _row(name: str, results: list[Any], when: str, target: float | None, key: Key) -> Row:
     samples = [each[when] for each in results if when in each]
     ours, theirs = ([each[way] for each in samples if way in each] for way in (OURS, PEER))
     note = "until the receiver holds torch tensors"
     value, peer = statistics.median(ours), statistics.median(theirs)
-    return time_row(name, "ms", value, PEER, peer, target_ratio=target, note=note)
+    return time_row(name, "ms", value, PEER, peer, target_ratio=target, note=note, key=key)
 
 
 def _measure(name: str, device: str, sizes: list[int], quick: bool) -> Iterator[Row]:
-    gpu, rounds = device == "cuda", 1 if quick else 5
+    gpu, rounds = device == "cuda", 1 if quick else 4
 
     def pairs(sizes: list[int], orders: Any, count: int, starter: bool) -> list[dict[str, Any]]:
         # A starter is one small tensor, sent first, which leaves imports and threads out.
@@ -72,17 +73,19 @@ def _measure(name: str, device: str, sizes: list[int], quick: bool) -> Iterator[
     many = pairs(sizes, _BOTH_ORDERS, rounds, starter=True)
     many[0]["warm_rounds"] = 3 if quick else 9
     results = _run_pairs(many, expandable=False)
-    yield _row(f"{name}, warm", results, "warm", 3 if gpu else None)
-    yield _row(f"{name}, first time", results, "first", 2 if gpu else None)
+    yield _row(f"{name}, warm", results, "warm", 3 if gpu else None, Key.SHARE_WARM)
+    yield _row(f"{name}, first time", results, "first", 2 if gpu else None, Key.SHARE_FIRST)
     if not gpu:
         return
     model = _model(256 if quick else 2048)
-    name = f"share a model of {len(model)} tensors, {format_size(sum(model))}"
+    name = f"share {len(model)} weights of {format_size(sum(model))} in all"
     # Here each way has processes of its own, or the second would find the driver's IPC started.
     results = _run_pairs(pairs(model, ([OURS], [PEER]), 2 * rounds, False), expandable=False)
-    yield _row(f"{name}, the very first share of both processes", results, "first", 1)
+    yield _row(f"{name}, from a cold start", results, "first", 1, Key.SHARE_VERY_FIRST)
     results = _run_pairs(pairs(model, _BOTH_ORDERS, rounds, starter=True), expandable=True)
-    yield _row(f"{name}, on expandable segments, first time", results, "first", 1.2)
+    yield _row(
+        f"{name}, expandable segments, first time", results, "first", 1.2, Key.SHARE_EXPANDABLE
+    )
 
 
 def rows(quick: bool) -> Iterator[Row]:

@@ -47,6 +47,8 @@ def _print_row(row: Row, file: TextIO | None) -> None:
         return
     verdict = _VERDICTS[row.met]
     parts = [f"{row.name}: {_figure(row.value, row.unit)}"]
+    if row.threads and row.threads > 1:
+        parts[0] += f" on up to {row.threads} threads"
     if row.peer_value is not None:
         ratio = "" if row.ratio is None else f" ({_figure(row.ratio)}x)"
         parts.append(f"{row.peer}: {_figure(row.peer_value, row.unit)}{ratio}")

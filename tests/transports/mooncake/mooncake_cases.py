@@ -349,5 +349,5 @@ def test_a_forked_child_leaves_the_engine_alone(domain, engine):
 
 
 def test_the_benchmark_measures_both_sides():
-    (row,) = bench.rows(quick=True)
-    assert row.value > 0 and row.peer_value > 0
+    views, pool = bench.rows(quick=True)
+    assert views.value > 0 and views.peer_value > pool.peer_value > 0

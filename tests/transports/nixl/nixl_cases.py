@@ -445,6 +445,6 @@ def test_a_forked_child_leaves_the_agent_alone(domain, agent):
 
 
 def test_the_benchmark_measures_both_sides():
-    row = next(bench.rows(quick=True))
-    assert row.value > 0
-    assert row.peer_value > 0
+    rows = [row for row in bench.rows(quick=True) if not row.skipped]
+    assert all(row.value > 0 and row.peer_value > 0 for row in rows)
+    assert rows[2].peer == "NIXL, given the pool once"
