@@ -52,7 +52,8 @@ class OutOfMemoryError(Error, MemoryError):
     - "pool", a full `Pool`; "fragmentation", one that has the bytes, but not in one piece.
 
     CUDA is not started with fewer than 16 descriptors free. That is this error too, as is a failure
-    to start it for no clear reason with fewer than 256. A later call tries again.
+    to start it for no clear reason with fewer than 256. A later call tries again, and
+    the default domain does not become `host` meanwhile.
     """
 
     status = "UCS_ERR_NO_MEMORY"

@@ -357,7 +357,8 @@ class RegionInfo:
 class Stats:
     """A context's counters since it was made, and what it has pinned now.
 
-    - `hits`, `misses`: the lookups that found a region, and those that had to pin.
+    - `hits`, `misses`: the lookups that the cache served, and those that had to pin. A call makes
+      one for each domain and range.
     - `evictions`: the idle regions that were released, to make room or by `flush()`.
     - `invalidations`: the regions that were dropped because their memory had gone.
     - `regions`, `registered_bytes`: the count and the size of what is pinned, open or idle.

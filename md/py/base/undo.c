@@ -182,7 +182,7 @@ static void dealloc(undo_stack *self)
 static PyMethodDef methods[] = {
     {"call", (PyCFunction)(void (*)(void))call, METH_FASTCALL | METH_KEYWORDS,
      "call($self, function, /, *args, undo, key=None)\n--\n\n"
-     "Call `function` with `args`, record a step that gives the result to `undo`, and return it.\n\n"
+     "Return the result of `function` for `args`, and record a step that gives it to `undo`.\n\n"
      "The step runs once, so let the first call in it be the one that releases.\n"
      "`key` picks the part of the result that `undo` gets; use `operator.attrgetter` or\n"
      "`itemgetter`, as a Python function could be interrupted."},
