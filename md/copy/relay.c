@@ -2,13 +2,14 @@
  *
  * A copy engine takes the runs across the link, to or from scratch memory on the GPU, and a small
  * kernel scatters or gathers them there. Two streams each have half of the scratch, so one keeps
- * the link busy while the other's kernel runs, and in the gaps between its runs. That is faster
- * than a kernel across the link, and disturbs other kernels less. */
+ * the link busy while the other's kernel runs. That is faster than a kernel across the link, and
+ * disturbs other kernels less. */
 #include "engine.h"
 
 enum {
     HALF = 16 << 20,
     MOST_LANES = 4,
+    MOST_IN_BATCH = 32,
     SHORTEST_RUN = 1 << 20, /* on average */
     /* A relay makes several calls for each half, where a kernel across the link makes one launch
      * in all. Up to this size the caller's thread is worth more than the link's time. */
@@ -56,31 +57,63 @@ static bool has_long_runs(const relay *work, const md_pair *group, unsigned coun
            SHORTEST_RUN;
 }
 
+/* Runs that go to the driver in one call. Beside a busy model an engine pauses for some
+ * microseconds between separate calls, but not within a batch. */
+typedef struct {
+    uintptr_t dsts[MOST_IN_BATCH], srcs[MOST_IN_BATCH];
+    size_t lengths[MOST_IN_BATCH], count;
+} batch;
+
+static int flush(batch *runs, md_handle stream)
+{
+    md_batch_options options = {.order = MD_CUDA_IN_STREAM_ORDER, .flags = MD_CUDA_SPARE_COMPUTE};
+    size_t count = runs->count, first = 0;
+    runs->count = 0;
+    return count ? md_cuda.copy_batch(runs->dsts, runs->srcs, runs->lengths, count, &options,
+                                      &first, 1, stream)
+                 : 0;
+}
+
+static int add_run(const relay *work, md_handle stream, batch *runs, uintptr_t host,
+                   uintptr_t scratch, uint64_t length)
+{
+    uintptr_t dst = work->upload ? scratch : host, src = work->upload ? host : scratch;
+    md_pointer pin;
+    /* A batch needs CUDA 13, a stream of the program's own, and runs that each lie in one pin. */
+    if (!md_cuda.copy_batch || (uintptr_t)stream <= MD_CUDA_PER_THREAD_STREAM ||
+        md_cuda_pointer(host, &pin) || host + length > pin.end) {
+        md_pair run = {.dst = {.base = dst, .host = !work->upload, .known = true},
+                       .src = {.base = src, .host = work->upload, .known = true},
+                       .length = length,
+                       .count = 1};
+        return md_queue_on_engines(&(md_copier){.request = work->copier->request, .stream = stream},
+                                   &run);
+    }
+    runs->dsts[runs->count] = dst;
+    runs->srcs[runs->count] = src;
+    runs->lengths[runs->count++] = length;
+    return runs->count == MOST_IN_BATCH ? flush(runs, stream) : 0;
+}
+
 static int cross_link(const relay *work, md_handle stream, const md_pair *group, unsigned count,
                       uint64_t first, uint64_t blocks, uintptr_t scratch)
 {
     uintptr_t start = host_address(work, group, first);
     uint64_t length = 0;
+    batch runs = {.count = 0};
     int status = 0;
     for (uint64_t i = 0; i <= blocks * count && !status; i++) {
         uintptr_t address =
             i < blocks * count ? host_address(work, &group[i % count], first + i / count) : 0;
         if (address != start + length) {
-            /* A run may pass from one pin into the next, which the engines' code sees to. */
-            md_pair run = {.length = length, .count = 1};
-            *(work->upload ? &run.src : &run.dst) =
-                (md_side){.base = start, .host = true, .known = true};
-            (work->upload ? &run.dst : &run.src)->base = scratch;
-            md_copier on_stream = *work->copier;
-            on_stream.stream = stream;
-            status = md_queue_on_engines(&on_stream, &run);
+            status = add_run(work, stream, &runs, start, scratch, length);
             scratch += length;
             start = address;
             length = 0;
         }
         length += work->block_bytes;
     }
-    return status;
+    return status ? status : flush(&runs, stream);
 }
 
 /* Launches the kernel with the scratch in the place of the host's side. */

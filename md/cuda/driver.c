@@ -44,6 +44,7 @@ static const char *load(int flags)
     MD_CUDA_FUNCTIONS(RESOLVE)
 #undef RESOLVE
     if (whole) {
+        *(void **)&md_cuda.copy_batch = dlsym(library, "cuMemcpyBatchAsync_v2");
         loaded = true;
     } else if (!loaded) {
         const char *error = dlerror();

@@ -37,6 +37,13 @@ typedef struct {
     size_t width, height;
 } md_copy_2d;
 
+/* CUmemcpyAttributes. */
+typedef struct {
+    int order, hints[4];
+    unsigned flags;
+} md_batch_options;
+enum { MD_CUDA_IN_STREAM_ORDER = 1, MD_CUDA_SPARE_COMPUTE = 1 };
+
 /* Each row has the member of `md_cuda`, the driver's symbol, and the parameters. */
 #define MD_CUDA_FUNCTIONS(F)                                                                   \
     F(error_name, "cuGetErrorName", int, const char **)                                        \
@@ -83,6 +90,9 @@ typedef struct {
 #define MD_MEMBER(member, symbol, ...) int (*member)(__VA_ARGS__);
     MD_CUDA_FUNCTIONS(MD_MEMBER)
 #undef MD_MEMBER
+    /* cuMemcpyBatchAsync, or NULL before CUDA 13. */
+    int (*copy_batch)(const uintptr_t *, const uintptr_t *, const size_t *, size_t,
+                      const md_batch_options *, const size_t *, size_t, md_handle);
 } md_driver;
 
 extern md_driver md_cuda;

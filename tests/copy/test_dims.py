@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 import ucx_md
+from doubles import sim_cuda
 from support.copies import Memory
-from support.driver import MIB
+from support.driver import MIB, with_gpu
 from support.layouts import Layout
+from support.processes import in_subprocess
 
 # Layers, blocks, tokens of a block, heads, and a head's size.
 L, B, N, H, D = 3, 11, 4, 2, 40
@@ -117,6 +119,27 @@ def test_long_host_runs_go_through_scratch_on_the_gpu_in_stream_order(gpu, kind,
     transfer.wait()
     device.memory.check()
     host.memory.check()
+
+
+@with_gpu
+def relay_with_its_own_stream_stalled(gpu):
+    device, host = Memory(gpu, "device", 72 * MIB, 1), Memory(gpu, "pageable", 72 * MIB, 2)
+    for half in np.split(host.array, [35 * MIB + 4096]):  # A run passes from one pin into the next.
+        gpu.enter_context(ucx_md.register(half, extent="exact"))
+    plan, stream = ucx_md.CopyPlan(host.array, device.part(), block_bytes="32K"), gpu.stream()
+    for seed in range(2):
+        blocks = np.random.default_rng(seed).permutation(72 * 32)
+        host.expected = device.expected.reshape(len(blocks), -1)[blocks].flatten()
+        if seed:
+            sim_cuda.stall(sim_cuda.newest_stream(), 1)
+        plan.run(src_blocks=blocks, stream=stream).wait()
+        host.check()
+    return sim_cuda.calls("cuMemcpyBatchAsync")
+
+
+@pytest.mark.sim_gpu
+def test_a_relay_ends_only_when_both_of_its_streams_have():
+    assert in_subprocess(relay_with_its_own_stream_stalled).value > 0
 
 
 def test_a_negative_dim_counts_from_the_end():
