@@ -311,6 +311,11 @@ int md_copy(const md_pair *pairs, uint64_t count, md_copy_request *request)
         md_range_end();
     }
     md_cuda_leave(&self.scope);
+    /* Only the host's pairs are read again. The next copy gets this memory while it is cached. */
+    if (!request->host_count) {
+        free(request->routed);
+        request->routed = NULL;
+    }
     return status;
 }
 

@@ -117,6 +117,16 @@ static int make_tables(job *work)
     return 0;
 }
 
+/* Whether a pair carries on where another ends, on both sides and in one allocation on the GPU, as
+ * tensors that were allocated one after the other often do. */
+static bool continues(const md_pair *last, const md_pair *next, bool upload)
+{
+    const md_side *before = md_side_of(last, upload), *after = md_side_of(next, upload);
+    return md_is_flat(next) && before->undivided && after->undivided && before->id == after->id &&
+           md_block_address(&last->dst, 0) + last->length == md_block_address(&next->dst, 0) &&
+           md_block_address(&last->src, 0) + last->length == md_block_address(&next->src, 0);
+}
+
 static int issue(const job *work, uint64_t chunk)
 {
     md_pair pairs[BOXES_AT_ONCE];
@@ -125,7 +135,11 @@ static int issue(const job *work, uint64_t chunk)
     unsigned count = 0;
     uint64_t end = work->chunks[chunk + 1].first_box;
     for (uint64_t i = work->chunks[chunk].first_box; i < end && !status; i++) {
-        pairs[count++] = *half_of(work, &work->boxes[i], false, &box);
+        const md_pair *next = half_of(work, &work->boxes[i], false, &box);
+        if (count && continues(&pairs[count - 1], next, work->upload))
+            pairs[count - 1].length += next->length;
+        else
+            pairs[count++] = *next;
         /* A pair's axes are in `box`, so one that has any is queued before the next is made. */
         if (box.pair.axis_count || count == BOXES_AT_ONCE || i + 1 == end) {
             md_route_on_gpu(&work->copier, pairs, count);
