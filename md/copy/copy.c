@@ -332,7 +332,9 @@ int md_copy_request_poll(const md_copy_request *request)
                                               : MD_CUDA_CONTEXT_IS_DESTROYED;
         md_cuda_leave(&scope);
     }
-    return !status && request->fault && *request->fault ? MD_BAD_INDEX : status;
+    /* A captured copy has no event to show that its word has not gone with the context. */
+    return !status && request->fault && !request->captured && *request->fault ? MD_BAD_INDEX
+                                                                              : status;
 }
 
 void md_copy_request_free(md_copy_request *request)

@@ -39,6 +39,8 @@ typedef struct {
     md_launch_side gpu_dst, gpu_src;
     bool has_pad;
     int64_t pad;
+    /* Whether we have pinned any part of a range. The driver can tell only of one address. */
+    bool (*has_pin)(uintptr_t start, uintptr_t end);
 
     /* Results. */
     unsigned paths;

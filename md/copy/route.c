@@ -114,6 +114,14 @@ static int append_located(md_copy_request *request, uint64_t *room, md_pair rest
 
 static bool is_pageable(const md_side *side) { return side->host && !side->known; }
 
+/* Whether a pageable source has a pinned part, which an earlier queued copy may be yet to write. */
+static bool is_partly_pinned(const md_copy_request *request, const md_pair *pair)
+{
+    uintptr_t start, end;
+    md_side_range(pair, false, &start, &end);
+    return pair->src.id || request->has_pin(start, end);
+}
+
 /* Chooses the paths of pageable memory. */
 static void route_pageable(md_copier *self)
 {
@@ -127,6 +135,8 @@ static void route_pageable(md_copier *self)
         short_ones += !pair->path && (is_pageable(&pair->dst) || is_pageable(&pair->src));
     }
     at_once &= sources <= MOST_ASIDE && !request->reads_written;
+    for (md_pair *pair = pairs; at_once && sources && pair < end; pair++)
+        at_once = !is_pageable(&pair->src) || !is_partly_pinned(request, pair);
     self->pinned_on_host = request->queued;
     for (md_pair *pair = pairs; pair < end; pair++) {
         uint64_t bytes = md_pair_bytes(pair);

@@ -10,8 +10,9 @@ from cuda.bindings import driver as cu
 import ucx_md
 from doubles import sim_cuda
 from support.copies import Memory, noise
-from support.driver import GLOBAL, ok, write
+from support.driver import GLOBAL, Gpu, ok, write
 from support.layouts import GpuArray
+from support.processes import in_subprocess
 from support.waiting import eventually, stays
 
 BLOCKS = 12
@@ -119,6 +120,49 @@ def test_a_tensor_whose_memory_was_replaced_is_stale(replace, device):
         with pytest.raises(ucx_md.StaleError, match=r'source.*\["b"\]'):
             plan.run()
     assert not dst["a"].any()
+
+
+def test_a_tensor_of_a_torch_that_cannot_be_read_in_c_is_watched_too():
+    torch = pytest.importorskip("torch")
+
+    class Older(torch.Tensor):
+        __dlpack_c_exchange_api__ = None
+
+    dst, src = np.zeros(4, np.float32), torch.ones(4).as_subclass(Older)
+    plan = ucx_md.CopyPlan(dst, src)
+    plan.run()
+    assert dst.all()
+    src.data = torch.zeros(4)
+    with pytest.raises(ucx_md.StaleError, match="source"):
+        plan.run()
+
+
+def test_a_tensor_that_was_empty_and_has_got_memory_is_stale():
+    torch = pytest.importorskip("torch")
+    dst, src = ({"a": torch.ones(4)[2:2], "b": torch.empty(0), "c": torch.ones(4)} for _ in "ds")
+    plan = ucx_md.CopyPlan(dst, src)
+    src["a"].data = src["b"].data = torch.empty(0)
+    assert plan.run().nbytes == 16
+    src["b"].data = torch.ones(4)
+    with pytest.raises(ucx_md.StaleError, match=r'source.*\["b"\]'):
+        plan.run()
+
+
+@pytest.mark.parametrize("named_at_first", [False, True])
+@pytest.mark.parametrize("in_span", [False, True])
+def test_without_a_stream_a_run_follows_the_producers_stream_of_the_moment(
+    gpu, named_at_first, in_span
+):
+    device, host, later = Memory(gpu, "device", 4096, 1), bytearray(4096), gpu.stream()
+    array = GpuArray(device.address, (4096,), "|u1")
+    array.__cuda_array_interface__["stream"] = int(gpu.stream()) if named_at_first else None
+    source = ucx_md.Span(device.address, 4096, owner=array) if in_span else array
+    plan = ucx_md.CopyPlan(host, source)
+    array.__cuda_array_interface__["stream"] = int(later)
+    sim_cuda.stall(later, 0.2)
+    ok(cu.cuMemsetD8Async(device.address, 6, 4096, later))
+    plan.run()
+    assert host == bytes([6]) * 4096
 
 
 def test_every_layer_of_one_owner_is_watched():
@@ -240,6 +284,26 @@ def test_a_graph_replays_a_run_with_the_indices_of_the_moment(gpu):
     refill(of, [4, 11])
     replay(graph, stream)
     cache.check([9], [11])
+
+
+def test_a_replay_passes_over_a_bad_index_and_reports_nothing(gpu):
+    cache, stream, to, runs = Cache(gpu), gpu.stream(), on_gpu(gpu, [BLOCKS, 5]), []
+    graph = capture(gpu, stream, lambda: runs.append(cache.plan.run(dst_blocks=to, stream=stream)))
+    replay(graph, stream)
+    cache.check([5], [1])
+    assert runs[0].done()
+
+
+def poll_a_captured_run_after_a_reset():
+    gpu, runs = Gpu(), []
+    cache, stream, to = Cache(gpu), gpu.stream(), on_gpu(gpu, [5])
+    capture(gpu, stream, lambda: runs.append(cache.plan.run(dst_blocks=to, stream=stream)))
+    ok(cu.cuDevicePrimaryCtxReset(0))
+    return runs[0].done()
+
+
+def test_a_captured_run_outlives_its_context():
+    assert in_subprocess(poll_a_captured_run_after_a_reset).value
 
 
 def test_a_graph_keeps_the_buffers_of_a_closed_plan(gpu):

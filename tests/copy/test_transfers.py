@@ -55,6 +55,25 @@ def test_small_pageable_sources_are_read_at_once_and_delivered_in_stream_order(g
     pinned.check()
 
 
+@pytest.mark.parametrize("kind", ["device", "pinned"])
+@pytest.mark.parametrize(("start", "ours"), [(0, False), (0, True), (4096, True)])
+def test_a_source_that_is_partly_pinned_is_read_in_stream_order(gpu, start, ours, kind):
+    stream, filler = gpu.stream(), Memory(gpu, "device", 4096, 1)
+    source, dst = Memory(gpu, "pageable", 3 * 4096, 2), Memory(gpu, kind, 3 * 4096, 3)
+    part = source.part(start, 4096)
+    if ours:
+        gpu.enter_context(ucx_md.register(part, extent="exact"))
+    else:
+        gpu.register(source.address + start, 4096)
+    ucx_md.copy(dst.part(), source.part(), stream=stream).wait()  # This allocates staging.
+    sim_cuda.stall(stream, 0.2)
+    ucx_md.copy(part, filler.part(), stream=stream)
+    ucx_md.copy(dst.part(), source.part(), stream=stream).wait()
+    source.expected[start : start + 4096] = filler.expected
+    dst.expected = source.expected
+    dst.check()
+
+
 def test_more_queued_pageable_sources_than_staging_holds_all_arrive(gpu):
     stream, device = gpu.stream(), Memory(gpu, "device", 50 * MIB, 1)
     device.expected, source = noise(50 * MIB, 2), np.empty(MIB, np.uint8)

@@ -96,6 +96,11 @@ static bool is_exclusive(md_node *node, void *Py_UNUSED(argument))
     return ((md_region *)node)->exclusive;
 }
 
+bool md_has_exclusive_pin(uintptr_t start, uintptr_t end)
+{
+    return md_cache_walk(start, end, is_exclusive, NULL);
+}
+
 static bool is_exclusive_and_leaving(md_node *node, void *Py_UNUSED(argument))
 {
     const md_region *region = (md_region *)node;
@@ -109,7 +114,7 @@ static int drop_stale_pins(const span *used, bool *settled)
 {
     const md_view *view = used->view;
     uintptr_t start = used->start, end = used->end;
-    if (!md_cache_walk(start, end, is_exclusive, NULL))
+    if (!md_has_exclusive_pin(start, end))
         return 0;
     while (!*settled && !(*settled = md_cache_settle()))
         if (md_pause())

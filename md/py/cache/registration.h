@@ -185,4 +185,6 @@ PyObject *md_in_flight_new(PyObject *views, PyObject *earlier);
 int md_in_flight_close(PyObject *copy);
 /* Gives a reference to a new exclusive region to each in-flight copy whose views it overlaps. */
 int md_in_flight_ref_pin(md_region *region);
+/* Whether an exclusive pin covers any of a range. It does not need the GIL. */
+bool md_has_exclusive_pin(uintptr_t start, uintptr_t end);
 void md_in_flight_after_fork(void);

@@ -27,6 +27,7 @@ typedef struct {
     bool reads_written;
     /* What a plan's run checks: words that must not have changed, and the sides that need more. */
     md_watched *watched;
+    md_side **sides; /* one for each view, or NULL if its leaf is empty */
     uint64_t *examined, watched_count, examined_count;
     PyObject *first_run; /* the InFlightCopy of a plan's first run, whose findings later runs use */
 } md_pairs;

@@ -15,26 +15,14 @@ static void locate_whole(md_pair *pair, bool dst)
     side->located = side->known && (!side->host || side->undivided);
 }
 
-/* Whether a torch tensor still looks at the view's memory. `tensor.data = other` changes that,
- * though the old storage lives on. */
-static bool still_views(const md_view *view)
-{
-    dl_tensor tensor;
-    known_type type;
-    if (view->owner_check != MD_CHECK_STORAGE)
-        return true;
-    if (md_classify(view->object, &type))
-        return false;
-    return type.kind != TENSOR || (!type.exchange->borrow(view->object, &tensor) &&
-                                   (uintptr_t)tensor.data + tensor.byte_offset == view->first);
-}
+/* Sides are numbered as views are: each leaf's destination, and then its source. */
+static uint64_t side_count(const md_pairs *self) { return (uint64_t)PyTuple_Size(self->views); }
 
-/* Sides are numbered as views are: each pair's destination, and then its source. */
 static md_side *side_at(const md_pairs *self, uint64_t number, const md_view **view)
 {
-    md_pair *pair = &self->pairs[number / 2];
-    *view = md_leaf_view(self, pair->leaf, !(number % 2));
-    return number % 2 ? &pair->src : &pair->dst;
+    static md_side of_empty_leaf; /* it has no pair, but a tensor may be given memory later */
+    *view = (md_view *)PyTuple_GetItem(self->views, (Py_ssize_t)number);
+    return self->sides[number] ? self->sides[number] : &of_empty_leaf;
 }
 
 enum { SAME, REPINNED, STALE };
@@ -43,7 +31,7 @@ static int examine(const md_pairs *self, uint64_t number)
 {
     const md_view *view;
     const md_side *side = side_at(self, number, &view);
-    if (!md_tensor_is_untouched(view) && !(still_views(view) && md_view_is_current(view)))
+    if (!md_tensor_is_untouched(view) && !(md_tensor_stays(view) && md_view_is_current(view)))
         return STALE;
     return !side->located || md_cuda_buffer_id(view->address) == side->id ? SAME
            : side->host                                                   ? REPINNED
@@ -58,7 +46,7 @@ static void summarize(md_pairs *self)
     uint64_t ids[2] = {0, 0};
     uintptr_t context = 0;
     self->watched_count = self->examined_count = 0;
-    for (uint64_t number = 0; number < 2 * self->count; number++) {
+    for (uint64_t number = 0; number < side_count(self); number++) {
         const md_side *side = side_at(self, number, &view);
         const md_view *before = last[number % 2];
         bool same_owner = before && view->owner && view->owner == before->owner &&
@@ -94,7 +82,7 @@ int md_verify_plan(md_pairs *self)
 {
     if (is_unchanged(self))
         return 0;
-    for (uint64_t number = 0; number < 2 * self->count; number++) {
+    for (uint64_t number = 0; number < side_count(self); number++) {
         const md_view *view;
         if (md_interrupted())
             return -1;
@@ -109,7 +97,7 @@ int md_verify_plan(md_pairs *self)
                          "%U: the memory of the %s was resized, replaced or freed since the plan "
                          "was made; make a new plan",
                          self->operation, number % 2 ? "source" : "destination");
-        return md_blame(self, self->pairs[number / 2].leaf);
+        return md_blame(self, number / 2);
     }
     summarize(self);
     return 0;
@@ -117,9 +105,15 @@ int md_verify_plan(md_pairs *self)
 
 PyObject *md_pairs_keep(md_pairs *self, PyObject *Py_UNUSED(args))
 {
-    if (!(self->watched = PyMem_Malloc(2 * self->count * MD_TENSOR_WORDS * sizeof(md_watched))) ||
-        !(self->examined = PyMem_Malloc(2 * self->count * sizeof *self->examined)))
+    uint64_t count = side_count(self);
+    if (!(self->watched = PyMem_Malloc(count * MD_TENSOR_WORDS * sizeof(md_watched))) ||
+        !(self->examined = PyMem_Malloc(count * sizeof *self->examined)) ||
+        !(self->sides = PyMem_Calloc(count, sizeof *self->sides)))
         return PyErr_NoMemory();
+    for (md_pair *pair = self->pairs; pair < self->pairs + self->count; pair++) {
+        self->sides[2 * (uint64_t)pair->leaf] = &pair->dst;
+        self->sides[2 * (uint64_t)pair->leaf + 1] = &pair->src;
+    }
     self->kept = true;
     self->apart = self->in_blocks && !md_may_overlap(self->pairs, self->count);
     if (!self->by_plugin && self->device_address) {

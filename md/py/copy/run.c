@@ -48,13 +48,28 @@ typedef struct {
     uintptr_t stream;
 } producer;
 
+/* Works as md_view_stream does. The slower protocols name a stream only as they are read, and a
+ * plan's buffers were read long ago. */
+static int stream_of_the_moment(const md_pairs *self, const md_view *view, uintptr_t *stream)
+{
+    while (view->parent)
+        view = (md_view *)view->parent;
+    if (!self->kept ||
+        !(view->has_stream || (view->owner_check == MD_CHECK_NOTHING && view->traits & MD_BORROWS)))
+        return md_view_stream(view, stream);
+    md_view *fresh = md_inspect(view->object, NULL);
+    int named = fresh ? md_view_stream(fresh, stream) : -1;
+    Py_XDECREF((PyObject *)fresh);
+    return named;
+}
+
 /* Without a stream, a copy follows the work on its buffers' own streams. It goes on the first of
  * them, and waits here for the others. */
 static int follow_producer(const md_pairs *self, const md_view *view, md_copy_request *request,
                            producer *seen, unsigned *count)
 {
     producer next = {view->device, 0};
-    int named = view->length ? md_view_stream(view, &next.stream) : 0;
+    int named = view->length ? stream_of_the_moment(self, view, &next.stream) : 0;
     bool on_gpu = view->length && view->mem_type != MD_HOST;
     if (named < 0 || (!on_gpu && !(named && md_cuda_running())))
         return named < 0 ? -1 : 0;
@@ -221,6 +236,7 @@ static PyObject *run(md_pairs *self, PyObject *dst_blocks, PyObject *src_blocks,
         request->device = -1;
         request->several_gpus = self->several_gpus;
         request->may_capture = self->kept;
+        request->has_pin = md_has_exclusive_pin;
         request->reads_written = self->reads_written;
         request->gpu_dst = sides[1].on_gpu;
         request->gpu_src = sides[0].on_gpu;
@@ -303,6 +319,7 @@ static void dealloc(md_pairs *self)
     PyMem_Free(self->axes);
     PyMem_Free(self->watched);
     PyMem_Free(self->examined);
+    PyMem_Free(self->sides);
     Py_XDECREF(self->first_run);
     md_free_object((PyObject *)self);
 }

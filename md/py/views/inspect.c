@@ -140,6 +140,7 @@ static PyObject *view_of_fields(PyObject *Py_UNUSED(module), PyObject *args)
                  md_layout_read(view, shape, strides) || md_view_measure(view) ||
                  set_stream(view, stream);
     if (!status && !strcmp(check, "storage")) {
+        view->traits = MD_IS_TENSOR;
         status = md_own_by_storage(view, owner, NULL);
     } else if (!status) {
         bool parent = Py_IS_TYPE(owner, md_view_type);

@@ -70,6 +70,15 @@ int md_own_by_storage(md_view *view, PyObject *tensor, const md_view *previous)
     return md_lies_in(view, view->base, view->base_length) ? 0 : md_raise_dangling(view);
 }
 
+bool md_tensor_stays(const md_view *view)
+{
+    uintptr_t first;
+    /* torch gives an empty tensor's address as 0, wherever it is in its storage. */
+    return !(view->traits & MD_IS_TENSOR) ||
+           (!md_call_for_size(view->object, md_names.data_ptr, &first) &&
+            (first == view->first || !(first || view->length)));
+}
+
 int md_defer_to_python(void)
 {
     if (md_interrupted())

@@ -15,7 +15,7 @@ enum {
     MD_IS_MASKED = 4,
     MD_IS_NDARRAY = 8,
     MD_IS_BYTES = 16,
-    MD_IS_TENSOR = 32, /* only of a view, which C has read from a torch tensor */
+    MD_IS_TENSOR = 32, /* only of a view, whose object is a torch tensor */
 };
 
 typedef struct {
@@ -72,6 +72,9 @@ md_view *md_inspect(PyObject *object, const md_view *previous);
 bool md_view_is_current(const md_view *view);
 /* Whether a view is of a torch tensor that plainly still has the same memory. It calls nothing. */
 bool md_tensor_is_untouched(const md_view *view);
+/* Returns false if a view is of a torch tensor that now starts elsewhere. `tensor.data = other`
+ * does that, though the old storage lives on. It may set an error, and then returns false. */
+bool md_tensor_stays(const md_view *view);
 /* A word of memory, and the value that it had. */
 typedef struct {
     const uint64_t *word;
