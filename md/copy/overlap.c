@@ -257,12 +257,19 @@ int md_find_overlap(md_pair *pairs, uint64_t count, uint32_t leaves[2])
     size_t listed = 0;
     if (!parts)
         return MD_CANNOT_TELL;
+    /* The destinations come first, so that sources beyond all of them need not be sorted. */
+    uintptr_t lowest = UINTPTR_MAX, highest = 0;
     for (uint64_t i = 0; i < 2 * count; i++) {
-        extent part = {.pair = &pairs[i / 2], .written = i % 2};
-        if (part.pair->count && (part.written || !is_in_place(part.pair))) {
-            md_side_range(part.pair, part.written, &part.start, &part.end);
-            parts[listed++] = part;
+        extent part = {.pair = &pairs[i < count ? i : i - count], .written = i < count};
+        if (!part.pair->count || (!part.written && is_in_place(part.pair)))
+            continue;
+        md_side_range(part.pair, part.written, &part.start, &part.end);
+        if (part.written) {
+            lowest = md_min(lowest, part.start);
+            highest = md_max(highest, part.end);
         }
+        if (part.start < highest && lowest < part.end)
+            parts[listed++] = part;
     }
     qsort(parts, listed, sizeof *parts, by_start);
     verdict found = {MD_DISJOINT, leaves};

@@ -57,7 +57,7 @@ void md_route_on_gpu(const md_copier *self, md_pair *pairs, uint64_t count)
         short_ones += !pairs[i].path && is_short(&pairs[i]);
     /* The calls for many layers add up, even where each layer alone would take few. */
     const md_pair *judged = NULL;
-    bool suits = false;
+    bool suits = false, loaded = false;
     for (md_pair *pair = pairs; pair < pairs + count; pair++) {
         if (pair->path)
             continue;
@@ -70,7 +70,8 @@ void md_route_on_gpu(const md_copier *self, md_pair *pairs, uint64_t count)
                 md_suits_engines(pair) && (count <= MD_FEW || md_pair_bytes(pair) >= MD_ENGINE_RUN);
         judged = md_is_flat(pair) ? NULL : pair;
         bool kernel = (indexed_on_gpu || !suits) && kernel_reaches(self, &pair->dst) &&
-                      kernel_reaches(self, &pair->src) && md_kernels_available(request->state);
+                      kernel_reaches(self, &pair->src) &&
+                      (loaded || (loaded = md_kernels_available(request->state)));
         pair->path = kernel ? MD_KERNEL : MD_DIRECT;
     }
 }
@@ -162,24 +163,33 @@ int md_route(md_copier *self, const md_pair *pairs, uint64_t count)
     md_copy_request *request = self->request;
     md_answer last[2] = {0};
     uint64_t room = count;
+    bool all_known = true;
     if (!(request->routed = malloc(room * sizeof *pairs)))
         return MD_NO_MEMORY;
-    for (const md_pair *pair = pairs; pair < pairs + count; pair++)
+    for (const md_pair *pair = pairs; pair < pairs + count; pair++) {
+        all_known &= pair->count && pair->dst.known && pair->src.known &&
+                     !(pair->dst.host && pair->src.host);
         if (pair->count && pair->dst.host && pair->src.host) {
             md_pair *on_host = append(request, &room, pair);
             on_host->path = MD_MEMMOVE;
             for (int dst = 0; request->queued && dst < 2; dst++)
                 md_locate(on_host, dst, &last[dst]);
         }
+    }
     request->host_count = request->routed_count;
-    for (const md_pair *pair = pairs; pair < pairs + count; pair++)
+    /* A plan has mostly located its pairs already. */
+    if (all_known)
+        memcpy(request->routed, pairs, (request->routed_count = count) * sizeof *pairs);
+    for (const md_pair *pair = pairs; !all_known && pair < pairs + count; pair++)
         if (pair->count && !(pair->dst.host && pair->src.host) &&
             append_located(request, &room, *pair, last))
             return MD_NO_MEMORY;
-    route_pageable(self);
+    if (!all_known)
+        route_pageable(self);
     md_route_on_gpu(self, request->routed, request->routed_count);
+    unsigned paths = 0;
     for (uint64_t i = 0; i < request->routed_count; i++)
-        request->paths |=
-            request->routed[i].path == MD_SET_ASIDE ? MD_STAGED : request->routed[i].path;
+        paths |= request->routed[i].path;
+    request->paths |= paths & MD_SET_ASIDE ? (paths ^ MD_SET_ASIDE) | MD_STAGED : paths;
     return 0;
 }

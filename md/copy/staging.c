@@ -88,7 +88,9 @@ static int make_tables(job *work)
     md_grid grid, slices;
     uint64_t count = 1, used = work->pitch, slice_count = 0;
     for (const md_pair *pair = request->routed; pair < end; pair++)
-        if (belongs(work, pair) && in_gpu_order(work, pair, &ordered, &grid))
+        if (belongs(work, pair) && md_is_flat(pair))
+            count += (pair->length - 1) / work->pitch + 1;
+        else if (belongs(work, pair) && in_gpu_order(work, pair, &ordered, &grid))
             count += grid.boxes;
     if (!(work->boxes = malloc(count * sizeof *work->boxes)) ||
         !(work->chunks = malloc(count * sizeof *work->chunks)))

@@ -12,7 +12,7 @@ static void locate_whole(md_pair *pair, bool dst)
     md_side *side = dst ? &pair->dst : &pair->src;
     *side = *md_side_of(&whole, dst);
     /* Host memory may be pinned and unpinned between runs. One id can vouch for only one pin. */
-    side->located = side->known && (!side->host || side->undivided);
+    side->known = side->located = side->known && (!side->host || side->undivided);
 }
 
 /* Sides are numbered as views are: each leaf's destination, and then its source. */
@@ -88,8 +88,9 @@ int md_verify_plan(md_pairs *self)
             return -1;
         PyErr_Clear();
         int found = examine(self, number);
+        md_side *side = side_at(self, number, &view);
         if (found == REPINNED) /* From now on each run asks the driver about this side. */
-            side_at(self, number, &view)->located = false;
+            side->known = side->located = false;
         if (found != STALE)
             continue;
         if (!md_interrupted())

@@ -94,10 +94,15 @@ static int follow_producers(const md_pairs *self, const md_indices sides[2],
 {
     producer seen[MD_MAX_DEVICES];
     unsigned count = 0;
-    for (Py_ssize_t i = 0, views = PyTuple_Size(self->views); i < views; i++)
-        if (follow_producer(self, (md_view *)PyTuple_GetItem(self->views, i), request, seen,
-                            &count))
+    int torch_device = -1; /* all of torch's tensors on one GPU have the same stream */
+    for (Py_ssize_t i = 0, views = PyTuple_Size(self->views); i < views; i++) {
+        const md_view *view = (md_view *)PyTuple_GetItem(self->views, i);
+        bool of_torch = view->traits & MD_IS_TENSOR && view->mem_type == MD_CUDA && view->length;
+        if (!(of_torch && view->device == torch_device) &&
+            follow_producer(self, view, request, seen, &count))
             return -1;
+        torch_device = of_torch ? view->device : torch_device;
+    }
     for (int dst = 0; dst < 2; dst++)
         if (sides[dst].on_gpu.kind &&
             follow_producer(self, (md_view *)sides[dst].owner, request, seen, &count))
@@ -185,8 +190,9 @@ static md_pair *choose_blocks(const md_pairs *self, const md_indices sides[2], b
         return (md_pair *)PyErr_NoMemory();
     bool on_gpu = sides[0].on_gpu.kind || sides[1].on_gpu.kind;
     int status = 0;
+    memcpy(pairs, self->pairs, self->count * sizeof *pairs);
     for (uint64_t i = 0; i < self->count && !status; i++) {
-        md_pair *pair = memcpy(&pairs[i], &self->pairs[i], sizeof *pair);
+        md_pair *pair = &pairs[i];
         pair->count = all ? pair->dst.limit : (uint64_t)sides[0].count;
         pair->dst.blocks = sides[1].values;
         pair->src.blocks = sides[0].values;
