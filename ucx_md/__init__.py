@@ -29,7 +29,8 @@ else:
     # Pickles made by version 0.1.0 name the private modules that defined the public names then.
     # Each of those module names stands for the package, so that such pickles still load.
     _FORMER = (
-        "blocks buffer discovery domain errors inspect pool ranges registration transfer types"
+        "blocks buffer calls discovery domain errors inspect pool ranges registration transfer "
+        "types"
     )
     _sys.modules.update({f"ucx_md._{name}": _sys.modules[__name__] for name in _FORMER.split()})
 

@@ -6,7 +6,7 @@ Importing this module also fills the table of callbacks.
 
 import functools
 
-from ucx_md import _calls
+from ucx_md import _functions
 from ucx_md._base import fork_hooks, interrupts, log, types
 from ucx_md._base.errors import DriverError as DriverError
 from ucx_md._base.errors import Error as Error
@@ -32,17 +32,6 @@ from ucx_md._cache import prefault, progress, refusals, registration, watcher
 from ucx_md._cache.eligibility import domains as domains
 from ucx_md._cache.registration import Registration as Registration
 from ucx_md._cache.registration import RegistrationSet as RegistrationSet
-from ucx_md._calls import alloc as alloc
-from ucx_md._calls import alloc_like as alloc_like
-from ucx_md._calls import attach as attach
-from ucx_md._calls import attach_many as attach_many
-from ucx_md._calls import flush as flush
-from ucx_md._calls import regions as regions
-from ucx_md._calls import register as register
-from ucx_md._calls import register_many as register_many
-from ucx_md._calls import share as share
-from ucx_md._calls import stats as stats
-from ucx_md._calls import unexport as unexport
 from ucx_md._context import Context as Context
 from ucx_md._copy import blocks, engine, indices, plugin, usage
 from ucx_md._copy.blocks import copy_blocks as copy_blocks
@@ -55,6 +44,17 @@ from ucx_md._domains.discovery import open_domain as open_domain
 from ucx_md._domains.handles import MemoryHandle as MemoryHandle
 from ucx_md._domains.handles import RemoteKey as RemoteKey
 from ucx_md._domains.uct import MemoryDomain as MemoryDomain
+from ucx_md._functions import alloc as alloc
+from ucx_md._functions import alloc_like as alloc_like
+from ucx_md._functions import attach as attach
+from ucx_md._functions import attach_many as attach_many
+from ucx_md._functions import flush as flush
+from ucx_md._functions import regions as regions
+from ucx_md._functions import register as register
+from ucx_md._functions import register_many as register_many
+from ucx_md._functions import share as share
+from ucx_md._functions import stats as stats
+from ucx_md._functions import unexport as unexport
 from ucx_md._memory.buffer import Buffer as Buffer
 from ucx_md._memory.pool import Pool as Pool
 from ucx_md._memory.pool import PoolStats as PoolStats
@@ -112,9 +112,9 @@ callbacks.install(
         check_copy=engine.check,
         allow_memory=engine.allow_memory,
         plugin_copier=plugin.copier,
-        export=_calls.export,
-        reduce=_calls.reduce,
-        duplicate=_calls.duplicate,
+        export=_functions.export,
+        reduce=_functions.reduce,
+        duplicate=_functions.duplicate,
     )
 )
 fork_hooks.protect_with(core.fork_hook)

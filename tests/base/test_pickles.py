@@ -49,6 +49,19 @@ def test_such_a_pickle_loads_before_the_package_is_imported():
     assert command.python(program).stdout == "2\n"
 
 
+@pytest.mark.parametrize(
+    ("name", "call", "printed"),
+    [
+        ("_copy\ncopy", "(bytearray(2), b'ab').nbytes", "2"),
+        ("_calls\nregister", "(b'a').valid", "True"),
+    ],
+)
+def test_a_pickled_function_works_before_any_other_use_of_the_package(name, call, printed):
+    pickled = f"cucx_md.{name}\n.".encode()
+    program = f"import pickle; print(pickle.loads({pickled!r}){call})"
+    assert command.python(program).stdout == f"{printed}\n"
+
+
 @pytest.mark.parametrize("name", U.__all__)
 def test_a_public_name_belongs_to_the_package(name):
     assert getattr(U, name).__module__ == "ucx_md"
