@@ -21,7 +21,7 @@ _OTHERS = (
     "cuMemMap",
     "cuMemSetAccess",
 )
-_FROM_C = ("cuMemcpyAsync", "cuEventCreate")
+_FROM_C = ("cuMemcpyAsync", "cuEventCreate", "cuEventRecord", "cuLaunchKernel")
 
 _armed: dict[str, int] = {}
 injected: list[str] = []

@@ -52,6 +52,7 @@ class Steps:
             self.reuse_an_address,
             self.copy_pageable,
             self.copy_blocks,
+            self.run_a_plan,
             self.use_the_pools,
         ]
 
@@ -106,6 +107,19 @@ class Steps:
         persist(ucx_md.copy_blocks, gpu, host, **blocks)
         expect(gpu, data.reshape(count, size)[order].ravel(), "scattered blocks")
         # Neither buffer is closed, so that the garbage collector has to release them.
+
+    def run_a_plan(self) -> None:
+        size, count = self.rng.choice((1, 100, 2048)), self.rng.randint(1, 64)
+        pages = pattern(self.rng.getrandbits(32), count * 2 * size).reshape(count, 2, size).copy()
+        gpu = persist(ucx_md.alloc, pages.size, mem_type="cuda").view((2, count, size), "uint8")
+        with persist(ucx_md.register, pages):
+            plan = persist(ucx_md.CopyPlan, gpu, pages, dim=(1, 0))
+            order = self.rng.sample(range(count), count)
+            transfer = persist(plan.run, src_blocks=order, stream=0)
+        transfer.wait()
+        expect(gpu, pages[order].swapaxes(0, 1).ravel(), "a plan's blocks")
+        persist(plan.run)  # the pages are no longer pinned
+        expect(gpu, pages.swapaxes(0, 1).ravel(), "a plan's blocks after an unpin")
 
     def use_the_pools(self) -> None:
         data = self.data(PINNED // 2)
