@@ -70,27 +70,41 @@ static uint64_t reach_of(const shape *side, unsigned depth)
     return depth ? side->levels[depth - 1].reach : side->length;
 }
 
-/* Describes a side, with its blocks' offsets in `offsets`. Returns false if it has no block left.
- */
+/* A block that is copied onto itself changes nothing, so it does not count as read. */
+static bool may_stay(const extent *part) { return !part->written && has_equal_sides(part->pair); }
+
+/* Returns how many of a side's blocks must be listed: none if they are evenly spaced. */
+static uint64_t listed_blocks(const extent *part)
+{
+    const md_pair *pair = part->pair;
+    bool none_stays = !may_stay(part) || (!pair->dst.blocks && pair->dst.step == pair->src.step &&
+                                          pair->dst.base != pair->src.base);
+    return none_stays && !md_side_of(pair, part->written)->blocks ? 0 : pair->count;
+}
+
+/* Describes a side, with any listed blocks in `offsets`. Returns false if it has no block left. */
 static bool describe(const extent *part, uint64_t *offsets, shape *side)
 {
     const md_pair *pair = part->pair;
     const md_side *own = md_side_of(pair, part->written);
-    /* A block that is copied onto itself changes nothing, so it does not count as read. */
-    bool may_stay = !part->written && has_equal_sides(pair);
-    uint64_t count = 0;
-    for (uint64_t i = 0; i < pair->count; i++)
-        if (!may_stay || md_block_address(own, i) != md_block_address(&pair->dst, i))
-            offsets[count++] = md_block_address(own, i);
-    if (!count)
-        return false;
-    qsort(offsets, count, sizeof *offsets, by_value);
-    side->start = offsets[0];
+    struct level blocks = {own->step ? pair->count : 1, md_magnitude(own->step), 0, NULL};
+    side->start = md_min(md_block_address(own, 0), md_block_address(own, pair->count - 1));
+    if (listed_blocks(part)) {
+        bool skips = may_stay(part);
+        blocks = (struct level){0, blocks.stride, 0, offsets};
+        for (uint64_t i = 0; i < pair->count; i++)
+            if (!skips || md_block_address(own, i) != md_block_address(&pair->dst, i))
+                offsets[blocks.size++] = md_block_address(own, i);
+        if (!blocks.size)
+            return false;
+        qsort(offsets, blocks.size, sizeof *offsets, by_value);
+        side->start = offsets[0];
+        for (uint64_t i = 0; i < blocks.size; i++)
+            offsets[i] -= side->start;
+    }
     side->length = pair->length;
     side->depth = 0;
-    for (uint64_t i = 0; i < count; i++)
-        offsets[i] -= side->start;
-    add_level(side, (struct level){count, md_magnitude(own->step), 0, offsets});
+    add_level(side, blocks);
     for (unsigned i = 0; i < pair->axis_count; i++) {
         int64_t stride = md_stride(&pair->axes[i], part->written);
         side->start += stride < 0 ? (pair->axes[i].size - 1) * (uint64_t)stride : 0;
@@ -134,11 +148,11 @@ static void compare_rows(const extent *a, const extent *b, verdict *found)
     int harm = a->written + b->written;
     if (harm <= found->worst)
         return;
-    uint64_t *offsets = malloc((a->pair->count + b->pair->count) * sizeof *offsets);
+    uint64_t *offsets = malloc((listed_blocks(a) + listed_blocks(b) + 1) * sizeof *offsets);
     shape first, second;
     if (!offsets) {
         found->worst = MD_CANNOT_TELL;
-    } else if (describe(a, offsets, &first) && describe(b, offsets + a->pair->count, &second) &&
+    } else if (describe(a, offsets, &first) && describe(b, offsets + listed_blocks(a), &second) &&
                meet(&first, first.start, first.depth, &second, second.start, second.depth)) {
         found->worst = harm;
         found->leaves[0] = (a->written ? a : b)->pair->leaf;
@@ -191,17 +205,31 @@ static bool fold_all(extent *parts, size_t count, uint64_t period)
     return true;
 }
 
+/* Returns the greatest common divisor of the sides' largest strides under `limit`, or 0. */
+static uint64_t common_stride(const extent *parts, size_t count, uint64_t limit)
+{
+    uint64_t common = 0;
+    for (size_t i = 0; i < count; i++)
+        for (uint64_t stride = stride_below(&parts[i], limit), rest; stride; stride = rest) {
+            rest = common % stride;
+            common = stride;
+        }
+    return common;
+}
+
 static void search(extent *parts, size_t count, uint64_t period, verdict *found);
 
 /* Searches sorted sides whose ranges form one chain. */
 static void search_chain(extent *parts, size_t count, uint64_t period, verdict *found)
 {
-    while ((period = stride_below(&parts[0], period)))
-        if (fold_all(parts, count, period)) {
-            qsort(parts, count, sizeof *parts, by_start);
-            search(parts, count, period, found);
-            return;
-        }
+    uint64_t fold = stride_below(&parts[0], period);
+    while (fold && !fold_all(parts, count, fold))
+        fold = stride_below(&parts[0], fold);
+    if (fold || ((fold = common_stride(parts, count, period)) && fold_all(parts, count, fold))) {
+        qsort(parts, count, sizeof *parts, by_start);
+        search(parts, count, fold, found);
+        return;
+    }
     /* Two sources may overlap, so each comparison starts from a destination. */
     for (size_t i = 0; i < count && found->worst < MD_WRITES_TWICE; i++) {
         for (size_t j = i + 1; parts[i].written && j < count && parts[j].start < parts[i].end; j++)
@@ -292,7 +320,7 @@ bool md_may_overlap(const md_pair *pairs, uint64_t count)
         wholes[i].count = md_side_of(part.pair, part.written)->limit;
         /* Any block of a source may be read, so none counts as copied onto itself. */
         if (!part.written)
-            wholes[i].dst = (md_side){0};
+            wholes[i].dst = (md_side){.step = wholes[i].src.step};
         md_side_range(part.pair, part.written, &part.start, &part.end);
         if (wholes[i].count)
             parts[listed++] = part;

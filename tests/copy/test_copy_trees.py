@@ -66,6 +66,23 @@ def test_mappings_match_by_key_and_the_top_may_be_any_iterable():
     assert (dst["a"][0], dst["b"][0]) == (3, 4)
 
 
+def test_a_set_is_refused_because_it_has_no_order_to_match_by():
+    dsts, srcs = [bytearray(1), bytearray(1)], {b"a", b"b"}
+    with pytest.raises(TypeError, match="no order"):
+        ucx_md.copy(dsts, srcs)
+    assert dsts == [b"\0", b"\0"]
+
+
+@pytest.mark.timeout(60)
+def test_interleaved_columns_with_different_steps_are_not_compared_in_pairs():
+    table, count = np.zeros((7, 100_000), np.uint8), 100_000
+    columns = [table[::3, i] if i % 2 else table[:6:2, i] for i in range(count)]
+    ucx_md.copy(columns, [b"123"] * count)
+    assert bytes(table[:, -2:].T.flat) == b"1\x002\x003\0\0" + b"1\0\x002\0\x003"
+    with pytest.raises(ucx_md.InvalidParamError, match="two destinations overlap"):
+        ucx_md.copy([*columns, table[2::2, 5]], [b"123"] * (count + 1))
+
+
 def test_tied_leaves_move_once_and_need_tied_sources():
     dst, src = np.zeros((3, 4)), np.ones((3, 4))
     assert ucx_md.copy({"a": dst, "b": dst[:]}, {"a": src, "b": src[:]}).nbytes == dst.nbytes

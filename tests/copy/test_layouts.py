@@ -132,11 +132,12 @@ def test_a_destination_that_overlaps_itself_is_refused(strides):
     assert not data.any()
 
 
-def peak_growth(overlapping):
-    def peak():
-        with open("/proc/self/status") as status:
-            return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
+def peak():
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
 
+
+def peak_growth(overlapping):
     array = np.arange(1200 * 1200 * 2, dtype=np.int32).reshape(1200, 1200, 2)
     ucx_md.copy(array[:2, :, 1], array[:2, :, 0])
     before = peak()
@@ -149,6 +150,18 @@ def test_memory_stays_flat_and_only_an_overlap_takes_a_temporary(overlapping, mo
     growth, last = in_subprocess(peak_growth, overlapping).value
     assert last == 1199 * 1200 * 2 - 2
     assert growth < most
+
+
+def peak_growth_of_a_plan():
+    array = np.arange(1 << 22, dtype=np.uint16)
+    before = peak()
+    ucx_md.CopyPlan(array[1:], array[:-1], dim=0).run()
+    return peak() - before, array[:3].tolist()
+
+
+def test_a_plan_within_one_buffer_keeps_nothing_for_each_block():
+    growth, first = in_subprocess(peak_growth_of_a_plan).value
+    assert first == [0, 0, 1] and growth < 12 * MIB
 
 
 def test_a_download_into_an_untouched_array_arrives_and_keeps_its_edges(gpu):

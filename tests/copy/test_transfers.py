@@ -1,6 +1,7 @@
 """Queued copies: what the caller waits for, `Transfer`, and what a profiler sees."""
 
 import os
+import pickle
 import shutil
 import signal
 import sys
@@ -136,6 +137,17 @@ def test_a_wait_ends_early_and_the_copy_goes_on_with_its_buffers(gpu, ending):
 def test_a_bad_timeout_is_refused(timeout):
     with pytest.raises(ucx_md.InvalidParamError, match="timeout"):
         ucx_md.copy(bytearray(1), b"x").wait(timeout)
+
+
+def test_a_transfer_can_come_back_from_a_process_pool_once_it_has_run(gpu):
+    stream, device, host = gpu.stream(), Memory(gpu, "device", 64, 1), Memory(gpu, "pinned", 64, 2)
+    sim_cuda.stall(stream, 0.5)
+    transfer = ucx_md.copy(device.part(), host.part(), stream=stream)
+    with pytest.raises(TypeError, match="wait for it"):
+        pickle.dumps(transfer)
+    transfer.wait()
+    twin = pickle.loads(pickle.dumps(transfer))
+    assert (twin.path, twin.nbytes, twin.done()) == ("direct", 64, True)
 
 
 @with_gpu

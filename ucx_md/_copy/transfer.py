@@ -47,6 +47,11 @@ class Transfer(core.TransferBase):
         if status:
             engine.check("a queued copy", status)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        if not self.done():
+            raise TypeError("a Transfer cannot be pickled while it is queued; wait for it first")
+        return Transfer, (self._paths,), (None, {"_nbytes": self._nbytes})
+
     def __repr__(self) -> str:
         return f"<Transfer by {self._paths}: {'queued' if self._pending else 'done'}>"
 

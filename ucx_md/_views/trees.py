@@ -302,6 +302,8 @@ class _Matcher:
 
 def match(operation: str, dst: Any, src: Any) -> tuple[Matched, bool]:
     """Pair the buffers of two trees by key. Also tell whether they are more than flat lists."""
+    if isinstance(dst, set | frozenset) or isinstance(src, set | frozenset):
+        raise TypeError(f"{operation}: a set has no order to match by; pass a list or a mapping")
     dst, src = listed(dst), listed(src)
     kind = kind_of(type(dst))
     if kind in (Kind.BUFFER, Kind.PLAIN):

@@ -229,7 +229,7 @@ static void dealloc(md_transfer *self)
 static PyMethodDef methods[] = {{"_wait", (PyCFunction)wait_method, METH_O, NULL}, {0}};
 
 static PyMemberDef members[] = {
-    {"_nbytes", T_ULONG, offsetof(md_transfer, nbytes), READONLY, NULL},
+    {"_nbytes", T_ULONG, offsetof(md_transfer, nbytes), 0, NULL},
     {"_pending", T_BOOL, offsetof(md_transfer, pending), READONLY, NULL},
     {0},
 };
