@@ -63,22 +63,23 @@ def check(tree: Any, expected: list[Any]) -> None:
     assert not all(map(torch.equal, live, expected))  # training has gone on
 
 
-def trial(take: Callable[[], object]) -> float:
+def trial(take: Callable[[], object] | None) -> float:
     def step() -> None:
-        take()
+        if take:
+            take()
         train_step()
 
     expected = [each.clone() for each in live]
     elapsed = seconds(step)
-    check(snapshot, expected)
+    if take:
+        check(snapshot, expected)
     return elapsed
 
 
-compare("A training step", seconds, {"alone": train_step})
 compare(
-    f"The same, beside a snapshot of {sum(each.nbytes for each in live) / 2**20:.1f} MiB",
+    f"A training step beside a snapshot of {sum(each.nbytes for each in live) / 2**20:.1f} MiB",
     trial,
-    {"torch": take_snapshot_by_torch, "ucx_md": take_snapshot},
+    {"no snapshot": None, "torch": take_snapshot_by_torch, "ucx_md": take_snapshot},
 )
 
 with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as writer:

@@ -69,7 +69,9 @@ def decode_beside(move: Move) -> None:
     order(side, current_stream())  # only now may the model use those blocks again
 
 
-def trial(moves: tuple[Move, Move]) -> float:
+def trial(moves: tuple[Move, Move] | None) -> float:
+    if moves is None:
+        return (seconds(decode) + seconds(decode)) / 2
     pages.zero_()
     elapsed = seconds(lambda: decode_beside(moves[0]))
     cache[:, blocks_on_device] = 0  # another request uses the blocks
@@ -79,9 +81,8 @@ def trial(moves: tuple[Move, Move]) -> float:
     return elapsed / 2
 
 
-compare("A decoding step", seconds, {"alone": decode})
 compare(
-    f"The same, while {packed.nbytes / 2**20:g} MiB of blocks go out or come back",
+    f"A decoding step while {packed.nbytes / 2**20:g} MiB of blocks go out or come back",
     trial,
-    {"torch": (offload_by_torch, restore_by_torch), "ucx_md": (offload, restore)},
+    {"no copy": None, "torch": (offload_by_torch, restore_by_torch), "ucx_md": (offload, restore)},
 )
