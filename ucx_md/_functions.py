@@ -80,10 +80,10 @@ def register_many(
     `buffers` is any tree but a single buffer, such as a state dict or a list. `domains`, `access`,
     `extent` and `inherit` are as for `register`.
 
-    Views that overlap, or touch once aligned, share one pin, unless a stranger's page lies between
-    them. With `extent="auto"` so do views of one array with small gaps between them (up to 64 KiB,
-    or three times the next view), unless a peer could reach the gaps. Nothing merges across GPU
-    allocations.
+    Views that overlap, or touch once aligned, share one pin, unless a page of some other owner lies
+    between them. With `extent="auto"` so do views of one array with small gaps between them (up to
+    64 KiB, or three times the next view), unless a peer could reach the gaps. Nothing merges across
+    GPU allocations.
     """
     return default().register_many(
         buffers, domains=domains, access=access, extent=extent, inherit=inherit

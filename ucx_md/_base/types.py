@@ -378,7 +378,7 @@ class DomainInfo:
 
     - `name`: what `domains=` and `open_domain` take.
     - `available`, `reason`: whether it can be used, and if not, why.
-    - `attr`: its `MdAttr`, or None if it does not open. One that only refuses the buffer has them.
+    - `attr`: its `MdAttr`, even if it refuses the buffer; None if the domain does not open.
     """
 
     name: str

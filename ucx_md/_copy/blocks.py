@@ -77,7 +77,7 @@ def copy_blocks(
     - `dst_blocks`, `src_blocks`: sequences or integer arrays, which may be reused on return.
     - `dim`: block n is index n along this dimension, whatever the strides. A pair gives the
       destination's dimension and then the source's.
-    - `block_bytes`: in place of `dim`, the size of a block.
+    - `block_bytes`: in place of `dim`, the size of a block: any size, at any alignment.
     - `dst_stride`, `src_stride`: with `block_bytes`, block n starts n strides into its buffer. The
       default is `block_bytes`.
     - `pad`: a pair of indices that has this value on either side is passed over.

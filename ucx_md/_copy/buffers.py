@@ -15,13 +15,13 @@ def pairs_of(
 
 
 def copy(dst: object, src: object, *, stream: object = None) -> Transfer:
-    """Copy `src` to `dst`, two buffers or two trees, by the fastest path. Returns a `Transfer`.
+    """Copy `src` to `dst`, two buffers or two trees, and return a `Transfer`.
 
     Equal shapes go element for element, whatever their strides. Bytes are never converted.
 
     Without `stream` the copy follows the work that is queued on the buffers' own streams, and is
     complete on return. With one it is queued there, and keeps both sides alive until it has run.
-    Only pageable memory blocks the caller, and a small pageable source does not.
+    Pageable memory makes the call wait for that stream, unless it is a small source.
     """
     transfer: Transfer = (
         core.copy(dst, src, stream)

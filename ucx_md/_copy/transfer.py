@@ -18,7 +18,10 @@ class Transfer(core.TransferBase):
 
     @property
     def path(self) -> str:
-        """How the bytes went, such as "direct", "staged" or "kernel"; several join with "+"."""
+        """How the bytes went, such as "direct", "staged" or "kernel"; several join with "+".
+
+        A copy of no bytes has "none".
+        """
         return self._paths
 
     @property

@@ -42,8 +42,8 @@ class Buffer(core.BufferBase):
     `__cuda_array_interface__` and `numpy.ndarray(buffer=...)` never say when they are done. After
     either, that Buffer object holds the memory until it is collected, even if it is closed.
 
-    `multiprocessing` can send a Buffer of shareable memory. `pickle` and `copy` raise `TypeError`,
-    because their result could outlast the memory.
+    `multiprocessing` can send a Buffer of shareable memory. `pickle` and Python's `copy` module
+    raise `TypeError`, because their result could outlast the memory.
     """
 
     __slots__ = ("__weakref__",)

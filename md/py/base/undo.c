@@ -206,9 +206,10 @@ PyType_Spec md_undo_spec = MD_TYPE_SPEC(
      "Steps that undo calls, recorded and taken so that Ctrl-C cannot lose one.\n\n"
      "The steps are taken at `close()`, when a `with` block raises, or when the stack is\n"
      "collected; but never in a forked child, nor by collection as the interpreter exits.\n"
-     "An interrupt just after a `with` block leaves the steps to the traceback's end, which is\n"
-     "too late for `pin`. If a signal handler raises while a collected stack closes, its\n"
-     "exception is raised just afterwards, whereas `__del__` would swallow it.\n\n"
+     "If a signal handler raises while a collected stack closes, its exception is raised just\n"
+     "afterwards, whereas `__del__` would swallow it.\n\n"
+     "In `pin`, use `try` and `except` instead of `with`. After an interrupt that lands just past\n"
+     "the block, the traceback would keep the stack alive, and the memory pinned.\n\n"
      "A stack is true while it has steps. A step must not refer to its stack, or to the object\n"
      "that has the stack: the garbage collector does not break such a cycle."},
     {Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {Py_nb_bool, has_steps});
