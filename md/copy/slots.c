@@ -14,14 +14,17 @@ static unsigned made, shared_count;
 /* The free slots are used in turn. The GPU writes at half the rate to lines that are still in a
  * core's cache from the last time. */
 static md_slot *oldest, **end_of_free = &oldest;
+static md_slot *bare;    /* the free slots that have no memory */
 static md_slot *filling; /* the shared slot that has room; it counts as one of its users */
 
 /* Needs the lock. Prefers a slot that has its memory already. */
 static md_slot *take(void)
 {
-    md_slot *slot = oldest ? oldest : made < SLOTS ? &all[made++] : NULL;
+    md_slot *slot = oldest ? oldest : bare ? bare : made < SLOTS ? &all[made++] : NULL;
     if (oldest && !(oldest = oldest->next))
         end_of_free = &oldest;
+    if (bare && slot == bare)
+        bare = bare->next;
     if (slot)
         slot->users = 1;
     return slot;
@@ -34,9 +37,14 @@ static void release(md_slot *slot)
         return;
     shared_count -= slot->used > 0;
     slot->used = 0;
-    slot->next = NULL;
-    *end_of_free = slot;
-    end_of_free = &slot->next;
+    if (slot->memory) {
+        slot->next = NULL;
+        *end_of_free = slot;
+        end_of_free = &slot->next;
+    } else {
+        slot->next = bare;
+        bare = slot;
+    }
     pthread_cond_signal(&returned);
 }
 

@@ -111,6 +111,24 @@ def test_a_small_copy_does_not_wait_for_a_large_one():
     assert in_subprocess(small_copy_overtakes_a_large_one).value
 
 
+@with_gpu
+def copy_small_after_a_refusal(gpu):
+    device, host = Memory(gpu, "device", 16 * MIB, 1), Memory(gpu, "pageable", 16 * MIB, 2)
+    ucx_md.copy(device.part(0, MIB), host.part(0, MIB))
+    sim_cuda.fail("cuMemHostAlloc", cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY, times=-1)
+    with pytest.raises(ucx_md.OutOfMemoryError):
+        ucx_md.copy(device.part(), host.part())
+    for start in range(0, 16 * MIB, MIB):
+        ucx_md.copy(device.part(start, MIB), host.part(start, MIB))
+    device.expected = host.expected
+    device.check()
+
+
+@pytest.mark.sim_gpu
+def test_small_copies_keep_their_staging_after_a_large_one_found_no_room():
+    in_subprocess(copy_small_after_a_refusal)
+
+
 def interrupt_soon():
     threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
 
