@@ -4,6 +4,8 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
+
 import ucx_md
 from support import command
 from support.plugins import install
@@ -44,10 +46,11 @@ def test_a_child_that_is_forked_meanwhile_inherits_no_half_done_import(tmp_path)
     command.python(PROGRAM, path=tmp_path)
 
 
-def test_a_source_tree_that_hides_the_installed_package_says_so(tmp_path):
+@pytest.mark.parametrize("use", ["from ucx_md import register", "import ucx_md._cli"])
+def test_a_source_tree_that_hides_the_installed_package_says_so(tmp_path, use):
     built = shutil.ignore_patterns("*.so", "__pycache__")
     shutil.copytree(Path(ucx_md.__file__).parent, tmp_path / "ucx_md", ignore=built)
-    program = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); from ucx_md import register"
+    program = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); {use}"
     result = command.run(sys.executable, "-S", "-c", program, status=1)
     assert f"{tmp_path}/ucx_md is a source tree that has not been built" in result.stderr
 

@@ -3,19 +3,7 @@
 import sys
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 
-# Free-threaded Python turns the GIL on as the native module loads, unless it is told not to.
-if getattr(sys.flags, "gil", None) == 0:
-    raise ImportError("ucx_md needs the GIL; start Python without PYTHON_GIL=0 or -X gil=0")
-
-try:
-    import ucx_md._native.api as _api
-except ModuleNotFoundError as error:
-    if error.name != "ucx_md._native.api":
-        raise
-    raise ImportError(
-        f"{__file__.rsplit('/', 2)[0]} is a source tree that has not been built; run from another "
-        "folder to use the installed package, or build in place: pip install -e ."
-    ) from None
+import ucx_md._native.api as _api
 
 _loader = ExtensionFileLoader(__name__, _api.__file__)
 sys.modules[__name__] = _loader.create_module(ModuleSpec(__name__, _loader, origin=_api.__file__))
