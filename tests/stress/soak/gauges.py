@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import re
 
 import ucx_md
 from doubles import sim_cuda
@@ -30,14 +31,22 @@ def _gpu_bytes() -> int:
     return total - free
 
 
+def _staging_bytes() -> int:
+    """Return the resident part of what CUDA has pinned. At rest that is the copies' staging."""
+    with open("/proc/self/smaps") as file:
+        mappings = re.findall(r"(?ms)^([0-9a-f]+)-.*?^Rss: *(\d+)", file.read())
+    return sum(int(size) << 10 for start, size in mappings if cuda.pinned_range(int(start, 16)))
+
+
 def read() -> dict[str, int]:
     gc.collect()
     ucx_md.flush()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-    status = procfs.table("/proc/self/status")
+    staging, status = _staging_bytes(), procfs.table("/proc/self/status")
     return {
-        "resident bytes": status["VmRSS"] << 10,
+        "resident bytes": (status["VmRSS"] << 10) - staging,
+        "staging bytes": staging,
         "locked bytes": status["VmLck"] << 10,
         "pinned bytes": status["VmPin"] << 10,
         "descriptors": len(os.listdir("/proc/self/fd")),
@@ -51,6 +60,8 @@ def read() -> dict[str, int]:
 def growth(before: dict[str, int], after: dict[str, int]) -> dict[str, int]:
     # malloc and the real driver keep some pages of their own. The rest must come back exactly.
     slack = {"resident bytes": 16 << 20, "GPU bytes": 0 if sim_cuda.active() else 8 << 20}
+    # Staging grows with the number of copies that happen to run at once, up to its stated bound.
+    slack["staging bytes"] = (128 << 20) - before["staging bytes"]
     return {
         name: after[name] - before[name]
         for name in before

@@ -32,6 +32,8 @@ def interrupt(rng: random.Random) -> None:
         fired = True
         raise kind("from the handler")
 
+    # A first use imports modules, and Python's own import system does not survive such exceptions.
+    _use_every_kind_of_memory(data)
     previous = signal.signal(signal.SIGALRM, handler)
     try:
         signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 0.02))

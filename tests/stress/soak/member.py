@@ -30,8 +30,8 @@ class Run:
 
     def work(self, rng: random.Random, link) -> None:
         mine = steps.Steps(rng, self.shared)
-        # Every thread starts with a large copy, so that the warm-up allocates as much staging
-        # memory as any later run needs.
+        # Every thread starts with a large copy, so that the warm-up starts as many copy threads
+        # as any later run needs.
         large = steps.pattern(rng.getrandbits(32), steps.PAGEABLE)
         mine.through_the_gpu(large, large, "pageable memory")
         stop = False
