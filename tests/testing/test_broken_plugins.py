@@ -28,6 +28,7 @@ def outcomes(tmp_path_factory):
         PYTHONPATH=f"{folder}:{command.import_path(TESTS)}",
         PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
         COLUMNS="500",
+        CI="1",  # This has pytest explain each failed comparison in full, which must not take long.
         **command.NO_GPU,
     ).stdout
     return re.findall(r"(?m)^\S*::(\w+)::(\S+) ([A-Z]+)(.*)", output)

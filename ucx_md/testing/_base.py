@@ -17,7 +17,7 @@ import pytest
 import ucx_md
 from ucx_md import MdFlag, MemoryDomain, MemoryType, Span
 from ucx_md._base.errors import BrokenPluginError
-from ucx_md.testing._buffers import Memory, read, span_of, write
+from ucx_md.testing._buffers import Memory, assert_same_bytes, read, span_of, write
 from ucx_md.testing._ledger import Ledger
 
 
@@ -163,7 +163,7 @@ class Base:
         if isinstance(seen, _Unpinned):
             self._not_read_through_a_pin |= {registration.mem_type}
         else:
-            assert seen == read(domain, span_of(registration, registration.mem_type))
+            assert_same_bytes(seen, read(domain, span_of(registration, registration.mem_type)))
             self._read_through_a_pin = True
 
     def _a_peer_can_open(self) -> bool:

@@ -7,7 +7,9 @@ hide itself.
 import contextlib
 import ctypes
 import functools
+import itertools
 import mmap
+import operator
 import subprocess
 import sys
 import tempfile
@@ -68,6 +70,16 @@ def read(domain: MemoryDomain, span: Span) -> bytes:
     buffer = ctypes.create_string_buffer(span.length)
     _copy(domain, _host(buffer), span)
     return buffer.raw
+
+
+def assert_same_bytes(left: bytes, right: bytes) -> None:
+    """Compare bytes without `assert`, for which pytest may take minutes to list the differences."""
+    if left != right:
+        first = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, left, right)))
+        raise AssertionError(
+            f"{len(left)} and {len(right)} bytes differ from byte {first} on: "
+            f"{left[first:][:16].hex()} against {right[first:][:16].hex()}"
+        )
 
 
 def read_as_peer(domain_name: str, key: bytes) -> bytes:

@@ -9,7 +9,15 @@ import pytest
 import ucx_md
 from ucx_md import MdFlag, MemoryDomain, MemoryType, Span
 from ucx_md.testing._base import Base, fill, page_of, reg_types, require, skip_for_lack_of_a_peer
-from ucx_md.testing._buffers import Memory, handles, part, read, read_as_peer, span_of
+from ucx_md.testing._buffers import (
+    Memory,
+    assert_same_bytes,
+    handles,
+    part,
+    read,
+    read_as_peer,
+    span_of,
+)
 
 
 def _odd_parts(page: int) -> list[tuple[int, int]]:
@@ -34,10 +42,12 @@ class ByteCases(Base):
             with ucx_md.register(whole, domains=[domain]) as registration:
                 for offset, length in _odd_parts(page):
                     data, patch = fill(domain, whole), random.randbytes(length)
-                    assert registration.read(offset, length) == data[offset : offset + length]
+                    assert_same_bytes(
+                        registration.read(offset, length), data[offset : offset + length]
+                    )
                     if domain._md_defines("cpu_write"):
                         registration.write(offset, patch)
-                        assert read(domain, whole) == _patched(data, offset, patch)
+                        assert_same_bytes(read(domain, whole), _patched(data, offset, patch))
 
     def test_a_copy_moves_exactly_the_bytes_named(
         self, domain: MemoryDomain, memory: Memory
@@ -51,8 +61,10 @@ class ByteCases(Base):
             for offset, length in _odd_parts(page):
                 before, data = fill(domain, dst), fill(domain, src)
                 domain.copy(part(dst, offset, length), part(src, offset + 17, length))
-                assert read(domain, dst) == _patched(before, offset, data[offset + 17 :][:length])
-                assert read(domain, src) == data
+                assert_same_bytes(
+                    read(domain, dst), _patched(before, offset, data[offset + 17 :][:length])
+                )
+                assert_same_bytes(read(domain, src), data)
 
     def test_detection_ends_where_an_allocation_ends(
         self, domain: MemoryDomain, memory: Memory
@@ -80,9 +92,9 @@ class ByteCases(Base):
             rkey = domain.rkey_unpack(key)
             theirs = Span(domain.rkey_ptr(rkey), length, mem_type=mem_type)
             if theirs.address != rkey.address:
-                assert read(domain, theirs) == expected
+                assert_same_bytes(read(domain, theirs), expected)
             elif self._a_peer_can_open():
-                assert read_as_peer(domain_name, key) == expected
+                assert_same_bytes(read_as_peer(domain_name, key), expected)
             else:
                 verified = False
             domain.rkey_release(rkey)

@@ -28,6 +28,7 @@ from ucx_md.testing._base import (
 from ucx_md.testing._buffers import (
     ALL_RIGHTS,
     Memory,
+    assert_same_bytes,
     handles,
     large,
     part,
@@ -56,11 +57,13 @@ class UctCases(Base):
             theirs = Span(domain.rkey_ptr(keys[-1], memh.address), memh.length, mem_type=mem_type)
             assert domain.rkey_ptr(keys[-1], memh.address + 7) == theirs.address + 7
             if theirs.address != ours.address:
-                assert fill(domain, ours) == read(domain, theirs)
-                assert fill(domain, theirs) == read(domain, ours)
+                assert_same_bytes(fill(domain, ours), read(domain, theirs))
+                assert_same_bytes(fill(domain, theirs), read(domain, ours))
             elif self._a_peer_can_open():
                 # The owner gets its own address back, so only another process can test the key.
-                assert fill(domain, ours) == read_as_peer(domain_name, domain.mkey_pack(memh))
+                assert_same_bytes(
+                    fill(domain, ours), read_as_peer(domain_name, domain.mkey_pack(memh))
+                )
             else:
                 verified = False
             release(memh)
@@ -87,7 +90,7 @@ class UctCases(Base):
                 assert memh.length >= size
                 if mem_type is MemoryType.HOST:
                     span = part(span_of(memh, mem_type), 0, size)
-                    assert fill(domain, span) == read(domain, span)
+                    assert_same_bytes(fill(domain, span), read(domain, span))
                 if domain.attr.rkey_packed_size:
                     assert domain.mkey_pack(memh)
                 domain.mem_free(memh)
@@ -131,9 +134,9 @@ class UctCases(Base):
                 data = fill(domain, span)
                 memh = domain.mem_reg(span.address, span.length, ALL_RIGHTS)
                 assert (memh.address, memh.length) == (span.address, span.length)
-                assert read(domain, span) == data
+                assert_same_bytes(read(domain, span), data)
                 domain.mem_dereg(memh)
-                assert read(domain, span) == data
+                assert_same_bytes(read(domain, span), data)
                 memory.free(span)
 
     def test_reg_perf(self, domain: MemoryDomain, memory: Memory) -> None:
@@ -154,7 +157,7 @@ class UctCases(Base):
             memh = domain.mem_reg(span.address, span.length, ALL_RIGHTS)
             domain.mem_advise(memh, span.address + 7, min(32 * KIB, span.length - 7))
             domain.mem_dereg(memh)
-            assert read(domain, span) == data
+            assert_same_bytes(read(domain, span), data)
 
     def test_alloc_advise(self, domain: MemoryDomain, memory: Memory) -> None:
         require(domain, MdFlag.ALLOC | MdFlag.ADVISE)
@@ -162,7 +165,9 @@ class UctCases(Base):
         for mem_type in memory.types(attr.alloc_mem_types & attr.access_mem_types, "access"):
             memh = domain.mem_alloc(large(domain, attr.max_alloc), mem_type=mem_type)
             domain.mem_advise(memh, memh.address + 7, min(32 * KIB, memh.length - 7))
-            assert fill(domain, span_of(memh, mem_type)) == read(domain, span_of(memh, mem_type))
+            assert_same_bytes(
+                fill(domain, span_of(memh, mem_type)), read(domain, span_of(memh, mem_type))
+            )
             domain.mem_free(memh)
 
     def test_reg_multi_thread(self, domain: MemoryDomain, memory: Memory) -> None:
@@ -238,7 +243,7 @@ class UctCases(Base):
         ucx_md.register(span, domains=[domain]).close()
 
         def child() -> None:
-            assert read(domain, span) == data
+            assert_same_bytes(read(domain, span), data)
 
         in_child(child)
         fill(domain, span)
