@@ -151,3 +151,7 @@ def test_check_finds_a_page_and_a_chart_that_are_out_of_date(report, tmp_path):
     stored.write_text(json.dumps(report))
     with pytest.raises(figures.RunError, match=r"benchmarks\.md, README\.md, copy-rates\.svg"):
         figures.update(tmp_path, check=True)
+
+
+def test_the_committed_pages_are_what_the_stored_run_gives():
+    figures.update(ROOT, check=True)
