@@ -29,7 +29,7 @@ SONAME = "libgdrapi.so.2"
 @functools.cache
 def build(minor: int = 6) -> Path:
     """Compile the double of libgdrapi 2.`minor` and return its path."""
-    sources = (Path(__file__).parent / "gdrapi").glob("*.c")
+    sources = (Path(__file__).parent / "gdrapi").glob("*.[ch]")
     flags = [f"-DMINOR={minor}", "-fvisibility=hidden", "-Wl,-Bsymbolic", "-ldl"]
     return doubles.build(SONAME, sources, flags)
 
