@@ -1,10 +1,112 @@
-"""Measure what a program does only once, and which no cache can help with."""
+"""Measure a cache miss, the first pin of a large array, and a large shared allocation."""
 
-from collections.abc import Iterator
+import functools
+import importlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from ucx_md._bench import first_pins
-from ucx_md._bench.measure import Row
+import ucx_md
+from ucx_md import cuda
+from ucx_md._base import resources
+from ucx_md._bench import peers
+from ucx_md._bench.keys import Key
+from ucx_md._bench.measure import Row, check, compare, medians, time_row, timed
+from ucx_md.limits import format_size
+
+_MIB = 1 << 20
+_FULL_SIZE = 4 << 30
+_MISS = "register + close 1 MiB: a miss"
+_UNTOUCHED = "register an untouched {} array"
 
 
 def rows(quick: bool) -> Iterator[Row]:
-    yield from first_pins.rows(quick)
+    numpy = importlib.import_module("numpy")
+    rooms = [room.available for room in (resources.ram_room(), resources.cgroup_room()) if room]
+    fitting = 1 << (min(rooms, default=2 * _FULL_SIZE) * 2 // 3).bit_length() - 1
+    size = min(64 * _MIB if quick else _FULL_SIZE, fitting)
+    if no_gpu := peers.no_gpu():
+        size = min(size, 1 << 30)
+        yield Row(_MISS, skipped=no_gpu, key=Key.MISS)
+        yield Row(_UNTOUCHED.format(format_size(size)), skipped=no_gpu, key=Key.UNTOUCHED)
+    else:
+        with cuda.context():
+            measured = _miss(numpy, quick), _untouched(numpy, size)
+        yield from measured
+    yield _shared(size, not no_gpu)
+
+
+def _bare_driver() -> tuple[Callable[..., Any], Callable[..., Any], int]:
+    """Return cuda-python's two calls, and the flags that cuda_copy pins with."""
+    driver = cuda.driver()
+    flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
+    return driver.cuMemHostRegister, driver.cuMemHostUnregister, flags
+
+
+def _miss(numpy: Any, quick: bool) -> Row:
+    array = numpy.ones(_MIB, "uint8")
+    address, (pin, unpin, flags) = array.ctypes.data, _bare_driver()
+    # The rounds are short, because the driver's own time can jump by a third from one to the next.
+    calls, rounds = 5, 41 if quick else 601
+
+    def bare() -> None:
+        check(not pin(address, _MIB, flags)[0] and not unpin(address)[0], "a bare pin")
+
+    before = ucx_md.stats().misses
+    ours, theirs = compare(
+        lambda: ucx_md.register(array).close(), bare, calls=calls, rounds=rounds, warmup=1
+    )
+    check(ucx_md.stats().misses - before == calls * (rounds + 1), "a miss in every call")
+    peer = "cuMemHostRegister + cuMemHostUnregister"
+    return time_row(_MISS, "µs", ours, peer, theirs, target_ratio=0.95, key=Key.MISS)
+
+
+def _untouched(numpy: Any, size: int) -> Row:
+    pin, unpin, flags = _bare_driver()
+
+    def ours() -> float:
+        array, kept = numpy.empty(size, "uint8"), []
+        seconds = timed(lambda: kept.append(ucx_md.register(array)))
+        with kept[0]:
+            _check_round_trip(array[:4096], array[-4096:])
+        return seconds
+
+    def bare() -> float:
+        array = numpy.empty(size, "uint8")
+        seconds = timed(lambda: cuda.check("a bare pin", pin(array.ctypes.data, size, flags)[0]))
+        unpin(array.ctypes.data)
+        return seconds
+
+    value, theirs = medians(ours, bare, rounds=3)
+    name, target = _UNTOUCHED.format(format_size(size)), 3 if size == _FULL_SIZE else None
+    more = {"target_ratio": target, "threads": resources.usable_cpus(), "key": Key.UNTOUCHED}
+    return time_row(name, "s", value, "cuMemHostRegister", theirs, **more)
+
+
+def _check_round_trip(first: Any, last: Any, gpu: bool = True) -> None:
+    """Send new bytes from one page to another, through the GPU if there is one."""
+    memoryview(first)[:] = data = os.urandom(4096)
+    with ucx_md.alloc(4096, mem_type="cuda" if gpu else "host", domains=()) as between:
+        ucx_md.copy(between, first)
+        ucx_md.copy(last, between)
+    check(bytes(last) == data, "a copy within newly pinned memory")
+
+
+def _shared(size: int, gpu: bool) -> Row:
+    huge: dict[bool, float] = {}
+
+    def trial(shared: bool) -> float:
+        kept, domains = [], None if gpu else ()
+        seconds = timed(lambda: kept.append(ucx_md.alloc(size, shared=shared, domains=domains)))
+        with kept.pop() as buffer:
+            huge[shared] = buffer.huge_page_bytes / size
+            first, last = (buffer.view(4096, "uint8", at) for at in (0, size - 4096))
+            _check_round_trip(first, last, gpu)
+        return seconds
+
+    ours, private = medians(*(functools.partial(trial, each) for each in (True, False)), rounds=3)
+    name = f"alloc {format_size(size)} {'pinned' if gpu else 'unpinned'}, shared"
+    note = f"{huge[True]:.0%} on huge pages, against {huge[False]:.0%}"
+    target = 1 / 1.5 if size == _FULL_SIZE else None
+    more = {"target_ratio": target, "threads": resources.usable_cpus(), "note": note}
+    return time_row(name, "s", ours, "private", private, **more)

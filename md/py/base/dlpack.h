@@ -12,7 +12,7 @@ enum {
     DL_CUDA_MANAGED = 13,
     DL_ONE_API = 14,
 };
-enum { DL_FLOAT4 = 17 }; /* a type code */
+enum { DL_INT, DL_UINT, DL_FLOAT, DL_COMPLEX = 5, DL_BOOL, DL_FLOAT4 = 17 }; /* type codes */
 enum { DL_READ_ONLY = 1, DL_COPIED = 2 };
 
 typedef struct {

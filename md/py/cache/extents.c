@@ -12,7 +12,7 @@ static const uintptr_t BRIDGE_FLOOR = 64 << 10;
 
 static int rights(const md_registration *reg, const md_view *view, unsigned *access)
 {
-    *access = reg->access ? reg->access : view->readonly ? MD_READ : MD_READ | MD_WRITE;
+    *access = md_rights_for(reg, view);
     if (!(*access & MD_WRITE && view->readonly))
         return 0;
     return MD_FAIL(md_python.InvalidParamError,

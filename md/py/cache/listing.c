@@ -141,7 +141,7 @@ static void choose(md_region_ref *ref, void *argument)
 /* Appends the regions that cover a view. Returns 1, 0 if some byte has none, or -1 with an error. */
 static int cover(md_registration *reg, const void *key, const md_view *view, PyObject *list)
 {
-    unsigned access = reg->access ? reg->access : view->readonly ? MD_READ : MD_READ | MD_WRITE;
+    unsigned access = md_rights_for(reg, view);
     for (uintptr_t cursor = view->address, end = cursor + view->length; cursor < end;) {
         choice wanted = {.key = key, .access = access, .mem_type = view->mem_type};
         if (!md_is_open(reg))

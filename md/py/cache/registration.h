@@ -75,6 +75,12 @@ static inline bool md_is_open(const md_registration *reg)
     return reg->views && reg->generation == md_generation;
 }
 
+/* Returns the rights that were asked for, or by default all that the view itself allows. */
+static inline unsigned md_rights_for(const md_registration *reg, const md_view *view)
+{
+    return reg->access ? reg->access : view->readonly ? MD_READ : MD_READ | MD_WRITE;
+}
+
 /* Returns the first of a registration's references that belongs to its stem, or NULL. */
 static inline md_region_ref *md_shared_refs(const md_registration *reg)
 {

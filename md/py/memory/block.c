@@ -1,6 +1,8 @@
 /* The lifetime of a block of memory, and making the Buffers that lie over one. */
 #include "buffer.h"
 
+#include "py/base/dlpack.h"
+
 PyTypeObject *md_block_type, *md_buffer_type;
 
 md_block *md_block_new(void) { return (md_block *)PyType_GenericAlloc(md_block_type, 0); }
@@ -61,7 +63,7 @@ void md_buffer_cover(md_buffer *self, md_block *block)
     self->address = self->first = block->state.address;
     self->shape[0] = self->length = block->state.length;
     self->strides[0] = 1;
-    self->code = 1;
+    self->code = DL_UINT;
     self->bits = 8;
 }
 

@@ -4,21 +4,19 @@
 
 #include <stdlib.h>
 
-enum { INT, UINT, FLOAT, COMPLEX = 5, BOOL };
-
 /* The struct module's format. A type that has none passes as unsigned integers of its size. */
 static char *format_of(const md_buffer *self)
 {
     static char *const formats[][5] = {
-        [INT] = {"b", "h", "i", "l"},
-        [UINT] = {"B", "H", "I", "L"},
-        [FLOAT] = {NULL, "e", "f", "d"},
-        [COMPLEX] = {[3] = "Zf", "Zd"},
-        [BOOL] = {"?"},
+        [DL_INT] = {"b", "h", "i", "l"},
+        [DL_UINT] = {"B", "H", "I", "L"},
+        [DL_FLOAT] = {NULL, "e", "f", "d"},
+        [DL_COMPLEX] = {[3] = "Zf", "Zd"},
+        [DL_BOOL] = {"?"},
     };
     int size = __builtin_ctz(self->bits / 8);
-    char *format = self->code <= BOOL ? formats[self->code][size] : NULL;
-    return format ? format : formats[UINT][size];
+    char *format = self->code <= DL_BOOL ? formats[self->code][size] : NULL;
+    return format ? format : formats[DL_UINT][size];
 }
 
 static bool asks(int flags, int request) { return (flags & request) == request; }

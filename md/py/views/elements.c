@@ -1,7 +1,7 @@
 /* Tells cheaply that two views have the same type of element, so that Python need not look. */
 #include "view.h"
 
-enum { UNKNOWN = -1, BYTES = 1 << 8 | 8 };
+enum { UNKNOWN = -1, BYTES = DL_UINT << 8 | 8 };
 
 /* Returns DLPack's code and bits as one number, or UNKNOWN, with or without an error. Python is
  * asked about NumPy's dtypes, and the answers for the last 16 are kept. */
@@ -54,8 +54,7 @@ int md_views_plainly_match(md_view *dst, md_view *src)
 
 bool md_view_holds_integers(md_view *view, int *is_signed)
 {
-    enum { INT, UINT };
     int key = element_key(view);
-    *is_signed = key >> 8 == INT;
-    return key != UNKNOWN && key >> 8 <= UINT;
+    *is_signed = key >> 8 == DL_INT;
+    return key != UNKNOWN && key >> 8 <= DL_UINT;
 }
