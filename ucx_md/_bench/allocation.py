@@ -16,6 +16,7 @@ from ucx_md._base import procfs, resources
 from ucx_md._bench import peers
 from ucx_md._bench.keys import Key
 from ucx_md._bench.measure import Row, check, compare, medians, time_row, timed
+from ucx_md._bench.memory import check_ends, fitting_size
 from ucx_md.limits import format_size
 
 _GIB = 1 << 30
@@ -98,17 +99,6 @@ def _torch(size: int, calls: int) -> dict[str, float] | str:
     return figures
 
 
-def _check_ends(buffer: ucx_md.Buffer, gpu: bool) -> None:
-    """Send new bytes from the first page to the last, through the GPU if there is one."""
-    data = os.urandom(_BLOCK)
-    first, last = (buffer.view(_BLOCK, "uint8", at) for at in (0, buffer.length - _BLOCK))
-    memoryview(first)[:] = data
-    with ucx_md.alloc(_BLOCK, mem_type="cuda" if gpu else "host", domains=()) as between:
-        ucx_md.copy(between, first)
-        ucx_md.copy(last, between)
-    check(bytes(last) == data, "a copy within a new allocation")
-
-
 def _time_driver(size: int) -> float:
     pointers: list[int] = []
     with cuda.context():
@@ -137,15 +127,8 @@ def _time_pool(live: int, calls: int, gpu: bool) -> float:
     return seconds
 
 
-def _size(quick: bool) -> int:
-    """Return the full size, or the power of two that leaves this machine room to spare."""
-    rooms = [room.available for room in (resources.ram_room(), resources.cgroup_room()) if room]
-    fitting = 1 << (min(rooms, default=_FULL_SIZE) * 2 // 3).bit_length() - 1
-    return min(64 << 20 if quick else _FULL_SIZE, fitting)
-
-
 def rows(quick: bool) -> Iterator[Row]:
-    size, calls = _size(quick), 2000 if quick else 20000
+    size, calls = fitting_size(64 << 20 if quick else _FULL_SIZE), 2000 if quick else 20000
     if no_gpu := peers.no_gpu():
         size = min(size, _GIB)
     gpu, full = not no_gpu, size == _FULL_SIZE
@@ -153,7 +136,7 @@ def rows(quick: bool) -> Iterator[Row]:
     # This first allocation is not timed, because a virtual machine's first touch of RAM is slow.
     with allocate(size) as buffer:
         note = f"{buffer.huge_page_bytes / size:.0%} on huge pages"
-        _check_ends(buffer, gpu)
+        check_ends(buffer, gpu)
     seconds, theirs = medians(
         lambda: _seconds_to(lambda: allocate(size)),
         lambda: _time_driver(size) if gpu else _time_mmap(size),

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ from ucx_md._base import resources
 from ucx_md._bench import peers
 from ucx_md._bench.keys import Key
 from ucx_md._bench.measure import Row, check, compare, medians, time_row, timed
+from ucx_md._bench.memory import check_ends, check_round_trip, fitting_size
 from ucx_md.limits import format_size
 
 _MIB = 1 << 20
@@ -22,9 +22,7 @@ _UNTOUCHED = "register an untouched {} array"
 
 def rows(quick: bool) -> Iterator[Row]:
     numpy = importlib.import_module("numpy")
-    rooms = [room.available for room in (resources.ram_room(), resources.cgroup_room()) if room]
-    fitting = 1 << (min(rooms, default=2 * _FULL_SIZE) * 2 // 3).bit_length() - 1
-    size = min(64 * _MIB if quick else _FULL_SIZE, fitting)
+    size = fitting_size(64 * _MIB if quick else _FULL_SIZE)
     if no_gpu := peers.no_gpu():
         size = min(size, 1 << 30)
         yield Row(_MISS, skipped=no_gpu, key=Key.MISS)
@@ -68,7 +66,7 @@ def _untouched(numpy: Any, size: int) -> Row:
         array, kept = numpy.empty(size, "uint8"), []
         seconds = timed(lambda: kept.append(ucx_md.register(array)))
         with kept[0]:
-            _check_round_trip(array[:4096], array[-4096:])
+            check_round_trip(array[:4096], array[-4096:], gpu=True)
         return seconds
 
     def bare() -> float:
@@ -83,15 +81,6 @@ def _untouched(numpy: Any, size: int) -> Row:
     return time_row(name, "s", value, "cuMemHostRegister", theirs, **more)
 
 
-def _check_round_trip(first: Any, last: Any, gpu: bool = True) -> None:
-    """Send new bytes from one page to another, through the GPU if there is one."""
-    memoryview(first)[:] = data = os.urandom(4096)
-    with ucx_md.alloc(4096, mem_type="cuda" if gpu else "host", domains=()) as between:
-        ucx_md.copy(between, first)
-        ucx_md.copy(last, between)
-    check(bytes(last) == data, "a copy within newly pinned memory")
-
-
 def _shared(size: int, gpu: bool) -> Row:
     huge: dict[bool, float] = {}
 
@@ -100,8 +89,7 @@ def _shared(size: int, gpu: bool) -> Row:
         seconds = timed(lambda: kept.append(ucx_md.alloc(size, shared=shared, domains=domains)))
         with kept.pop() as buffer:
             huge[shared] = buffer.huge_page_bytes / size
-            first, last = (buffer.view(4096, "uint8", at) for at in (0, size - 4096))
-            _check_round_trip(first, last, gpu)
+            check_ends(buffer, gpu)
         return seconds
 
     ours, private = medians(*(functools.partial(trial, each) for each in (True, False)), rounds=3)

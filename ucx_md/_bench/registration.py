@@ -31,7 +31,7 @@ class NullDomain(ucx_md.MemoryDomain):
     It lets the cache grow to a size that no real locked-memory limit allows.
     """
 
-    name = "listing"
+    name = "null"
 
     def describe(self) -> ucx_md.MdAttr:
         host = frozenset({ucx_md.MemoryType.HOST})
