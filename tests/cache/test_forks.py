@@ -14,7 +14,7 @@ from support.fake_domain import Fake, Rig
 from support.interrupts import interrupt_at
 from support.pages import PAGE, Pages, address_of, anonymous, host, libc, mappings
 from support.processes import in_fork, in_subprocess
-from ucx_md._cache import watcher
+from support.watcher import need_watcher
 from ucx_md._native import core
 
 MIB = 1 << 20
@@ -124,8 +124,7 @@ def test_pinned_pages_are_not_copied(rig):
 
 
 def test_the_next_owner_of_the_address_is_inherited(rig):
-    if not watcher.mode()[0]:
-        pytest.skip(watcher.mode()[1])
+    need_watcher()
     pages = Pages(2)
     with rig.register(pages.span(), inherit=False):
         pages.replace()

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import command
+from support.plugins import install
 from ucx_md import cuda
 from ucx_md._base import procfs
 from ucx_md._cli import device_checks, doctor, host_checks, machine
@@ -96,12 +97,7 @@ def test_every_check_runs_and_every_available_domain_moves_bytes():
 
 def test_plugins_that_refuse_crash_or_garble_are_found_out(tmp_path):
     names = "Sound", "Refusing", "Crashing", "Garbling"
-    (tmp_path / "patients.py").write_text(PLUGINS)
-    info = tmp_path / "patients-1.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text("Name: patients\nVersion: 1\n")
-    entries = "".join(f"{name.lower()} = patients:{name}\n" for name in names)
-    (info / "entry_points.txt").write_text(f"[ucx_md.domains]\n{entries}")
+    install(tmp_path, "patients", PLUGINS, *(f"{name.lower()} = patients:{name}" for name in names))
 
     required = "--require", "sound,refusing,cuda_copy,nonesuch"
     result = command.ucx_md("doctor", *required, status=1, path=tmp_path, **command.NO_GPU)

@@ -2,7 +2,6 @@
 
 import itertools
 import mmap
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -17,6 +16,7 @@ from support import command
 from support.copies import HOST_KINDS, KINDS, Memory, noise
 from support.driver import Gpu, ok
 from support.paths import TESTS
+from support.waiting import eventually
 
 MIB = 1 << 20
 
@@ -248,10 +248,7 @@ def test_a_queued_copy_keeps_its_source_and_its_pin_until_it_has_run(gpu):
     assert alive() is not None
     assert ucx_md.cuda.pinned_range(address)
     del transfer
-    deadline = time.monotonic() + 20
-    while alive() is not None and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert alive() is None
+    assert eventually(lambda: alive() is None)
     assert not ucx_md.cuda.pinned_range(address)
     device.check()
 

@@ -11,6 +11,7 @@ import pytest
 
 import ucx_md
 import ucx_md.testing
+from support.plugins import install
 from ucx_md import MdFlag, MemoryType
 
 
@@ -167,20 +168,17 @@ class Absent(ucx_md.MemoryDomain):
 class TestInstalled(ucx_md.testing.DomainTests):
     domains = ("crashing", "unloadable", "absent")
 """
-ENTRY_POINTS = """
-[ucx_md.domains]
-crashing = test_faulty:Crashing
-unloadable = no_such_module:Domain
-absent = test_faulty:Absent
-"""
+ENTRY_POINTS = (
+    "crashing = test_faulty:Crashing",
+    "unloadable = no_such_module:Domain",
+    "absent = test_faulty:Absent",
+)
 
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faulty")
-    (folder / "test_faulty.py").write_text(FAULTY)
-    (folder / "faulty-1.dist-info").mkdir()
-    (folder / "faulty-1.dist-info" / "entry_points.txt").write_text(ENTRY_POINTS)
+    install(folder, "test_faulty", FAULTY, *ENTRY_POINTS)
     cases = (
         "attributes or (Uncounted and (identical or half_overlapping)) "
         "or (Careless and (batch or descriptor or rkey_compare))"

@@ -7,7 +7,6 @@ import importlib
 import itertools
 import math
 import mmap
-import os
 import random
 import threading
 import time
@@ -21,6 +20,7 @@ import ucx_md
 import ucx_md.testing
 from doubles import sim_cuda
 from support.interrupts import interrupt_at
+from support.processes import in_fork
 from ucx_md._bench import nixl as bench
 
 SIZE = 1 << 20
@@ -432,15 +432,14 @@ def test_an_interrupted_release_is_finished(domain, agent, monkeypatch):
 def test_a_forked_child_leaves_the_agent_alone(domain, agent):
     array = noise()
     with ucx_md.register(array, domains=[domain]) as reg:
-        if not (pid := os.fork()):
-            try:
-                reg.close()
-                with pytest.raises(ucx_md.UnsupportedError, match="parent process"):
-                    ucx_md.register(array, domains=[domain])
-                os._exit(agent.calls - 1)
-            finally:
-                os._exit(9)
-        assert os.waitpid(pid, 0)[1] == 0
+
+        def child():
+            reg.close()
+            with pytest.raises(ucx_md.UnsupportedError, match="parent process"):
+                ucx_md.register(array, domains=[domain])
+            assert agent.calls == 1
+
+        in_fork(child)
         assert fetch(array) == array.tobytes()
 
 
