@@ -79,7 +79,7 @@ static int add_run(const relay *work, md_handle stream, batch *runs, uintptr_t h
 {
     uintptr_t dst = work->upload ? scratch : host, src = work->upload ? host : scratch;
     md_pointer pin;
-    /* A batch needs CUDA 13, a stream of the program's own, and runs that each lie in one pin. */
+    /* A batch needs CUDA 13, a stream that is no default one, and runs that each lie in one pin. */
     if (!md_cuda.copy_batch || (uintptr_t)stream <= MD_CUDA_PER_THREAD_STREAM ||
         md_cuda_pointer(host, &pin) || host + length > pin.end) {
         md_pair run = {.dst = {.base = dst, .host = !work->upload, .known = true},

@@ -115,7 +115,7 @@ static int append_located(md_copy_request *request, uint64_t *room, md_pair rest
 
 static bool is_pageable(const md_side *side) { return side->host && !side->known; }
 
-/* Whether a pageable source has a pinned part, which an earlier queued copy may be yet to write. */
+/* Whether a pageable source has a pinned part, which an earlier queued copy may still write. */
 static bool is_partly_pinned(const md_copy_request *request, const md_pair *pair)
 {
     uintptr_t start, end;

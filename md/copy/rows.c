@@ -38,16 +38,20 @@ static int copy_rows(uintptr_t dst, uintptr_t src, void *argument)
     const rows *work = argument;
     md_axis axis = work->along;
     /* With a constant length, memcpy becomes one load and one store. */
-#define LENGTH(n)                                                                                  \
-    case n: copy_along((char *)dst, (const char *)src, axis, n); break;
     switch (work->length) {
-        LENGTH(1)
-        LENGTH(2) LENGTH(4) LENGTH(8) LENGTH(16) LENGTH(32) default
-            : if (!work->move || work->length < STREAMING_FLOOR)
-                  copy_along((char *)dst, (const char *)src, axis, work->length);
-        else for (uint64_t i = 0; i < axis.size; i++)
-            work->move((char *)dst + (int64_t)i * axis.dst,
-                       (const char *)src + (int64_t)i * axis.src, work->length);
+    case 1: copy_along((char *)dst, (const char *)src, axis, 1); break;
+    case 2: copy_along((char *)dst, (const char *)src, axis, 2); break;
+    case 4: copy_along((char *)dst, (const char *)src, axis, 4); break;
+    case 8: copy_along((char *)dst, (const char *)src, axis, 8); break;
+    case 16: copy_along((char *)dst, (const char *)src, axis, 16); break;
+    case 32: copy_along((char *)dst, (const char *)src, axis, 32); break;
+    default:
+        if (!work->move || work->length < STREAMING_FLOOR)
+            copy_along((char *)dst, (const char *)src, axis, work->length);
+        else
+            for (uint64_t i = 0; i < axis.size; i++)
+                work->move((char *)dst + (int64_t)i * axis.dst,
+                           (const char *)src + (int64_t)i * axis.src, work->length);
     }
     return 0;
 }

@@ -129,8 +129,8 @@ static void watch_forks_for_dmabufs(void)
     pthread_atfork(lock_control, unlock_control, drop_inherited_dmabufs);
 }
 
-/* The library aborts later if its descriptor is 0, so fill that place if standard input is
- * closed. */
+/* The library aborts later if its descriptor is 0. md_fill_standard_descriptors would leave its
+ * placeholder there, so a closed standard input gets a filler that is closed again afterwards. */
 static gdr_context open_above_standard_input(const struct library *library)
 {
     int filler = open("/", O_PATH | O_CLOEXEC);

@@ -145,7 +145,7 @@ def _locked_already(lock: _Lock, start: int, end: int) -> int:
     return cursor if _state is before else start
 
 
-def acquire(undo: UndoStack, start: int, end: int, writable: bool = True) -> None:
+def acquire(undo: UndoStack, start: int, end: int, writable: bool) -> None:
     """Lock pages until `undo` is closed."""
     operation = f"locking {end - start} bytes at {start:#x}"
     limits.check_pinnable(operation, start, end - start)

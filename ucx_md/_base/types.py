@@ -273,7 +273,7 @@ class Span:
             and 0 < self.address <= self.address + self.length <= SIZE_MAX
             and 0 <= device < 2**31
         ):
-            return  # valid and already converted, like the Span that is made for every pin
+            return  # valid and already converted
         address, length = byte_range(self.address, self.length)
         if length and not address:
             raise InvalidParamError(f"a Span of {length} bytes cannot start at address 0")

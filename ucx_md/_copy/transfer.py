@@ -9,7 +9,10 @@ from ucx_md._native import core
 
 
 class Transfer(core.TransferBase):
-    """A copy by some `path`, complete or queued on a stream. It need not be kept or waited for."""
+    """What a copy returns: it is complete, or queued on a stream. It need not be kept.
+
+    The copy calls make it, and `path` names the way that they chose.
+    """
 
     __slots__ = ("__weakref__",)
 

@@ -265,7 +265,7 @@ class BufferBase:
     ) -> Self: ...
     def _capsule(self, kind: int, device: int, versioned: bool, copied: bool, /) -> object: ...
     def _check(self) -> None:
-        """Raise if this is closed, or its memory stayed in the parent process."""
+        """Raise if this is closed, or its memory is the parent's or ended with its CUDA context."""
 
     def _lend(self) -> None:
         """Keep the memory until this object is collected, whether or not it is closed."""
